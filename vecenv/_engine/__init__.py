@@ -1,0 +1,1 @@
+"""The one engine under every front. Private: see docs/architecture.rst."""

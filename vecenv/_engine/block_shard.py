@@ -1,0 +1,145 @@
+"""A shard whose members are vector envs, each filling a block of rows."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv._engine import infos as info_columns
+from vecenv._engine.buffers import Buffers
+from vecenv._engine.infos import Info
+from vecenv._engine.protocol import Description, Plan, Reply
+from vecenv._engine.shard import Adapter, EnvFn, Failures, Shard
+from vecenv._engine.values import fit, object_array
+
+
+class _Block:
+    """Shows a vector env to the shard's loop as one env that never ends.
+
+    A vector env autoresets itself, so the shard need only see its observations and infos. Its
+    rewards and flags wait here until the reply is made.
+    """
+
+    def __init__(self, env: Any, name: str) -> None:
+        self.env = env
+        self.outcome: list[Any] | None = None
+        self._name = name
+        self.reset = env.reset
+
+    def step(self, actions: Any) -> tuple[Any, float, bool, bool, Info]:
+        observations, *outcome, infos = self.env.step(actions)
+        forms = (("rewards", np.float64), ("terminations", np.bool_), ("truncations", np.bool_))
+        self.outcome = [
+            fit(values, (self.env.num_envs,), np.dtype(dtype), f"The {what} of {self._name}")
+            for values, (what, dtype) in zip(outcome, forms, strict=True)
+        ]
+        return observations, 0.0, False, False, infos
+
+
+class BlockShard(Shard):
+    def __init__(self, env_fns: Sequence[EnvFn], first: int, adapter: Adapter | None) -> None:
+        super().__init__(env_fns, first, adapter)
+        self._adapted = list(self.envs)
+        self._stepped: Sequence[int] = ()
+
+    def _build(self, index: int) -> Any:
+        env = super()._build(index)
+        inner = self._adapted[index] if self._adapter else env
+        name = f"inner env {self._first + index}"
+        if not hasattr(inner, "single_observation_space"):
+            raise TypeError(f"The factory of {name} returned {env!r}, which is not a vector env.")
+        self._adapted[index] = _Block(inner, name)
+        return env
+
+    def _describe(self, env: Any) -> Description:
+        inner = env.env
+        spaces = (inner.single_observation_space, inner.single_action_space)
+        return Description(*spaces, dict(inner.metadata), inner.render_mode, inner.num_envs)
+
+    def open(self, indices: Sequence[int], plan: Plan) -> Reply:
+        reply = super().open(indices, plan)
+        self._names = [f"inner {name}" for name in self._names]
+        self._blocks = [slice(*bounds) for bounds in itertools.pairwise(self._starts)]
+        # Steer the shard's loop off its one-row shortcuts, and through `_reply`.
+        self._rewards = np.zeros(len(self._all)).data.cast("B").cast("d")
+        self._row_form = (None, None)
+        return reply
+
+    def step(self, indices: Sequence[int], actions: Any) -> Reply:
+        self._stepped = indices
+        if actions is None:
+            actions = self._plain_actions.dtype.str
+        self._flags_are_clear = False
+        reply = super().step(indices, actions)
+        self._write_outcomes()
+        return reply
+
+    def _reply(self, indices: Sequence[int], infos: dict[int, Info], failures: Failures) -> Reply:
+        self._write_outcomes()
+        return super()._reply(indices, infos, failures)
+
+    def _write_outcomes(self) -> None:
+        buffers: Buffers = self._buffers
+        for index in self._stepped:
+            block, rows = self._adapted[index], self._blocks[index]
+            if block.outcome is None:
+                buffers.rewards[rows] = 0.0
+            else:
+                buffers.rewards[rows], buffers.terminated[rows], buffers.truncated[rows] = block.outcome
+            block.outcome = None
+        self._stepped = ()
+
+    def _reset(self, index: int, keywords: dict[str, Any]) -> tuple[Any, Info]:
+        observations, infos = super()._reset(index, keywords)
+        mask = (keywords.get("options") or {}).get("reset_mask")
+        if mask is not None and not self._adapted[index].env.metadata.get("black_death"):
+            self._require_untouched(index, observations, ~mask)
+        return observations, infos
+
+    def _require_untouched(self, index: int, observations: Any, kept: Any) -> None:
+        """Natively batched envs tend to ignore `reset_mask` and reset every row."""
+        name, rows = self._names[index], self._blocks[index]
+        for leaf, column in zip(self._plan.observations.leaves, self._buffers.observations, strict=True):
+            if leaf.is_array:
+                new = np.asarray(leaf.pick(observations, "observation", name), column.dtype)
+                if new[kept].tobytes() != column[rows][kept].tobytes():
+                    raise ValueError(f"{name} ignored `reset_mask` and reset other rows too.")
+
+    def _unpack_actions(self, indices: Sequence[int], actions: Any) -> Iterable[Any]:
+        columns = self._action_columns(indices, actions)
+        bounds = itertools.accumulate(map(self._size, indices), initial=0)
+        return [
+            self._plan.actions.batch([column[start:stop] for column in columns])
+            for start, stop in itertools.pairwise(bounds)
+        ]
+
+    def _size(self, index: int) -> int:
+        return self._starts[index + 1] - self._starts[index]
+
+    def _store(self, index: int, observation: Any) -> None:
+        self._buffers.store_batch(self._blocks[index], observation, self._names[index])
+
+    def _stored(self, index: int) -> Any:
+        return self._buffers.batch(self._blocks[index])
+
+    def _final(self, index: int, observation: Any) -> Any:
+        columns = [column[self._blocks[index]].copy() for column in self._buffers.observations]
+        return object_array(self._plan.observations.samples(columns, self._size(index)))
+
+    def _flag_rows(self, index: int) -> int | slice:
+        offset = self._span.start
+        return slice(self._starts[index] - offset, self._starts[index + 1] - offset)
+
+    def _row_infos(self, infos: dict[int, Info]) -> tuple[list[int], list[Info]]:
+        by_row = {
+            row: info
+            for index, block_infos in infos.items()
+            for row, info in enumerate(
+                info_columns.split(block_infos, self._size(index)), self._starts[index] + self._origin
+            )
+            if info
+        }
+        return list(by_row), list(by_row.values())

@@ -1,0 +1,91 @@
+"""Carrying an env's exception to the caller, with its traceback and the env's index."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import traceback
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import cloudpickle
+
+from vecenv.errors import WorkerError
+
+
+class RemoteTraceback(Exception):
+    """The cause of an exception from a worker. Its text is the traceback there."""
+
+
+class PackedException(NamedTuple):
+    pickled: bytes | None
+    class_id: int
+    type_name: str
+    message: str
+    traceback: str
+
+
+def _describe(error: BaseException) -> tuple[str, str, str]:
+    try:
+        message = str(error)
+    except Exception:
+        message = "<unprintable>"
+    return type(error).__qualname__, message, "".join(traceback.format_exception(error))
+
+
+def transfer_error(problem: str, error: BaseException) -> WorkerError:
+    return _worker_error(problem, *_describe(error))
+
+
+def _worker_error(problem: str, type_name: str, message: str, trace: str) -> WorkerError:
+    return WorkerError(f"{problem}: {type_name}: {message}", type_name, message, trace)
+
+
+def pack_exception(error: BaseException) -> PackedException:
+    pickled = None
+    for dumps in (pickle.dumps, cloudpickle.dumps):
+        with contextlib.suppress(Exception):
+            pickled = pickled or dumps((error, error.args))
+    return PackedException(pickled, id(type(error)), *_describe(error))
+
+
+def unpack_exception(packed: PackedException) -> BaseException:
+    error: BaseException
+    try:
+        error, arguments = pickle.loads(packed.pickled or b"")
+        # Unpickling calls the constructor, which may format an already formatted message.
+        error.args = arguments
+        if "<locals>" in packed.type_name:
+            _restore_local_class(error, packed.class_id)
+    except Exception:
+        problem = "An env raised an exception that cannot be pickled or rebuilt"
+        error = _worker_error(problem, packed.type_name, packed.message, packed.traceback)
+    error.__cause__ = RemoteTraceback(f"in the worker:\n\n{packed.traceback}")
+    return error
+
+
+def _restore_local_class(error: BaseException, class_id: int) -> None:
+    """A class defined in a function arrives as a clone, which no `except` would match.
+
+    A forked worker's class has the same address as the caller's, and that identifies it.
+    """
+    for candidate in _subclasses(BaseException):
+        if id(candidate) == class_id and candidate.__name__ == type(error).__name__:
+            error.__class__ = candidate
+
+
+def _subclasses(cls: type) -> Iterator[type]:
+    for subclass in type.__subclasses__(cls):
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def blame(error: BaseException, who: str) -> BaseException:
+    """Say which env raised, leaving the exception's type and arguments as they are."""
+    note = f"Raised by {who} of the vector env."
+    if isinstance(error.__cause__, RemoteTraceback):
+        error.__cause__.args = (f"{who}, {error.__cause__}",)
+    # What `add_note` does from Python 3.11 on.
+    with contextlib.suppress(AttributeError):  # A frozen dataclass.
+        error.__notes__ = [*getattr(error, "__notes__", ()), note]  # type: ignore[attr-defined,unused-ignore]
+    return error

@@ -1,0 +1,170 @@
+"""Infos as columns: packed by each shard, joined by the caller into Gymnasium's layout.
+
+A packed column is `(rows, kind, data)`. Values of one numeric type travel as raw bytes, and `kind`
+says what they were. Anything else travels as it is, so the dtype of a mixed column is decided
+once, from all its values, and never depends on how the envs are split over workers.
+"""
+
+from __future__ import annotations
+
+import operator
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv._engine.columns import merge, spread
+from vecenv._engine.values import Array, object_array, snapshot
+
+Info = dict[Any, Any]
+Column = tuple[list[int], Any, Any]
+Columns = dict[Any, Column]
+
+_OBJECTS, _NESTED = "objects", "nested"
+# A scalar's kind is its `struct` code, and its dtype's too. An array's is (dtype, shape).
+_PYTHON_KINDS: dict[type, str] = {bool: "=?", int: "=q", float: "=d"}
+_KINDS = _PYTHON_KINDS | {
+    np.dtype(code).type: code for code in "bhilqBHILQfd" if np.dtype(code).char == code
+}
+_DTYPES = {code: np.dtype(kind) for kind, code in _KINDS.items()}
+
+
+def pack(rows: list[int], infos: Sequence[Info], detach: bool) -> Columns:
+    """The columns of these rows' infos. With `detach`, they share nothing with the envs."""
+    keys = list(infos[0])
+    if all(list(info) == keys for info in infos):
+        by_key = zip(keys, zip(*[info.values() for info in infos], strict=True), strict=True)
+        return {key: (rows, *_pack_values(key, rows, values, detach)) for key, values in by_key}
+    sparse: dict[Any, tuple[list[int], list[Any]]] = {}
+    for row, info in zip(rows, infos, strict=True):
+        for key, value in info.items():
+            key_rows, values = sparse.setdefault(key, ([], []))
+            key_rows.append(row)
+            values.append(value)
+    return {key: (at, *_pack_values(key, at, values, detach)) for key, (at, values) in sparse.items()}
+
+
+def _pack_values(key: Any, rows: list[int], values: Sequence[Any], detach: bool) -> tuple[Any, Any]:
+    first = values[0]
+    if key != "final_obs" and len(set(map(type, values))) == 1:
+        if kind := _KINDS.get(type(first)):
+            try:
+                return kind, struct.pack(f"{len(values)}{kind[-1]}", *values)
+            except struct.error:
+                pass  # An int wider than 64 bits.
+        elif type(first) is dict:
+            return _NESTED, pack(rows, values, detach)
+        elif type(first) is np.ndarray and first.dtype.kind in "biufc" and first.size:
+            dtype, shape = first.dtype, first.shape
+            if all(value.dtype == dtype and value.shape == shape for value in values):
+                return (dtype.str, shape), b"".join([value.tobytes() for value in values])
+    return _OBJECTS, [snapshot(value) for value in values] if detach else values
+
+
+def _dense(kind: Any, chunks: Sequence[bytes]) -> Array:
+    data = bytearray().join(chunks)
+    if type(kind) is str:
+        return np.frombuffer(data, _DTYPES[kind])
+    return np.frombuffer(data, kind[0]).reshape(-1, *kind[1])
+
+
+def unpack(columns: Columns) -> dict[int, Info]:
+    """The infos that were packed, by row."""
+    by_row: dict[int, Info] = {}
+    for key, column in columns.items():
+        for row, value in _unpack(column):
+            by_row.setdefault(row, {})[key] = value
+    return by_row
+
+
+def _unpack(column: Column) -> Iterator[tuple[int, Any]]:
+    """Each row, with the value that its env gave."""
+    rows, kind, data = column
+    if kind == _NESTED:
+        by_row = unpack(data)
+        data = [by_row.get(row, {}) for row in rows]
+    elif kind != _OBJECTS:
+        data = _dense(kind, [data])
+        if kind in _PYTHON_KINDS.values():
+            data = data.tolist()
+        elif type(kind) is tuple:
+            data = [data[index, ...] for index in range(len(rows))]
+    return zip(rows, data, strict=True)
+
+
+class Joiner:
+    """Joins shards' columns into a dict of arrays with `_key` masks."""
+
+    def __init__(self, num_rows: int) -> None:
+        self._all_rows = list(range(num_rows))
+        self._full_mask = np.ones(num_rows, np.bool_)
+
+    def join(self, parts: Sequence[Columns]) -> Info:
+        by_key: dict[Any, list[Column]] = {}
+        for part in parts:
+            for key, column in part.items():
+                by_key.setdefault(key, []).append(column)
+        infos: Info = {}
+        for key, columns in by_key.items():
+            infos[key], mask = self._join_column(key, columns)
+            # An env's own `_key` is data, and outranks the mask of its `key`.
+            infos.setdefault(f"_{key}", mask)
+        return infos
+
+    def from_rows(self, infos: Sequence[Info]) -> Info:
+        return self.join([pack(self._all_rows, infos, detach=False)])
+
+    def _join_column(self, key: Any, columns: list[Column]) -> tuple[Any, Array]:
+        row_lists, kinds, chunks = zip(*columns, strict=True)
+        kind = kinds[0]
+        rows = [row for part in row_lists for row in part] if len(kinds) > 1 else row_lists[0]
+        if kind == _OBJECTS or kinds.count(kind) < len(kinds):
+            pairs = sorted((pair for c in columns for pair in _unpack(c)), key=operator.itemgetter(0))
+            rows, values = [row for row, _ in pairs], [value for _, value in pairs]
+            if key == "final_obs":
+                joined: Any = object_array(values)
+            elif all(isinstance(value, dict) for value in values):
+                joined = self.join([pack(rows, values, detach=False)])
+            else:
+                joined = merge(values)
+        else:
+            joined = self.join(chunks) if kind == _NESTED else _dense(kind, chunks)
+
+        if rows == self._all_rows:
+            return joined, self._full_mask.copy()
+        mask = np.zeros_like(self._full_mask)
+        mask[rows] = True
+        return (joined if type(joined) is dict else spread(joined, rows, len(mask))), mask
+
+
+def split(infos: Any, num_rows: int) -> list[Info]:
+    """One dict per row, from a vector env's infos in either layout."""
+    if not isinstance(infos, dict):
+        return list(infos)
+    by_row: list[Info] = [{} for _ in range(num_rows)]
+    for key, column in infos.items():
+        if _is_mask(key, infos):
+            continue
+        read = _row_reader(column, num_rows)
+        mask = infos.get(f"_{key}")
+        for row in range(num_rows) if mask is None else np.flatnonzero(mask).tolist():
+            by_row[row][key] = read(row)
+    return by_row
+
+
+def _is_mask(key: Any, infos: Info) -> bool:
+    if not isinstance(key, str) or not key.startswith("_"):
+        return False
+    return key[1:] in infos or key[1:] in map(str, infos)
+
+
+def _row_reader(column: Any, num_rows: int) -> Callable[[int], Any]:
+    if isinstance(column, dict):
+        return split(column, num_rows).__getitem__
+    if isinstance(column, np.ndarray | list | tuple) and np.shape(column)[:1] == (num_rows,):
+        # Gymnasium would put NumPy's bools and strs in an array of objects.
+        if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind in "bU":
+            column = column.tolist()
+        return column.__getitem__
+    return lambda row: column

@@ -1,0 +1,381 @@
+"""The engine's face: lock-step resets, steps and calls over members that are split among workers."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import multiprocessing
+import multiprocessing.util
+import numbers
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+import numpy as np
+from gymnasium import logger
+from gymnasium.vector import AutoresetMode
+
+from vecenv._engine.buffers import Buffers, private_memory
+from vecenv._engine.dispatcher import Dispatcher
+from vecenv._engine.lanes import Job, Lane, split_evenly
+from vecenv._engine.layout import Layout
+from vecenv._engine.protocol import PLAIN_STEP, Description, Plan
+from vecenv._engine.recovery import Recovery
+from vecenv._engine.shard import Adapter, EnvFn, Shard
+from vecenv._engine.shutdown import CLOSE_GRACE, shut_down, shut_down_quietly
+from vecenv._engine.state import AsyncState, ResetRequired, StateMachine
+from vecenv._engine.workers.base import Backend
+from vecenv._wording import name_envs
+
+_DEFAULT, _WAITING_STEP = AsyncState.DEFAULT, AsyncState.WAITING_STEP
+
+
+class Pool:
+    """Building has two stages: the constructor builds the envs, and `open` gives them their rows.
+
+    In between, inside `closing_on_error`, the front checks `descriptions` and chooses layouts.
+    """
+
+    descriptions: list[Description]
+    buffers: Buffers
+    plan: Plan
+
+    def __init__(
+        self,
+        owner: str,
+        env_fns: Iterable[EnvFn],
+        backend: Backend,
+        num_workers: int | None = None,
+        *,
+        recovery: Recovery | None = None,
+        max_concurrency: int | None = None,
+        adapter: Adapter | None = None,
+        shard_class: type[Shard] = Shard,
+    ) -> None:
+        factories = _checked_factories(env_fns)
+        _check_count("num_workers", num_workers)
+        _check_count("max_concurrency", max_concurrency)
+        self.num_members = len(factories)
+        if num_workers is not None and num_workers > self.num_members:
+            raise ValueError(
+                f"`num_workers` is {num_workers}, but there are only {self.num_members} envs to "
+                f"share out. Pass at most {self.num_members}."
+            )
+        self.backend = backend
+        self.machine = StateMachine(owner)
+        self.recovery = recovery or Recovery()
+        self.needs_reset: set[int] = set()
+        """Members whose last result was lost, so that a step would follow an unseen state."""
+        self._jobs: list[Job] = []
+        self._setting: tuple[Any, ...] | None = None
+
+        def make_shard(members: range) -> Shard:
+            return shard_class(factories[members.start : members.stop], members.start, adapter)
+
+        self.num_workers = backend.prepare(self.num_members, num_workers and int(num_workers))
+        self._lanes = split_evenly(self.num_members, self.num_workers)
+        self._lane_of = [lane for lane in self._lanes for _ in lane.members]
+        self._dispatcher = Dispatcher(backend, self._lanes, make_shard, self.recovery, max_concurrency)
+        self._finalizer: Any = None
+        if backend.isolates:
+            _isolating_pools.add(self)
+            # Unlike `atexit`, this runs before `multiprocessing` joins its children, and also when
+            # the caller is itself such a child.
+            self._finalizer = multiprocessing.util.Finalize(
+                self, shut_down_quietly, (self._dispatcher,), exitpriority=10
+            )
+        with self.closing_on_error():
+            start = monotonic()
+            greetings = [self._dispatcher.launch(lane) for lane in self._lanes]
+            builds = self._set_up("build", None, greetings)
+            self.descriptions = [description for job in builds for description in job.values[0]]
+            self._dispatcher.startup_seconds = monotonic() - start
+
+    @contextlib.contextmanager
+    def closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._dispatcher.fatal = error
+            self._let_go("after its construction failed")
+            shut_down_quietly(self._dispatcher)
+            self._dispatcher.fatal = None
+            raise
+
+    def open(
+        self, observations: Layout, actions: Layout, mode: AutoresetMode, infos_by_row: bool = False
+    ) -> None:
+        sizes = (description.num_rows for description in self.descriptions)
+        row_starts = list(itertools.accumulate(sizes, initial=0))
+        self.descriptions = []  # Spaces of images are large, and there is one per env.
+        self.plan = Plan(observations, actions, mode, infos_by_row, row_starts)
+        self.num_rows = row_starts[-1]
+        memory = self.backend.memory
+        action_shape = self.plan.action_shape if memory else (0,)
+        self.buffers = Buffers(observations, self.num_rows, memory or private_memory, action_shape)
+        self._shares_actions = memory is not None and actions.is_one_array
+        self._plain_actions: Any = None
+        if self._shares_actions:
+            self._plain_actions = self.buffers.actions(np.dtype(actions.leaves[0].space.dtype))
+        self._plain_message = self.backend.encode(PLAIN_STEP)
+        self._set_up("open", self.plan)
+        self._dispatcher.plan, self._dispatcher.buffers = self.plan, self.buffers
+
+    def _set_up(self, command: str, argument: Any, earlier: Sequence[Job] = ()) -> list[Job]:
+        """Run a request on every worker, raising at the first failure."""
+        jobs = [self._dispatcher.job(lane, (command, None, argument)) for lane in self._lanes]
+        self._dispatcher.submit(jobs)
+        while True:
+            self._raise_failure([*earlier, *jobs])
+            if all(job.done for job in jobs):
+                return jobs
+            self._dispatcher.advance(math.inf)
+
+    # Starting calls. Each checks everything, and encodes every message, before it sends any.
+
+    def require_idle(self, method: str) -> None:
+        self.settle()
+        self.machine.require_idle(method)
+
+    def settle(self) -> None:
+        """Raise if the pool is of no more use, and clear up after an interrupt."""
+        machine = self.machine
+        machine.require_open()
+        if self._dispatcher.fatal:
+            raise self._dispatcher.fatal
+        if machine.interrupted:
+            self._abandon()
+
+    def _abandon(self) -> None:
+        machine = self.machine
+        machine.interrupted = True
+        self.needs_reset = set(range(self.num_members))
+        self._dispatcher.abandon()
+        machine.state, machine.timed_out = _DEFAULT, False
+        machine.interrupted = False
+
+    def reset_async(self, keywords: Mapping[int, dict[str, Any]], cancel: bool = False) -> None:
+        """Reset these members, each with its own keywords. `cancel` drops any pending call."""
+        self.settle()
+        cancel = cancel or self.machine.timed_out
+        if not cancel:
+            self.machine.require_idle("reset_async")
+        jobs = self._reset_jobs(keywords)
+        if self.machine.state is not _DEFAULT:
+            self._abandon()
+        self._begin(AsyncState.WAITING_RESET, jobs)
+        self._note_resets(keywords)
+
+    def _reset_jobs(self, keywords: Mapping[int, dict[str, Any]]) -> list[Job]:
+        return self._jobs_for("reset", keywords, lambda members: [keywords[m] for m in members])
+
+    def _note_resets(self, keywords: Mapping[int, dict[str, Any]]) -> None:
+        self._dispatcher.hurry_abandoned()
+        self.needs_reset.difference_update(keywords)
+        for member, given in keywords.items():
+            if given.get("seed") is not None:
+                self.recovery.seeds[member] = given["seed"]
+
+    def step_async(self, actions: Any, members: Sequence[int] | None = None) -> None:
+        """Step these members, or all. A subset needs members of one row each."""
+        machine = self.machine
+        if machine.interrupted or machine.closed_because or machine.state is not _DEFAULT:
+            self.require_idle("step_async")
+        plain = self._plain_actions
+        if (
+            type(actions) is np.ndarray
+            and members is None
+            and plain is not None
+            and actions.dtype is plain.dtype
+            and actions.shape == plain.shape
+            and not self.needs_reset
+        ):
+            plain[...] = actions
+            jobs = [Job(lane, PLAIN_STEP, self._plain_message) for lane in self._lanes]
+        else:
+            jobs = self._step_jobs(actions, members)
+        self._begin(_WAITING_STEP, jobs)
+
+    def _step_jobs(self, actions: Any, members: Sequence[int] | None) -> list[Job]:
+        chosen = range(self.num_members) if members is None else members
+        if self.needs_reset and (stale := self.needs_reset.intersection(chosen)):
+            raise ResetRequired(
+                f"The last call to {name_envs(sorted(stale))} failed or was interrupted, and its "
+                "result is lost. Call `reset()` before stepping on."
+            )
+        rows = self.plan.rows_of(chosen)
+        count = self.num_rows if members is None else len(members)
+        columns = self.plan.actions.columns(actions, count)
+        # Views of different dtypes overlap, which only a step of the whole batch can afford.
+        shared = self.buffers.actions(columns[0].dtype) if self._shares_actions else None
+        fits = shared is not None and shared.shape[1:] == columns[0].shape[1:]
+        if shared is not None and fits and (members is None or shared is self._plain_actions):
+            shared[rows] = columns[0]
+            return self._jobs_for("step", chosen, lambda _: columns[0].dtype.str)
+        if members is None:
+            return self._jobs_for("step", chosen, lambda m: [c[self.plan.rows_of(m)] for c in columns])
+        place = {member: position for position, member in enumerate(members)}
+        return self._jobs_for("step", chosen, lambda m: [c[[place[i] for i in m]] for c in columns])
+
+    def call_async(
+        self, function: Callable[..., Any], arguments: Mapping[int, Any], setting: Any = None
+    ) -> None:
+        """Run `function(env, *arguments[member])` on these members.
+
+        A call with a `setting` is run again on rebuilt envs, until another of that name replaces it.
+        """
+        self.require_idle("set_attr" if setting else "call_async")
+        jobs = self._jobs_for("call", arguments, lambda m: (function, [arguments[i] for i in m]))
+        self._setting = (setting, function, arguments) if setting and self.backend.isolates else None
+        self._begin(AsyncState.WAITING_CALL, jobs)
+
+    def _jobs_for(
+        self, command: str, members: Iterable[int], argument: Callable[[Sequence[int]], Any]
+    ) -> list[Job]:
+        make_job = self._dispatcher.job
+        if members == range(self.num_members):
+            return [make_job(lane, (command, None, argument(lane.members))) for lane in self._lanes]
+        by_lane: dict[Lane, list[int]] = {}
+        for member in sorted(members):
+            by_lane.setdefault(self._lane_of[member], []).append(member)
+        return [
+            make_job(lane, (command, None if len(some) == len(lane.members) else some, argument(some)))
+            for lane, some in by_lane.items()
+        ]
+
+    def _begin(self, state: AsyncState, jobs: list[Job]) -> None:
+        machine = self.machine
+        machine.interrupted = True
+        machine.state, self._jobs = state, jobs
+        self._dispatcher.submit(jobs)
+        machine.interrupted = False
+
+    # Finishing calls
+
+    def wait(self, state: AsyncState, timeout: float | None = None) -> list[Any]:
+        """Finish the pending call. Returns what the shards said, beyond what is in `buffers`."""
+        machine, jobs = self.machine, self._jobs
+        if machine.interrupted or machine.closed_because or machine.state is not state:
+            self.settle()
+            machine.require_pending(state)
+        machine.interrupted = True
+        try:
+            if not self._dispatcher.wait_all(jobs, timeout):
+                raise multiprocessing.TimeoutError(
+                    f"The call to `{state.value}_wait` has timed out after {timeout} second(s)."
+                )
+        except multiprocessing.TimeoutError:
+            machine.timed_out, machine.interrupted = True, bool(self._dispatcher.fatal)
+            raise
+        machine.state, machine.timed_out = _DEFAULT, False
+        values: list[Any] = []
+        failed = False
+        for job in jobs:
+            values += job.values
+            if job.failures:
+                failed = True
+        if failed and state is not AsyncState.WAITING_CALL:
+            self.needs_reset.update(member for job in jobs for member in job.members)
+        machine.interrupted = False
+        if failed:
+            self._raise_failure(jobs)
+        return values
+
+    def _raise_failure(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            for member, error in job.failures.items():
+                raise self._dispatcher.blamed(member, error)
+
+    def wait_for_infos(self, state: AsyncState, timeout: float | None = None) -> dict[int, Any]:
+        """`wait`, for a pool that keeps infos by row. Rows with nothing to say may be missing."""
+        return {row: info for part in self.wait(state, timeout) for row, info in part.items()}
+
+    def call_wait(self, timeout: float | None = None) -> dict[int, Any]:
+        """The results, by member."""
+        results = itertools.chain.from_iterable(self.wait(AsyncState.WAITING_CALL, timeout))
+        if self._setting:
+            name, function, arguments = self._setting
+            for member in arguments:
+                self.recovery.remember_setting(member, name, function, arguments[member])
+        members = (member for job in self._jobs for member in job.members)
+        return dict(zip(members, results, strict=True))
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        *arguments: Any,
+        members: Sequence[int] | None = None,
+        setting: Any = None,
+    ) -> list[Any]:
+        """Run `function(env, *arguments)` on these members, or all, and wait for the results."""
+        chosen = range(self.num_members) if members is None else members
+        return self.call_each(function, dict.fromkeys(chosen, arguments), setting, chosen)
+
+    def call_each(
+        self,
+        function: Callable[..., Any],
+        arguments: Mapping[int, Any],
+        setting: Any = None,
+        order: Iterable[int] | None = None,
+    ) -> list[Any]:
+        with self.machine.one_call():
+            self.call_async(function, arguments, setting)
+            results = self.call_wait()
+        return [results[member] for member in (arguments if order is None else order)]
+
+    # The end
+
+    def close(self, timeout: float | None = None, terminate: bool = False) -> None:
+        machine = self.machine
+        if machine.closed_because:
+            return
+        was_pending = machine.state is not _DEFAULT and not machine.interrupted
+        self._let_go("after a call to `close()`")
+        shut_down(self._dispatcher, CLOSE_GRACE if timeout is None else timeout, terminate)
+        if was_pending:
+            logger.warn(
+                f"Calling `close` while waiting for a pending call to `{machine.state.value}` "
+                "to complete."
+            )
+
+    def _let_go(self, reason: str) -> None:
+        self.machine.closed_because = reason
+        _isolating_pools.discard(self)
+        if self._finalizer:
+            self._finalizer.cancel()
+
+
+def _checked_factories(env_fns: Iterable[EnvFn]) -> list[EnvFn]:
+    if not isinstance(env_fns, Iterable):
+        raise TypeError(f"Expected a list of functions that each build an env, got {env_fns!r}.")
+    factories = list(env_fns)
+    if not factories:
+        raise ValueError("A vector env needs at least one env, but the list of factories is empty.")
+    for index, factory in enumerate(factories):
+        if not callable(factory):
+            raise TypeError(
+                f"The factory of env {index} must be a function that builds it, got {factory!r}."
+            )
+    return factories
+
+
+def _check_count(name: str, value: Any) -> None:
+    if value is not None and not (isinstance(value, numbers.Integral) and value >= 1):
+        raise ValueError(f"`{name}` must be a positive integer or None, got {value!r}.")
+
+
+_isolating_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+
+
+def _disown_pools() -> None:
+    for pool in list(_isolating_pools):
+        pool._let_go("in a forked child of the process that created it")
+        pool.backend.disown()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_disown_pools)

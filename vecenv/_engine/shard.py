@@ -1,0 +1,333 @@
+"""A shard owns some envs and their rows. Nothing else resets, steps or autoresets an env."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from vecenv._engine import infos as info_columns
+from vecenv._engine.buffers import Buffers, Memory, Rows
+from vecenv._engine.infos import Info
+from vecenv._engine.protocol import NO_ACTIONS, QUIET, Description, Plan, Reply, Request
+from vecenv._engine.values import as_reward, snapshot
+
+EnvFn = Callable[[], Any]
+Adapter = Callable[[Any], Any]
+"""Gives Gymnasium's API to an env that has another."""
+Failures = dict[int | None, BaseException]
+
+# What a member's next step will do.
+_STEP, _AUTORESET, _REPORT_RESTART = range(3)
+
+
+class Shard:
+    """Runs the members `first` onwards, one per factory. Each member fills one row.
+
+    Requests and replies name members by their index in the whole pool. An env that raises does not
+    stop the others: its exception goes into the reply.
+    """
+
+    def __init__(self, env_fns: Sequence[EnvFn], first: int, adapter: Adapter | None) -> None:
+        self._env_fns = env_fns
+        self._first = first
+        self._adapter = adapter
+        self._all = range(len(env_fns))
+        self._next = [_STEP] * len(env_fns)
+        self.envs: list[Any] = [None] * len(env_fns)
+        self._adapted = list(self.envs) if adapter else self.envs
+        self.closed = False
+        # Set by the worker that hosts the shard.
+        self.shared_memory: Memory | None = None
+        self.in_callers_process = False
+
+    def handle(self, request: Request) -> Reply:
+        command, members, argument = request
+        indices = self._all if members is None else [member - self._first for member in members]
+        reply: Reply = getattr(self, command)(indices, argument)
+        return reply
+
+    # Set-up and calls
+
+    def build(self, indices: Sequence[int], _: None) -> Reply:
+        descriptions, owners = [], {}
+        for index in indices:
+            try:
+                env = self._build(index)
+                owner = owners.setdefault(id(getattr(env, "unwrapped", env)), index)
+                if owner != index:
+                    self.envs[index] = None
+                    raise ValueError(
+                        f"The factories of envs {self._first + owner} and {self._first + index} "
+                        "returned the same object. Each must build an env of its own, as "
+                        '`lambda: gymnasium.make("CartPole-v1")` does.'
+                    )
+                descriptions.append(self._describe(self._adapted[index]))
+            except Exception as error:
+                return Reply(failures={self._first + index: error})
+        return Reply(descriptions)
+
+    def _build(self, index: int) -> Any:
+        env = self._env_fns[index]()
+        if not hasattr(env, "step") or not hasattr(env, "reset"):
+            raise TypeError(f"The factory of env {self._first + index} returned {env!r}, not an env.")
+        self.envs[index] = env
+        if self._adapter:
+            self._adapted[index] = self._adapter(env)
+        return env
+
+    def _describe(self, env: Any) -> Description:
+        metadata, render_mode = getattr(env, "metadata", {}), getattr(env, "render_mode", None)
+        return Description(env.observation_space, env.action_space, dict(metadata), render_mode)
+
+    def open(self, _: Sequence[int], plan: Plan) -> Reply:
+        """Take up the shard's rows."""
+        self._plan = plan
+        starts = plan.row_starts[self._first : self._first + len(self._all) + 1]
+        self._first_row = starts[0]
+        if self.shared_memory:
+            num_rows, self._origin = plan.row_starts[-1], 0
+            self._buffers = Buffers(plan.observations, num_rows, self.shared_memory, plan.action_shape)
+        else:
+            self._origin = starts[0]
+            self._buffers = Buffers(plan.observations, starts[-1] - starts[0])
+        self._starts = [start - self._origin for start in starts]
+        self._span = slice(self._starts[0], self._starts[-1])
+        self._flags = self._buffers.flags[:, self._span]
+        self._flags_are_clear = False
+        self._rewards = self._buffers.rewards[self._span].data.cast("B").cast("d")
+        self._exports = not self.shared_memory or any(
+            not leaf.is_array for leaf in plan.observations.leaves
+        )
+        self._names = [f"env {self._first + index}" for index in self._all]
+        self._row_views: list[Any] = []
+        self._row_form: tuple[Any, Any] = (None, None)
+        if plan.observations.is_one_array:
+            column = self._buffers.observations[0]
+            self._row_views = [column[start, ...] for start in self._starts[:-1]]
+            self._row_form = (column.shape[1:], column.dtype)
+        self._plain_actions: Any = None
+        if self.shared_memory and plan.actions.is_one_array:
+            self._plain_actions = self._shared_actions(plan.actions.leaves[0].space.dtype)
+        return QUIET
+
+    def call(self, indices: Sequence[int], argument: tuple[Callable[..., Any], list[Any]]) -> Reply:
+        """Run `function(env, *arguments)` on each of these members."""
+        function, argument_lists = argument
+        results: list[Any] = []
+        failures: Failures = {}
+        for index, arguments in zip(indices, argument_lists, strict=True):
+            if not self.in_callers_process and len(indices) > 1:
+                # As in a process of its own, no env shares a mutable argument with another.
+                arguments = snapshot(arguments)
+            try:
+                results.append(function(self.envs[index], *arguments))
+            except Exception as error:
+                results.append(None)
+                failures[self._first + index] = error
+        return Reply(results, None, failures)
+
+    def rebuild(self, indices: Sequence[int], argument: tuple[Any, ...]) -> Reply:
+        """Replace these members with new ones, whose next step reports the lost episode."""
+        seeds, settings, last_good = argument
+        for index, seed, calls in zip(indices, seeds, settings, strict=True):
+            with contextlib.suppress(Exception):  # It has failed already; its close may too.
+                self._close(index)
+            try:
+                env = self._build(index)
+                for function, arguments in calls:
+                    function(env, *arguments)
+                self._adapted[index].reset(seed=seed)
+            except Exception as error:
+                return Reply(failures={self._first + index: error})
+            self._next[index] = _REPORT_RESTART
+        if last_good is not None:
+            rows = self._rows(indices)
+            for column, saved in zip(self._buffers.observations, last_good, strict=True):
+                column[rows] = saved
+        return QUIET
+
+    def close(self, indices: Sequence[int], _: None) -> Reply:
+        self.closed = True
+        failures: Failures = {}
+        for index in indices:
+            try:
+                self._close(index)
+            except Exception as error:
+                failures[self._first + index] = error
+        return Reply(failures=failures)
+
+    def _close(self, index: int) -> None:
+        if close := getattr(self.envs[index], "close", None):
+            close()
+
+    def name_results(self, request: Request, value: Any) -> Iterator[tuple[str, Any]]:
+        """The parts of a reply's value, each with a name for error messages."""
+        command, members, _ = request
+        if isinstance(value, list):
+            what = "spaces or metadata" if command == "build" else "result"
+            for member, result in zip(members or itertools.count(self._first), value, strict=False):
+                yield f"The {what} of env {member}", result
+        elif value:
+            by_row = value if self._plan.infos_by_row else info_columns.unpack(value)
+            for row, info in by_row.items():
+                yield from ((f"info[{key!r}] of env {row}", item) for key, item in info.items())
+
+    # Episodes
+
+    def reset(self, indices: Sequence[int], keyword_dicts: list[dict[str, Any]]) -> Reply:
+        infos: dict[int, Info] = {}
+        failures: Failures = {}
+        self._clear_flags(indices)
+        self._buffers.rewards[self._rows(indices)] = 0.0
+        for index, keywords in zip(indices, keyword_dicts, strict=True):
+            try:
+                observation, infos[index] = self._reset(index, keywords)
+                self._store(index, observation)
+            except Exception as error:
+                failures[self._first + index] = error
+        return self._reply(indices, infos, failures)
+
+    def step(self, indices: Sequence[int], actions: Any) -> Reply:
+        """The hot loop. What is rare lives in other methods; what is common is written out."""
+        if actions is None and indices is self._all:
+            actions = self._plain_actions.copy()
+        elif actions == NO_ACTIONS:
+            actions = [None] * len(indices)
+        else:
+            actions = self._unpack_actions(indices, actions)
+        if not self._flags_are_clear:
+            self._clear_flags(indices)
+        infos: dict[int, Info] = {}
+        failures: Failures = {}
+        envs, upcoming, rewards, row_views = self._adapted, self._next, self._rewards, self._row_views
+        shape, dtype = self._row_form
+        ndarray = np.ndarray
+        for index, action in zip(indices, actions):  # noqa: B905 - ending an array's iterator is slow
+            try:
+                if upcoming[index]:
+                    observation, reward, terminated, truncated, info = self._interlude(index)
+                else:
+                    observation, reward, terminated, truncated, info = envs[index].step(action)
+                if isinstance(reward, float):
+                    rewards[index] = reward
+                else:
+                    rewards[index] = as_reward(reward, self._names[index])
+                if terminated or truncated:
+                    observation, info = self._end(index, observation, terminated, truncated, info)
+                if (
+                    type(observation) is ndarray
+                    and observation.dtype is dtype
+                    and observation.shape == shape
+                ):
+                    row_views[index][...] = observation
+                else:
+                    self._store(index, observation)
+                if info:
+                    infos[index] = {**info}
+            except Exception as error:
+                failures[self._first + index] = error
+        if infos or failures or self._exports:
+            return self._reply(indices, infos, failures)
+        return QUIET
+
+    def _reset(self, index: int, keywords: dict[str, Any]) -> tuple[Any, Info]:
+        self._next[index] = _STEP
+        result = self._adapted[index].reset(**keywords)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(
+                f"The reset of {self._names[index]} must return (observation, info). "
+                "Envs with gym's old API run under vecenv.compat.gym21."
+            )
+        return result[0], {**(result[1] or {})}
+
+    def _interlude(self, index: int) -> tuple[Any, float, bool, bool, Info]:
+        """A step that does not reach the env."""
+        if self._next[index] == _REPORT_RESTART:
+            return self._stored(index), 0.0, False, True, {"restarted": True}
+        observation, info = self._reset(index, {})
+        return observation, 0.0, False, False, info
+
+    def _end(
+        self, index: int, observation: Any, terminated: Any, truncated: Any, info: Info
+    ) -> tuple[Any, Info]:
+        """Flag the end of an episode and apply the autoreset mode."""
+        rows = self._flag_rows(index)
+        self._flags_are_clear = False
+        self._flags[0, rows], self._flags[1, rows] = bool(terminated), bool(truncated)
+        restarted = self._next[index] == _REPORT_RESTART
+        mode = self._plan.autoreset_mode
+        self._next[index] = _AUTORESET if mode is AutoresetMode.NEXT_STEP else _STEP
+        if mode is not AutoresetMode.SAME_STEP:
+            return observation, info
+        self._store(index, observation)  # For its checks.
+        final = {"final_obs": self._final(index, observation), "final_info": snapshot(info)}
+        observation, reset_info = self._reset(index, {})
+        return observation, {**final, **reset_info, **(info if restarted else {})}
+
+    def _clear_flags(self, indices: Sequence[int]) -> None:
+        if indices is self._all:
+            self._flags.fill(False)
+            self._flags_are_clear = True
+        else:
+            self._buffers.flags[:, self._rows(indices)] = False
+
+    def _reply(self, indices: Sequence[int], infos: dict[int, Info], failures: Failures) -> Reply:
+        value: Any = None
+        rows, row_infos = self._row_infos(infos)
+        if self._plan.infos_by_row:
+            detached = map(snapshot, row_infos) if self.in_callers_process else row_infos
+            value = dict(zip(rows, detached, strict=True))
+        elif rows:
+            value = info_columns.pack(rows, row_infos, self.in_callers_process)
+        if not self._exports:
+            return Reply(value, None, failures)
+        exported = self._buffers.export(self._rows(indices), arrays=not self.shared_memory)
+        return Reply(value, exported, failures)
+
+    def _shared_actions(self, dtype: Any) -> Any:
+        view = self._buffers.actions(np.dtype(dtype))
+        return None if view is None else view[self._span]
+
+    def _action_columns(self, indices: Sequence[int], actions: Any) -> list[Any]:
+        """Actions come as columns, or as the dtype in which they wait in the buffers."""
+        if isinstance(actions, list):
+            return [np.require(column, requirements="W") for column in actions]
+        shared = self._plain_actions if actions is None else self._shared_actions(actions)
+        if indices is self._all:
+            return [shared.copy()]
+        return [shared[np.subtract(self._rows(indices), self._span.start)]]  # type: ignore[arg-type]
+
+    def _rows(self, indices: Sequence[int]) -> Rows:
+        """These members' rows in the shard's buffers."""
+        if indices is self._all:
+            return self._span
+        starts = self._starts
+        return [row for index in indices for row in range(starts[index], starts[index + 1])]
+
+    # What differs for members that fill several rows
+
+    def _unpack_actions(self, indices: Sequence[int], actions: Any) -> Iterable[Any]:
+        columns = self._action_columns(indices, actions)
+        return self._plan.actions.samples(columns, len(indices))  # type: ignore[no-any-return]
+
+    def _store(self, index: int, observation: Any) -> None:
+        self._buffers.store(self._starts[index], observation, self._names[index])
+
+    def _stored(self, index: int) -> Any:
+        row = self._starts[index]
+        return self._plan.observations.nest([snapshot(c[row]) for c in self._buffers.observations])
+
+    def _final(self, index: int, observation: Any) -> Any:
+        return snapshot(observation)
+
+    def _flag_rows(self, index: int) -> int | slice:
+        return index
+
+    def _row_infos(self, infos: dict[int, Info]) -> tuple[list[int], list[Info]]:
+        first = self._first_row
+        return [first + index for index in infos], list(infos.values())

@@ -1,0 +1,68 @@
+"""Checking and copying the values that envs return."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+_IMMUTABLE = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, *np.sctypeDict.values()} - {np.void}
+)
+
+
+def snapshot(value: Any) -> Any:
+    """A copy that the value's owner cannot change later."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
+    if kind is dict:
+        return {key: snapshot(item) for key, item in value.items()}
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        # A lock or a simulator's handle has no copy, yet may be passed around in one process.
+        return value
+
+
+def object_array(values: Any) -> Array:
+    """One element per value, even where the values are themselves sequences."""
+    return np.fromiter(values, object, len(values))
+
+
+def fit(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], what: str) -> Array:
+    """`value` as an array that can be stored as `dtype` with nothing lost but float precision."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{what} is not an array: {error}") from None
+    if array.shape != shape:
+        raise ValueError(f"{what} has shape {array.shape}, but its space has shape {shape}.")
+    if array.dtype == dtype or (dtype.kind == "f" and array.dtype.kind in "biuf"):
+        return array
+    if array.dtype.kind in "biufO":
+        try:
+            with np.errstate(all="ignore"):
+                cast = array.astype(dtype)
+            if (cast == array).all():
+                return cast
+        except (TypeError, ValueError, OverflowError):
+            pass
+    raise ValueError(f"{what} does not fit its space's dtype, {dtype}: {array!r}")
+
+
+def as_reward(value: Any, who: str) -> float:
+    if isinstance(value, int | np.integer | np.floating):
+        return float(value)
+    try:
+        number = np.asarray(value).item()
+        if not isinstance(number, str | bytes):
+            return float(number)
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"The reward of {who} must be one number, but is {value!r}.")

@@ -1,0 +1,1 @@
+"""Places to run a shard. Workers know processes, and nothing of reinforcement learning."""

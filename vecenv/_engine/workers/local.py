@@ -1,0 +1,53 @@
+"""The worker that is no worker: its shard runs in the caller's process."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from vecenv._engine.buffers import private_memory
+from vecenv._engine.protocol import QUIET, Reply, Request
+from vecenv._engine.shard import Shard
+from vecenv._engine.workers.base import Backend, Worker
+
+
+class LocalWorker(Worker):
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
+        self._reply: Reply | None = QUIET
+
+    @property
+    def busy(self) -> bool:
+        return self._reply is not None
+
+    def send(self, message: Request) -> None:
+        self._reply = self.shard.handle(message)
+
+    def receive(self, timeout: float) -> Reply | None:
+        reply, self._reply = self._reply, None
+        return reply
+
+
+class LocalBackend(Backend):
+    isolates = False
+
+    def __init__(self) -> None:
+        self.memory = functools.cache(private_memory)
+        self.envs: list[object] = []
+
+    def prepare(self, num_members: int, num_workers: int | None) -> int:
+        return 1
+
+    def start(self, index: int, shard: Shard) -> Worker:
+        shard.shared_memory, shard.in_callers_process = self.memory, True
+        self.envs = shard.envs
+        return LocalWorker(shard)
+
+    def encode(self, request: Request) -> Request:
+        return request
+
+    def wait(self, workers: Sequence[Worker], timeout: float) -> Sequence[Worker]:
+        return workers
+
+    def stop(self, patience: float) -> None:
+        pass

@@ -1,0 +1,153 @@
+"""Workers that are actors on a Ray cluster."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+from collections.abc import Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+from vecenv._engine import wire
+from vecenv._engine.protocol import Reply, Request
+from vecenv._engine.shard import Shard
+from vecenv._engine.workers import resources
+from vecenv._engine.workers.base import Backend, Worker
+from vecenv._wording import import_extra, name_envs
+from vecenv.errors import WorkerDiedError
+
+DEFAULT_STARTUP_TIMEOUT = 60.0
+
+_DEFAULT_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+# Ray would apply a retried step twice, and restart an actor with none of its envs.
+_FIXED_OPTIONS = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 1}
+
+
+class ShardActor:
+    """Takes and gives bytes, which also keeps Ray from handing out read-only arrays."""
+
+    def load(self, pickled: bytes, entropy: int, random_stream: tuple[int, ...]) -> bytes:
+        resources.seed_global_random(entropy, random_stream)
+        self._shard, greeting = wire.unpickle_shard(pickled)
+        return greeting
+
+    def answer(self, message: bytes) -> bytes:
+        assert self._shard
+        return wire.answer(self._shard, message)
+
+
+class RayWorker(Worker):
+    def __init__(self, ray: Any, actor: Any, greeting: Any, startup_timeout: float, needs: str) -> None:
+        self.actor = actor
+        self.pending = greeting
+        self._ray = ray
+        self._startup_timeout = startup_timeout
+        self._startup_deadline: float | None = monotonic() + startup_timeout
+        self._needs = needs
+        self._death: str | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self.pending is not None
+
+    @property
+    def connected(self) -> bool:
+        # After `ray.shutdown()`, almost any call would quietly start a new Ray.
+        return bool(self._ray.is_initialized())
+
+    def send(self, message: bytes) -> None:
+        self.pending = self.actor.answer.remote(message) if self.connected else False
+
+    def receive(self, timeout: float) -> Reply | None:
+        if self._death or not self.connected:
+            return None
+        try:
+            message = self._ray.get(self.pending, timeout=timeout)
+        except self._ray.exceptions.GetTimeoutError:
+            return None
+        except self._ray.exceptions.RayError as error:
+            self._death = str(error)
+            return None
+        self.pending = self._startup_deadline = None
+        return wire.decode_reply(message)
+
+    def failure(self, env_ids: Sequence[int]) -> BaseException | None:
+        if self._death or not self.connected:
+            return WorkerDiedError(env_ids, None, self._death or "Ray has been shut down.")
+        if self._startup_deadline and monotonic() > self._startup_deadline:
+            return multiprocessing.TimeoutError(
+                f"Ray did not start the actor of {name_envs(env_ids)} within "
+                f"{self._startup_timeout} s. It asks for {self._needs}; the cluster has "
+                f"{self._ray.available_resources()} free. Ask for less, add nodes, or raise "
+                "`startup_timeout`."
+            )
+        return None
+
+    def kill(self) -> None:
+        if self.connected:
+            self._ray.kill(self.actor)
+
+
+class RayBackend(Backend):
+    def __init__(
+        self,
+        actor_options: Mapping[str, Any] | None = None,
+        startup_timeout: float = DEFAULT_STARTUP_TIMEOUT,
+        per_core: bool = True,
+    ) -> None:
+        if fixed := sorted(_FIXED_OPTIONS.keys() & (actor_options or {})):
+            raise ValueError(
+                f"`actor_options` cannot set {fixed}: each step must run once, and in order. "
+                'Use on_failure="restart" to survive failures.'
+            )
+        if not startup_timeout > 0:
+            raise ValueError(f"`startup_timeout` must be positive, got {startup_timeout!r}.")
+        self._ray: Any = import_extra("ray", "ray")
+        self._options = {**_DEFAULT_OPTIONS, **(actor_options or {})}
+        self._startup_timeout = startup_timeout
+        self._per_core = per_core
+        self._workers: dict[int, RayWorker] = {}
+        self._started = 0
+
+    def prepare(self, num_members: int, num_workers: int | None) -> int:
+        ray = self._ray
+        if not ray.is_initialized():
+            if os.environ.get("RAY_ADDRESS"):
+                ray.init()
+            else:
+                os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+                ray.init(address="local", include_dashboard=False)
+        self._actor_class = ray.remote(**self._options, **_FIXED_OPTIONS)(ShardActor)
+        self._entropy = resources.global_random_entropy()
+        if num_workers or not self._per_core:
+            return num_workers or num_members
+        places = ray.cluster_resources().get("CPU", 0) // (self._options["num_cpus"] or 1)
+        return max(1, min(num_members, int(places)))
+
+    def start(self, index: int, shard: Shard) -> Worker:
+        pickled = wire.pickle_shard(shard)
+        if index in self._workers:
+            self._workers[index].kill()
+        self._started += 1
+        actor = self._actor_class.remote()
+        greeting = actor.load.remote(pickled, self._entropy, (index, self._started))
+        needs = str({key: value for key, value in self._options.items() if key != "runtime_env"})
+        self._workers[index] = RayWorker(self._ray, actor, greeting, self._startup_timeout, needs)
+        return self._workers[index]
+
+    def encode(self, request: Request) -> bytes:
+        return wire.encode_request(request, forked=False)
+
+    def wait(self, workers: Sequence[Any], timeout: float) -> Sequence[Worker]:
+        if not workers[0].connected:
+            return workers
+        by_reference = {worker.pending: worker for worker in workers}
+        references = list(by_reference)
+        ready, _ = self._ray.wait(references, timeout=timeout)
+        if ready and len(references) > 1:
+            ready, _ = self._ray.wait(references, num_returns=len(references), timeout=0)
+        return [by_reference[reference] for reference in ready]
+
+    def stop(self, patience: float) -> None:
+        for worker in self._workers.values():
+            worker.kill()

@@ -1,0 +1,71 @@
+"""Sharing out the machine: cores, threads, descriptors and random streams."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import os
+import pickle
+import sys
+
+import numpy as np
+import threadpoolctl
+
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
+_DESCRIPTORS_PER_WORKER = 4
+_SPARE_DESCRIPTORS = 16
+
+
+def usable_cores() -> int:
+    """The cores that affinity and cgroup quotas leave to this process."""
+    import loky  # Slow to import, and of no use to a worker.
+
+    return int(loky.cpu_count())
+
+
+def cap_threads(limit: int) -> None:
+    """Hold BLAS and OpenMP to `limit` threads, unless the user has chosen a number."""
+    if any(name in os.environ for name in _THREAD_VARIABLES):
+        return
+    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(limit)))  # For libraries yet to load.
+    for library in threadpoolctl.ThreadpoolController().lib_controllers:
+        if library.num_threads > limit:
+            library.set_num_threads(limit)
+
+
+def reserve_descriptors(num_workers: int) -> None:
+    """Raise the soft limit on open files if the workers need that, or fail before any starts."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = len(os.listdir("/dev/fd")) + num_workers * _DESCRIPTORS_PER_WORKER + _SPARE_DESCRIPTORS
+    if soft == resource.RLIM_INFINITY or needed <= soft:
+        return
+    if hard != resource.RLIM_INFINITY and needed > hard:
+        raise OSError(
+            errno.EMFILE,
+            f"{num_workers} workers need about {needed} file descriptors, but the limit is {hard}. "
+            "Raise it with `ulimit -n`, or pass a smaller `num_workers`.",
+        )
+    roomy = needed + soft
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (roomy if hard == resource.RLIM_INFINITY else min(roomy, hard), hard)
+    )
+
+
+def global_random_entropy() -> int:
+    """A number that follows from the state of `np.random`, and leaves that state alone."""
+    state = pickle.dumps(np.random.get_state(legacy=False))
+    return int.from_bytes(hashlib.sha256(state).digest(), "little")
+
+
+def seed_global_random(entropy: int, stream: tuple[int, ...]) -> None:
+    np.random.seed(np.random.SeedSequence(entropy, spawn_key=stream).generate_state(4))

@@ -1,0 +1,1 @@
+"""The Gymnasium-style fronts. Their public names are exported by `vecenv`."""

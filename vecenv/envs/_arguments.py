@@ -1,0 +1,69 @@
+"""Turning a front's arguments into the engine's."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv._engine.values import Array
+
+Seeds = int | np.integer[Any] | Sequence[int | None] | Array | None
+
+
+def expand_seeds(seed: Seeds, num_envs: int) -> list[int | None]:
+    """One plain int or None per env. A single seed counts upwards."""
+    given = seed.tolist() if isinstance(seed, np.ndarray) else seed
+    if given is None:
+        return [None] * num_envs
+    if isinstance(given, numbers.Integral):
+        return list(range(int(given), int(given) + num_envs))
+    if not isinstance(given, Sequence) or not all(
+        one is None or isinstance(one, numbers.Integral) for one in given
+    ):
+        raise TypeError(f"`seed` must be an integer, a list of one per env, or None, got {seed!r}.")
+    if len(given) != num_envs:
+        raise ValueError(
+            f"If seeds are passed as a list the length must match num_envs={num_envs} "
+            f"but got length={len(given)}."
+        )
+    return [None if one is None else int(one) for one in given]
+
+
+def split_reset_mask(options: Mapping[str, Any] | None, num_envs: int) -> tuple[Any, Array | None]:
+    """The options meant for the envs, and the checked `reset_mask`. `options` is left as it is."""
+    if options is None or "reset_mask" not in options:
+        return options, None
+    mask, name = options["reset_mask"], "`options['reset_mask']`"
+    if not isinstance(mask, np.ndarray):
+        raise TypeError(f"{name} must be a numpy array, got {type(mask)}")
+    if mask.shape != (num_envs,):
+        raise ValueError(f"{name} must have shape `({num_envs},)`, got {mask.shape}")
+    if mask.dtype != np.bool_:
+        raise TypeError(f"{name} must have `dtype=np.bool_`, got {mask.dtype}")
+    if not mask.any():
+        raise ValueError(f"{name} must contain a boolean array with at least one True value.")
+    return {key: value for key, value in options.items() if key != "reset_mask"}, mask.copy()
+
+
+def reset_keywords(seeds: Sequence[Any], options: Any, mask: Any = None) -> dict[int, dict[str, Any]]:
+    # A copy each, so that an env which pops an option does not take it from its neighbours.
+    return {
+        index: {"seed": seed, "options": copy.copy(options)}
+        for index, seed in enumerate(seeds)
+        if mask is None or mask[index]
+    }
+
+
+def values_per_env(values: Any, num_envs: int) -> Sequence[Any]:
+    if not isinstance(values, list | tuple):
+        return [values] * num_envs
+    if len(values) != num_envs:
+        raise ValueError(
+            "Values must be a list or tuple with length equal to the number of environments. "
+            f"Got `{len(values)}` values for {num_envs} environments."
+        )
+    return values

@@ -1,0 +1,58 @@
+"""The front whose envs run on a Ray cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from gymnasium import Env
+from gymnasium.core import ActType, ObsType
+from gymnasium.vector import AutoresetMode
+
+from vecenv._engine.pool import Pool
+from vecenv._engine.recovery import DEFAULT_MAX_RESTARTS, Recovery
+from vecenv._engine.workers.ray import DEFAULT_STARTUP_TIMEOUT, RayBackend
+from vecenv.envs._base import PoolVectorEnv
+from vecenv.envs._spaces import ObservationMode, check_observation_mode
+
+
+class RayVectorEnv(PoolVectorEnv[ObsType, ActType]):
+    """Steps its envs in Ray actors: by default one per CPU of the cluster, spread over its nodes.
+
+    `actor_options` go to `ray.remote`. An actor that is not up within `startup_timeout` seconds
+    raises `multiprocessing.TimeoutError`. The other keywords are those of `AsyncVectorEnv`.
+    """
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], Env[Any, Any]]],
+        num_workers: int | None = None,
+        *,
+        actor_options: Mapping[str, Any] | None = None,
+        startup_timeout: float = DEFAULT_STARTUP_TIMEOUT,
+        copy: bool = True,
+        observation_mode: ObservationMode = "same",
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        max_concurrency: int | None = None,
+        on_failure: str = "raise",
+        step_timeout: float | None = None,
+        max_restarts: int | None = DEFAULT_MAX_RESTARTS,
+    ) -> None:
+        check_observation_mode(observation_mode)
+        self.env_fns = env_fns
+        self.copy = copy
+        self.observation_mode = observation_mode
+        self.autoreset_mode = AutoresetMode(autoreset_mode)
+        pool = Pool(
+            type(self).__name__,
+            env_fns,
+            RayBackend(actor_options, startup_timeout),
+            num_workers,
+            recovery=Recovery(on_failure, step_timeout, max_restarts),
+            max_concurrency=max_concurrency,
+        )
+        self._open_single_envs(pool, observation_mode)
+
+    @property
+    def num_workers(self) -> int:
+        return self._pool.num_workers

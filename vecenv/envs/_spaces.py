@@ -1,0 +1,65 @@
+"""Checking that the envs' spaces can be batched, by Gymnasium's `observation_mode`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from gymnasium import Space
+from gymnasium.spaces.utils import is_space_dtype_shape_equiv
+
+from vecenv._engine.protocol import Description
+from vecenv.utils import batch_differing_spaces, batch_space
+
+ObservationMode = str | tuple[Space[Any], Space[Any]]
+
+
+def check_observation_mode(mode: Any) -> None:
+    if isinstance(mode, tuple) and len(mode) == 2:
+        if not all(isinstance(space, Space) for space in mode):
+            raise TypeError(
+                "Expected both elements of observation_mode to be Spaces, "
+                f"got {type(mode[0])} and {type(mode[1])}"
+            )
+    elif mode not in ("same", "different"):
+        raise ValueError(
+            "Invalid `observation_mode`, expected 'same', 'different' or a tuple of the batched "
+            f"and the single observation space, got {mode!r}"
+        )
+
+
+def require_equal(what: str, values: Sequence[Any], advice: str = "", noun: str = "env") -> Any:
+    """The value that all the envs have."""
+    for index, value in enumerate(values):
+        if value is not values[0] and value != values[0]:
+            raise RuntimeError(
+                f"The {what} of {noun} {index} is {value}, but that of {noun} 0 is {values[0]}. "
+                f"They must be equal to be batched. {advice}".strip()
+            )
+    return values[0]
+
+
+def common_spaces(descriptions: Sequence[Description], noun: str = "env") -> tuple[Any, Any]:
+    """The observation space and the action space that all the envs have."""
+    return (
+        require_equal("observation space", [d.observation_space for d in descriptions], noun=noun),
+        require_equal("action space", [d.action_space for d in descriptions], noun=noun),
+    )
+
+
+def observation_spaces(
+    mode: ObservationMode, spaces: Sequence[Space[Any]]
+) -> tuple[Space[Any], Space[Any]]:
+    """The batched space and the single one."""
+    if mode == "same":
+        advice = "If they differ on purpose, use `observation_mode='different'`."
+        single = require_equal("observation space", spaces, advice)
+        return batch_space(single, len(spaces)), single
+    batched, single = mode if isinstance(mode, tuple) else (batch_differing_spaces(spaces), spaces[0])
+    for index, space in enumerate(spaces):
+        if not is_space_dtype_shape_equiv(space, single):
+            raise RuntimeError(
+                f"The observation spaces do not share a common shape and dtype: env {index} has "
+                f"{space}, and the single observation space is {single}."
+            )
+    return batched, single

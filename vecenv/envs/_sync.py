@@ -1,0 +1,42 @@
+"""The front whose envs run in the caller's process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gymnasium import Env
+from gymnasium.core import ActType, ObsType
+from gymnasium.vector import AutoresetMode
+
+from vecenv._engine.pool import Pool
+from vecenv._engine.workers.local import LocalBackend
+from vecenv.envs._base import PoolVectorEnv
+from vecenv.envs._spaces import ObservationMode, check_observation_mode
+
+
+class SyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
+    """Steps its envs one after another, in the caller's process. They are in `envs`."""
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], Env[Any, Any]]],
+        copy: bool = True,
+        observation_mode: ObservationMode = "same",
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+    ) -> None:
+        check_observation_mode(observation_mode)
+        self.env_fns = env_fns
+        self.copy = copy
+        self.observation_mode = observation_mode
+        self.autoreset_mode = AutoresetMode(autoreset_mode)
+        self._backend = LocalBackend()
+        self._open_single_envs(Pool(type(self).__name__, env_fns, self._backend), observation_mode)
+
+    @property
+    def envs(self) -> list[Any]:
+        return self._backend.envs
+
+    @envs.setter
+    def envs(self, envs: Sequence[Any]) -> None:
+        self._backend.envs[:] = envs
