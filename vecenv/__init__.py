@@ -9,9 +9,15 @@ from gymnasium.vector import (
     VectorWrapper,
 )
 
-from vecenv import utils
+from vecenv import utils, wrappers
+from vecenv._collect import collect
 from vecenv._engine.state import AsyncState
+from vecenv._episodes import Episode, Transitions, join_episodes
 from vecenv.envs._async import AsyncVectorEnv, SharedMemoryVectorEnv
+from vecenv.envs._async_pool import AsyncPool
+from vecenv.envs._concat import ConcatVectorEnv
+from vecenv.envs._make_vec import make_vec
+from vecenv.envs._markov import MarkovVectorEnv
 from vecenv.envs._ray import RayVectorEnv
 from vecenv.envs._sync import SyncVectorEnv
 from vecenv.errors import (
@@ -21,3 +27,32 @@ from vecenv.errors import (
     WorkerDiedError,
     WorkerError,
 )
+
+__all__ = [
+    "AlreadyPendingCallError",
+    "AsyncPool",
+    "AsyncState",
+    "AsyncVectorEnv",
+    "AutoresetMode",
+    "ClosedEnvironmentError",
+    "ConcatVectorEnv",
+    "Episode",
+    "MarkovVectorEnv",
+    "NoAsyncCallError",
+    "RayVectorEnv",
+    "SharedMemoryVectorEnv",
+    "SyncVectorEnv",
+    "Transitions",
+    "VectorActionWrapper",
+    "VectorEnv",
+    "VectorObservationWrapper",
+    "VectorRewardWrapper",
+    "VectorWrapper",
+    "WorkerDiedError",
+    "WorkerError",
+    "collect",
+    "join_episodes",
+    "make_vec",
+    "utils",
+    "wrappers",
+]

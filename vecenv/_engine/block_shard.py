@@ -63,10 +63,13 @@ class BlockShard(Shard):
         reply = super().open(indices, plan)
         self._names = [f"inner {name}" for name in self._names]
         self._blocks = [slice(*bounds) for bounds in itertools.pairwise(self._starts)]
-        # Steer the shard's loop off its one-row shortcuts, and through `_reply`.
+        return reply
+
+    def _make_views(self) -> None:
+        super()._make_views()
+        # Steer the shard's loop off its one-row shortcuts.
         self._rewards = np.zeros(len(self._all)).data.cast("B").cast("d")
         self._row_form = (None, None)
-        return reply
 
     def step(self, indices: Sequence[int], actions: Any) -> Reply:
         self._stepped = indices
@@ -88,7 +91,9 @@ class BlockShard(Shard):
             if block.outcome is None:
                 buffers.rewards[rows] = 0.0
             else:
-                buffers.rewards[rows], buffers.terminated[rows], buffers.truncated[rows] = block.outcome
+                buffers.rewards[rows], buffers.terminated[rows], buffers.truncated[rows] = (
+                    block.outcome
+                )
             block.outcome = None
         self._stepped = ()
 
@@ -102,7 +107,9 @@ class BlockShard(Shard):
     def _require_untouched(self, index: int, observations: Any, kept: Any) -> None:
         """Natively batched envs tend to ignore `reset_mask` and reset every row."""
         name, rows = self._names[index], self._blocks[index]
-        for leaf, column in zip(self._plan.observations.leaves, self._buffers.observations, strict=True):
+        for leaf, column in zip(
+            self._plan.observations.leaves, self._buffers.observations, strict=True
+        ):
             if leaf.is_array:
                 new = np.asarray(leaf.pick(observations, "observation", name), column.dtype)
                 if new[kept].tobytes() != column[rows][kept].tobytes():
@@ -138,7 +145,8 @@ class BlockShard(Shard):
             row: info
             for index, block_infos in infos.items()
             for row, info in enumerate(
-                info_columns.split(block_infos, self._size(index)), self._starts[index] + self._origin
+                info_columns.split(block_infos, self._size(index)),
+                self._starts[index] + self._origin,
             )
             if info
         }

@@ -20,8 +20,16 @@ _CACHE_LINE = 64
 _WIDEST_ACTION = 8
 
 
-def private_memory(size: int) -> Array:
-    return np.zeros(size, np.uint8)
+class PrivateMemory:
+    """Memory of this process alone. Everyone who asks gets the same block."""
+
+    def __init__(self) -> None:
+        self._block: Array | None = None
+
+    def __call__(self, size: int) -> Array:
+        if self._block is None:
+            self._block = np.zeros(size, np.uint8)
+        return self._block
 
 
 def _padded(size: int) -> int:
@@ -39,11 +47,13 @@ class Buffers:
         self,
         layout: Layout,
         num_rows: int,
-        memory: Memory = private_memory,
-        action_shape: tuple[int, ...] = (0,),
+        memory: Memory | None = None,
+        action_space: Any = None,
     ) -> None:
+        memory = memory or PrivateMemory()
+        self._arguments = (layout, num_rows, memory, action_space)
         self.layout = layout
-        self._action_shape = (num_rows, *action_shape)
+        self._action_shape = (0,) if action_space is None else (num_rows, *action_space.shape)
         self._action_views: dict[np.dtype[Any], Array] = {}
         action_bytes = math.prod(self._action_shape) * _WIDEST_ACTION
         row_bytes = [
@@ -55,6 +65,7 @@ class Buffers:
         self._free = np.frombuffer(memory(sum(map(_padded, sizes))), np.uint8)
 
         self._action_bytes = self._take((action_bytes,), np.uint8)
+        self.plain_actions = None if action_space is None else self.actions(action_space.dtype)
         self.rewards = self._take((num_rows,), np.float64)
         self.flags = self._take((2, num_rows), np.bool_)
         self.terminated, self.truncated = self.flags
@@ -66,15 +77,23 @@ class Buffers:
         ]
         self._arrays = [self.rewards, self.terminated, self.truncated, *self.observations]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Views would be copied apart, so make them anew over a copy of the memory.
+        return Buffers, self._arguments, self.export(slice(None), arrays=False)
+
+    def __setstate__(self, objects: list[Any]) -> None:
+        self.absorb(slice(None), objects)
+
     def _take(self, shape: tuple[int, ...], dtype: Any) -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         taken, self._free = self._free[:size], self._free[_padded(size) :]
-        return taken.view(dtype).reshape(shape)
+        return np.ndarray(shape, dtype, taken.data)
 
     def actions(self, dtype: np.dtype[Any]) -> Array | None:
         """The room for actions, typed as the caller typed them so that none is ever cast."""
         view = self._action_views.get(dtype)
-        if view is None and dtype.kind in "biuf" and dtype.itemsize <= _WIDEST_ACTION:
+        fits = dtype.kind in "biuf" and dtype.itemsize <= _WIDEST_ACTION
+        if view is None and fits and self._action_bytes.size:
             view = np.ndarray(self._action_shape, dtype, self._action_bytes.data)
             self._action_views[dtype] = view
         return view
@@ -100,10 +119,16 @@ class Buffers:
                 value = object_array([snapshot(item) for item in leaf.unbatch(value, len(target))])
             target[...] = fit(value, target.shape, target.dtype, _title(leaf, owner))
 
+    def sample(self, row: int) -> Any:
+        """A copy of one row's observation."""
+        return self.layout.nest([snapshot(column[row]) for column in self.observations])
+
     def batch(self, rows: Rows | None = None, copy: bool = True) -> Any:
         """The observations of these rows, or of all, as the caller receives them."""
         if rows is not None:
             return self.layout.batch([column[rows].copy() for column in self.observations])
+        if self.layout.is_one_array:
+            return self.observations[0].copy() if copy else self.observations[0]
         return self.layout.batch([c.copy() if copy else c for c in self.observations])
 
     def export(self, rows: Rows, arrays: bool) -> list[Any]:

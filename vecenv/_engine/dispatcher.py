@@ -75,7 +75,9 @@ class Dispatcher:
     def _start(self, job: Job) -> None:
         lane = job.lane
         lane.job = job
-        lane.deadline = monotonic() + self._allowance(job) if self._recovery.step_timeout else math.inf
+        lane.deadline = (
+            monotonic() + self._allowance(job) if self._recovery.step_timeout else math.inf
+        )
         lane.worker.send(job.message)
 
     def _allowance(self, job: Job) -> float:
@@ -151,7 +153,9 @@ class Dispatcher:
             self.buffers.absorb(self.plan.rows_of(members), reply.rows)
         failures = reply.failures
         if self.plan and self._recovery.restarts and job.advances_envs and None not in failures:
-            sound = [member for member in members if member not in failures] if failures else members
+            sound = (
+                [member for member in members if member not in failures] if failures else members
+            )
             self._recovery.keep(self.buffers, self.plan.rows_of(sound))
             failed = [member for member in failures if member is not None]
             if failed and command == "step" and self._grant_restarts(reply):
@@ -219,7 +223,9 @@ class Dispatcher:
         opening = self.job(lane, ("open", None, self.plan))
         self._rebuild(lane, lane.members, [opening], None if not lost or lost.abandoned else lost)
 
-    def _rebuild(self, lane: Lane, members: Sequence[int], first: list[Job], lost: Job | None) -> None:
+    def _rebuild(
+        self, lane: Lane, members: Sequence[int], first: list[Job], lost: Job | None
+    ) -> None:
         assert self.plan
         request = self._recovery.rebuild_request(members, self.plan.rows_of(members))
         repairs = [*first, self.job(lane, request)]

@@ -75,6 +75,7 @@ def _restore_local_class(error: BaseException, class_id: int) -> None:
 
 
 def _subclasses(cls: type) -> Iterator[type]:
+    subclass: type
     for subclass in type.__subclasses__(cls):
         yield subclass
         yield from _subclasses(subclass)

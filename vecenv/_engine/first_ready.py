@@ -6,7 +6,6 @@ import collections
 import itertools
 import math
 import multiprocessing
-import numbers
 from collections.abc import Mapping, Sequence
 from time import monotonic
 from typing import Any
@@ -35,7 +34,7 @@ class FirstReadyPool(Pool):
         self.settle()
         ids = np.atleast_1d(env_ids).tolist()
         for env_id in ids:
-            if not isinstance(env_id, numbers.Integral) or isinstance(env_id, bool):
+            if not isinstance(env_id, int) or isinstance(env_id, bool):
                 raise TypeError(f"Env ids must be integers, got {env_id!r}.")
             if not 0 <= env_id < self.num_members:
                 raise ValueError(f"There is no env {env_id}: ids end at {self.num_members - 1}.")
@@ -43,7 +42,7 @@ class FirstReadyPool(Pool):
             repeated = [env_id for env_id, count in collections.Counter(ids).items() if count > 1]
             raise ValueError(f"The ids name {name_envs(repeated)} more than once.")
         if busy := [env_id for env_id in ids if env_id in self.busy]:
-            raise AlreadyPendingCallError(
+            raise self.machine.error_class(AlreadyPendingCallError)(
                 f"Still busy: {name_envs(busy)}. An env takes nothing new until its last result "
                 "has been received.",
                 "step",

@@ -34,15 +34,23 @@ def pack(rows: list[int], infos: Sequence[Info], detach: bool) -> Columns:
     """The columns of these rows' infos. With `detach`, they share nothing with the envs."""
     keys = list(infos[0])
     if all(list(info) == keys for info in infos):
-        by_key = zip(keys, zip(*[info.values() for info in infos], strict=True), strict=True)
-        return {key: (rows, *_pack_values(key, rows, values, detach)) for key, values in by_key}
-    sparse: dict[Any, tuple[list[int], list[Any]]] = {}
+        dense = zip(keys, zip(*[info.values() for info in infos], strict=True), strict=True)
+        return {key: (rows, *_pack_values(key, rows, values, detach)) for key, values in dense}
+    sparse = by_key(rows, infos)
+    return {
+        key: (at, *_pack_values(key, at, values, detach)) for key, (at, values) in sparse.items()
+    }
+
+
+def by_key(rows: Sequence[int], infos: Sequence[Info]) -> dict[Any, tuple[list[int], list[Any]]]:
+    """For each key, the rows that have it and their values."""
+    gathered: dict[Any, tuple[list[int], list[Any]]] = {}
     for row, info in zip(rows, infos, strict=True):
         for key, value in info.items():
-            key_rows, values = sparse.setdefault(key, ([], []))
+            key_rows, values = gathered.setdefault(key, ([], []))
             key_rows.append(row)
             values.append(value)
-    return {key: (at, *_pack_values(key, at, values, detach)) for key, (at, values) in sparse.items()}
+    return gathered
 
 
 def _pack_values(key: Any, rows: list[int], values: Sequence[Any], detach: bool) -> tuple[Any, Any]:
@@ -101,12 +109,12 @@ class Joiner:
         self._full_mask = np.ones(num_rows, np.bool_)
 
     def join(self, parts: Sequence[Columns]) -> Info:
-        by_key: dict[Any, list[Column]] = {}
+        gathered: dict[Any, list[Column]] = {}
         for part in parts:
             for key, column in part.items():
-                by_key.setdefault(key, []).append(column)
+                gathered.setdefault(key, []).append(column)
         infos: Info = {}
-        for key, columns in by_key.items():
+        for key, columns in gathered.items():
             infos[key], mask = self._join_column(key, columns)
             # An env's own `_key` is data, and outranks the mask of its `key`.
             infos.setdefault(f"_{key}", mask)
@@ -120,7 +128,9 @@ class Joiner:
         kind = kinds[0]
         rows = [row for part in row_lists for row in part] if len(kinds) > 1 else row_lists[0]
         if kind == _OBJECTS or kinds.count(kind) < len(kinds):
-            pairs = sorted((pair for c in columns for pair in _unpack(c)), key=operator.itemgetter(0))
+            pairs = sorted(
+                (pair for c in columns for pair in _unpack(c)), key=operator.itemgetter(0)
+            )
             rows, values = [row for row, _ in pairs], [value for _, value in pairs]
             if key == "final_obs":
                 joined: Any = object_array(values)
@@ -166,5 +176,5 @@ def _row_reader(column: Any, num_rows: int) -> Callable[[int], Any]:
         # Gymnasium would put NumPy's bools and strs in an array of objects.
         if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind in "bU":
             column = column.tolist()
-        return column.__getitem__
+        return lambda row: column[row]
     return lambda row: column

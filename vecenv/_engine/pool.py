@@ -1,13 +1,13 @@
-"""The engine's face: lock-step resets, steps and calls over members that are split among workers."""
+"""The engine's face: lock-step resets, steps and calls over members split among workers."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import multiprocessing
 import multiprocessing.util
-import numbers
 import os
 import sys
 import weakref
@@ -19,7 +19,7 @@ import numpy as np
 from gymnasium import logger
 from gymnasium.vector import AutoresetMode
 
-from vecenv._engine.buffers import Buffers, private_memory
+from vecenv._engine.buffers import Buffers
 from vecenv._engine.dispatcher import Dispatcher
 from vecenv._engine.lanes import Job, Lane, split_evenly
 from vecenv._engine.layout import Layout
@@ -28,6 +28,7 @@ from vecenv._engine.recovery import Recovery
 from vecenv._engine.shard import Adapter, EnvFn, Shard
 from vecenv._engine.shutdown import CLOSE_GRACE, shut_down, shut_down_quietly
 from vecenv._engine.state import AsyncState, ResetRequired, StateMachine
+from vecenv._engine.values import is_count
 from vecenv._engine.workers.base import Backend
 from vecenv._wording import name_envs
 
@@ -73,13 +74,13 @@ class Pool:
         self._jobs: list[Job] = []
         self._setting: tuple[Any, ...] | None = None
 
-        def make_shard(members: range) -> Shard:
-            return shard_class(factories[members.start : members.stop], members.start, adapter)
-
+        make_shard = functools.partial(_make_shard, shard_class, factories, adapter)
         self.num_workers = backend.prepare(self.num_members, num_workers and int(num_workers))
         self._lanes = split_evenly(self.num_members, self.num_workers)
         self._lane_of = [lane for lane in self._lanes for _ in lane.members]
-        self._dispatcher = Dispatcher(backend, self._lanes, make_shard, self.recovery, max_concurrency)
+        self._dispatcher = Dispatcher(
+            backend, self._lanes, make_shard, self.recovery, max_concurrency
+        )
         self._finalizer: Any = None
         if backend.isolates:
             _isolating_pools.add(self)
@@ -115,12 +116,8 @@ class Pool:
         self.plan = Plan(observations, actions, mode, infos_by_row, row_starts)
         self.num_rows = row_starts[-1]
         memory = self.backend.memory
-        action_shape = self.plan.action_shape if memory else (0,)
-        self.buffers = Buffers(observations, self.num_rows, memory or private_memory, action_shape)
-        self._shares_actions = memory is not None and actions.is_one_array
-        self._plain_actions: Any = None
-        if self._shares_actions:
-            self._plain_actions = self.buffers.actions(np.dtype(actions.leaves[0].space.dtype))
+        action_space = self.plan.shared_action_space if memory else None
+        self.buffers = Buffers(observations, self.num_rows, memory, action_space)
         self._plain_message = self.backend.encode(PLAIN_STEP)
         self._set_up("open", self.plan)
         self._dispatcher.plan, self._dispatcher.buffers = self.plan, self.buffers
@@ -185,7 +182,7 @@ class Pool:
         machine = self.machine
         if machine.interrupted or machine.closed_because or machine.state is not _DEFAULT:
             self.require_idle("step_async")
-        plain = self._plain_actions
+        plain = self.buffers.plain_actions
         if (
             type(actions) is np.ndarray
             and members is None
@@ -211,13 +208,19 @@ class Pool:
         count = self.num_rows if members is None else len(members)
         columns = self.plan.actions.columns(actions, count)
         # Views of different dtypes overlap, which only a step of the whole batch can afford.
-        shared = self.buffers.actions(columns[0].dtype) if self._shares_actions else None
+        shared = self.buffers.actions(columns[0].dtype)
         fits = shared is not None and shared.shape[1:] == columns[0].shape[1:]
-        if shared is not None and fits and (members is None or shared is self._plain_actions):
+        if (
+            shared is not None
+            and fits
+            and (members is None or shared is self.buffers.plain_actions)
+        ):
             shared[rows] = columns[0]
             return self._jobs_for("step", chosen, lambda _: columns[0].dtype.str)
         if members is None:
-            return self._jobs_for("step", chosen, lambda m: [c[self.plan.rows_of(m)] for c in columns])
+            return self._jobs_for(
+                "step", chosen, lambda m: [c[self.plan.rows_of(m)] for c in columns]
+            )
         place = {member: position for position, member in enumerate(members)}
         return self._jobs_for("step", chosen, lambda m: [c[[place[i] for i in m]] for c in columns])
 
@@ -226,11 +229,13 @@ class Pool:
     ) -> None:
         """Run `function(env, *arguments[member])` on these members.
 
-        A call with a `setting` is run again on rebuilt envs, until another of that name replaces it.
+        A call with a `setting` is repeated on rebuilt envs, until one of that name replaces it.
         """
         self.require_idle("set_attr" if setting else "call_async")
         jobs = self._jobs_for("call", arguments, lambda m: (function, [arguments[i] for i in m]))
-        self._setting = (setting, function, arguments) if setting and self.backend.isolates else None
+        self._setting = (
+            (setting, function, arguments) if setting and self.backend.isolates else None
+        )
         self._begin(AsyncState.WAITING_CALL, jobs)
 
     def _jobs_for(
@@ -243,7 +248,9 @@ class Pool:
         for member in sorted(members):
             by_lane.setdefault(self._lane_of[member], []).append(member)
         return [
-            make_job(lane, (command, None if len(some) == len(lane.members) else some, argument(some)))
+            make_job(
+                lane, (command, None if len(some) == len(lane.members) else some, argument(some))
+            )
             for lane, some in by_lane.items()
         ]
 
@@ -349,6 +356,12 @@ class Pool:
             self._finalizer.cancel()
 
 
+def _make_shard(
+    shard_class: type[Shard], factories: list[EnvFn], adapter: Adapter | None, members: range
+) -> Shard:
+    return shard_class(factories[members.start : members.stop], members.start, adapter)
+
+
 def _checked_factories(env_fns: Iterable[EnvFn]) -> list[EnvFn]:
     if not isinstance(env_fns, Iterable):
         raise TypeError(f"Expected a list of functions that each build an env, got {env_fns!r}.")
@@ -364,7 +377,7 @@ def _checked_factories(env_fns: Iterable[EnvFn]) -> list[EnvFn]:
 
 
 def _check_count(name: str, value: Any) -> None:
-    if value is not None and not (isinstance(value, numbers.Integral) and value >= 1):
+    if value is not None and not is_count(value):
         raise ValueError(f"`{name}` must be a positive integer or None, got {value!r}.")
 
 

@@ -62,7 +62,6 @@ class Plan(NamedTuple):
         return [row for member in members for row in range(starts[member], starts[member + 1])]
 
     @property
-    def action_shape(self) -> tuple[int, ...]:
-        """The shape of one action in the buffers; empty of elements if none goes that way."""
-        shape = self.actions.leaves[0].space.shape if self.actions.is_one_array else None
-        return (0,) if shape is None else shape
+    def shared_action_space(self) -> Space[Any] | None:
+        """Only actions that are one array get room in the buffers."""
+        return self.actions.leaves[0].space if self.actions.is_one_array else None

@@ -12,7 +12,7 @@ import numpy as np
 
 from vecenv._engine.buffers import Buffers, Rows
 from vecenv._engine.protocol import Request
-from vecenv._engine.values import snapshot
+from vecenv._engine.values import is_count, snapshot
 
 logger = logging.getLogger("vecenv")
 
@@ -31,10 +31,10 @@ class Recovery:
         if step_timeout is not None and not (
             isinstance(step_timeout, numbers.Real) and step_timeout > 0
         ):
-            raise ValueError(f"`step_timeout` must be positive seconds or None, got {step_timeout!r}.")
-        if max_restarts is not None and not (
-            isinstance(max_restarts, numbers.Integral) and max_restarts >= 0
-        ):
+            raise ValueError(
+                f"`step_timeout` must be positive seconds or None, got {step_timeout!r}."
+            )
+        if max_restarts is not None and not is_count(max_restarts, least=0):
             raise ValueError(f"`max_restarts` must be a count or None, got {max_restarts!r}.")
         self.restarts = on_failure == "restart"
         self.step_timeout: float | None = step_timeout
@@ -80,6 +80,6 @@ class Recovery:
 
     def _next_seed(self, member: int) -> int:
         """A fresh seed, so that the successor does not replay the episodes that led to a crash."""
-        given = [seed for seed in np.ravel(self.seeds.get(member)).tolist() if seed is not None]
+        given = [seed for seed in np.ravel(self.seeds.get(member, ())).tolist() if seed is not None]
         sequence = np.random.SeedSequence(given or None, spawn_key=(member, self._rebuilds[member]))
         return int(sequence.generate_state(1)[0] >> 1)

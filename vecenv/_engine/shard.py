@@ -54,7 +54,8 @@ class Shard:
     # Set-up and calls
 
     def build(self, indices: Sequence[int], _: None) -> Reply:
-        descriptions, owners = [], {}
+        descriptions = []
+        owners: dict[int, int] = {}
         for index in indices:
             try:
                 env = self._build(index)
@@ -74,7 +75,9 @@ class Shard:
     def _build(self, index: int) -> Any:
         env = self._env_fns[index]()
         if not hasattr(env, "step") or not hasattr(env, "reset"):
-            raise TypeError(f"The factory of env {self._first + index} returned {env!r}, not an env.")
+            raise TypeError(
+                f"The factory of env {self._first + index} returned {env!r}, not an env."
+            )
         self.envs[index] = env
         if self._adapter:
             self._adapted[index] = self._adapter(env)
@@ -91,29 +94,43 @@ class Shard:
         self._first_row = starts[0]
         if self.shared_memory:
             num_rows, self._origin = plan.row_starts[-1], 0
-            self._buffers = Buffers(plan.observations, num_rows, self.shared_memory, plan.action_shape)
+            self._buffers = Buffers(
+                plan.observations, num_rows, self.shared_memory, plan.shared_action_space
+            )
         else:
             self._origin = starts[0]
             self._buffers = Buffers(plan.observations, starts[-1] - starts[0])
         self._starts = [start - self._origin for start in starts]
         self._span = slice(self._starts[0], self._starts[-1])
-        self._flags = self._buffers.flags[:, self._span]
-        self._flags_are_clear = False
-        self._rewards = self._buffers.rewards[self._span].data.cast("B").cast("d")
         self._exports = not self.shared_memory or any(
             not leaf.is_array for leaf in plan.observations.leaves
         )
         self._names = [f"env {self._first + index}" for index in self._all]
+        self._make_views()
+        return QUIET
+
+    def _make_views(self) -> None:
+        """Find the shard's part of the buffers once, for the hot loop."""
+        plan = self._plan
+        self._flags = self._buffers.flags[:, self._span]
+        self._flags_are_clear = False
+        self._rewards = self._buffers.rewards[self._span].data.cast("B").cast("d")
         self._row_views: list[Any] = []
         self._row_form: tuple[Any, Any] = (None, None)
         if plan.observations.is_one_array:
             column = self._buffers.observations[0]
             self._row_views = [column[start, ...] for start in self._starts[:-1]]
             self._row_form = (column.shape[1:], column.dtype)
-        self._plain_actions: Any = None
-        if self.shared_memory and plan.actions.is_one_array:
-            self._plain_actions = self._shared_actions(plan.actions.leaves[0].space.dtype)
-        return QUIET
+        plain = self._buffers.plain_actions
+        self._plain_actions: Any = None if plain is None else plain[self._span]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_rewards": None, "_row_views": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_plan" in state:
+            self._make_views()
 
     def call(self, indices: Sequence[int], argument: tuple[Callable[..., Any], list[Any]]) -> Reply:
         """Run `function(env, *arguments)` on each of these members."""
@@ -204,7 +221,12 @@ class Shard:
             self._clear_flags(indices)
         infos: dict[int, Info] = {}
         failures: Failures = {}
-        envs, upcoming, rewards, row_views = self._adapted, self._next, self._rewards, self._row_views
+        envs, upcoming, rewards, row_views = (
+            self._adapted,
+            self._next,
+            self._rewards,
+            self._row_views,
+        )
         shape, dtype = self._row_form
         ndarray = np.ndarray
         for index, action in zip(indices, actions):  # noqa: B905 - ending an array's iterator is slow
@@ -319,8 +341,7 @@ class Shard:
         self._buffers.store(self._starts[index], observation, self._names[index])
 
     def _stored(self, index: int) -> Any:
-        row = self._starts[index]
-        return self._plan.observations.nest([snapshot(c[row]) for c in self._buffers.observations])
+        return self._buffers.sample(self._starts[index])
 
     def _final(self, index: int, observation: Any) -> Any:
         return snapshot(observation)

@@ -15,6 +15,10 @@ __all__ = ["AsyncState", "ResetRequired", "StateMachine"]
 ErrorClass = Callable[[type[Exception]], type[Exception]]
 
 
+def _unchanged(error_class: type[Exception]) -> type[Exception]:
+    return error_class
+
+
 class ResetRequired(ResetNeeded, AssertionError):
     """Also an AssertionError, because that is what Gymnasium raises for a step after the end."""
 
@@ -32,7 +36,7 @@ class StateMachine:
         self.interrupted = False
         self.timed_out = False
         self.closed_because: str | None = None
-        self.error_class: ErrorClass = lambda error_class: error_class
+        self.error_class: ErrorClass = _unchanged
         self._owner = owner
 
     @contextlib.contextmanager

@@ -30,6 +30,10 @@ def snapshot(value: Any) -> Any:
         return value
 
 
+def is_count(value: Any, least: int = 1) -> bool:
+    return isinstance(value, int | np.integer) and bool(value >= least)
+
+
 def object_array(values: Any) -> Array:
     """One element per value, even where the values are themselves sequences."""
     return np.fromiter(values, object, len(values))

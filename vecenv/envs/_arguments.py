@@ -49,7 +49,9 @@ def split_reset_mask(options: Mapping[str, Any] | None, num_envs: int) -> tuple[
     return {key: value for key, value in options.items() if key != "reset_mask"}, mask.copy()
 
 
-def reset_keywords(seeds: Sequence[Any], options: Any, mask: Any = None) -> dict[int, dict[str, Any]]:
+def reset_keywords(
+    seeds: Sequence[Any], options: Any, mask: Any = None
+) -> dict[int, dict[str, Any]]:
     # A copy each, so that an env which pops an option does not take it from its neighbours.
     return {
         index: {"seed": seed, "options": copy.copy(options)}

@@ -12,10 +12,9 @@ from gymnasium import Env
 from gymnasium.core import ActType, ObsType
 from gymnasium.vector import AutoresetMode
 
-from vecenv._engine.pool import Pool
-from vecenv._engine.recovery import DEFAULT_MAX_RESTARTS, Recovery
-from vecenv._engine.workers.process import ProcessBackend
+from vecenv._engine.recovery import DEFAULT_MAX_RESTARTS
 from vecenv.envs._base import PoolVectorEnv
+from vecenv.envs._pools import process_pool, processes_of
 from vecenv.envs._spaces import ObservationMode, check_observation_mode
 
 
@@ -53,7 +52,9 @@ class AsyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
         max_restarts: int | None = DEFAULT_MAX_RESTARTS,
     ) -> None:
         if worker is not None:
-            raise ValueError(f"A custom `worker` needs AsyncVectorEnv itself, not {type(self).__name__}.")
+            raise ValueError(
+                f"A custom `worker` needs AsyncVectorEnv itself, not {type(self).__name__}."
+            )
         check_observation_mode(observation_mode)
         self.env_fns = env_fns
         self.shared_memory = shared_memory
@@ -64,23 +65,25 @@ class AsyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
         self.observation_mode = observation_mode
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self.max_concurrency = max_concurrency
-        self._backend = ProcessBackend(
-            shared_memory, context, daemon, first_ready=bool(max_concurrency), per_core=self._per_core
-        )
-        pool = Pool(
+        pool = process_pool(
             type(self).__name__,
             env_fns,
-            self._backend,
             num_workers,
-            recovery=Recovery(on_failure, step_timeout, max_restarts),
+            per_core=self._per_core,
+            shared_memory=shared_memory,
+            context=context,
+            daemon=daemon,
             max_concurrency=max_concurrency,
+            on_failure=on_failure,
+            step_timeout=step_timeout,
+            max_restarts=max_restarts,
         )
         self._open_single_envs(pool, observation_mode)
 
     @property
     def processes(self) -> list[BaseProcess]:
         """One per worker."""
-        return self._backend.processes
+        return processes_of(self._pool)
 
     @property
     def num_workers(self) -> int:

@@ -1,8 +1,15 @@
-"""What `call`, `get_attr` and `set_attr` run on each env, wherever it lives."""
+"""What `call`, `get_attr` and `set_attr` run on each env, wherever it lives.
+
+Workers import these functions by name, so they must stay clear of heavy packages such as SB3.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
+from gymnasium import Wrapper
 
 
 def read_attribute(env: Any, name: str) -> Any:
@@ -15,6 +22,24 @@ def call_attribute(env: Any, name: str, arguments: Any, keywords: Any) -> Any:
     return attribute(*arguments, **keywords) if callable(attribute) else attribute
 
 
+def call_method(env: Any, name: str, arguments: Any, keywords: Any) -> Any:
+    return read_attribute(env, name)(*arguments, **keywords)
+
+
+def has_attribute(env: Any, name: str) -> bool:
+    try:
+        read_attribute(env, name)
+    except AttributeError:
+        return False
+    return True
+
+
+def is_wrapped(env: Any, wrapper_class: type) -> bool:
+    return isinstance(env, Wrapper) and (
+        isinstance(env, wrapper_class) or is_wrapped(env.env, wrapper_class)
+    )
+
+
 def write_attribute(env: Any, name: str, value: Any) -> None:
     if hasattr(env, "set_wrapper_attr"):
         env.set_wrapper_attr(name, value)
@@ -22,6 +47,15 @@ def write_attribute(env: Any, name: str, value: Any) -> None:
         setattr(env, name, value)
 
 
+def only_value(name: str, values: Sequence[Any]) -> Any:
+    """The value for rows that belong to one object, and so cannot differ."""
+    if any(value is not values[0] and not np.array_equal(value, values[0]) for value in values):
+        raise ValueError(f"These rows are one env, so {name!r} can take only one value for them.")
+    return values[0]
+
+
 def refuse_reserved(name: str) -> None:
     if name in ("reset", "step", "close"):
-        raise ValueError(f"Trying to call function `{name}` with `call`, use `{name}` directly instead.")
+        raise ValueError(
+            f"Trying to call function `{name}` with `call`, use `{name}` directly instead."
+        )

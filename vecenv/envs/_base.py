@@ -47,20 +47,23 @@ class PoolVectorEnv(VectorEnv[ObsType, ActType, Array], Generic[ObsType, ActType
             self._set_action_space(
                 _spaces.require_equal("action space", [d.action_space for d in descriptions])
             )
-            self._open(pool, Layout(self.single_observation_space), Layout(self.single_action_space))
+            self._open(
+                pool, Layout(self.single_observation_space), Layout(self.single_action_space)
+            )
 
     def _set_action_space(self, single: Space[Any]) -> None:
         self.single_action_space = single
         self.action_space = batch_space(single, self.num_envs)
 
-    def _open(self, pool: Pool, observations: Layout, actions: Layout, by_row: bool = False) -> None:
+    def _open(
+        self, pool: Pool, observations: Layout, actions: Layout, by_row: bool = False
+    ) -> None:
         first = pool.descriptions[0]
         self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = first.render_mode
         pool.open(observations, actions, self.autoreset_mode, by_row)
         self._pool = pool
         self._joiner = Joiner(self.num_envs)
-        self._only_array = pool.buffers.observations[0] if observations.is_one_array else None
         self._tracks_ends = self.autoreset_mode is AutoresetMode.DISABLED
         self._ended: Array | None = None
 
@@ -92,7 +95,10 @@ class PoolVectorEnv(VectorEnv[ObsType, ActType, Array], Generic[ObsType, ActType
             )
         pool.reset_async(self._reset_keywords(seeds, options, mask))
         if self._ended is not None:
-            self._note_ends(self._ended & ~mask if mask is not None else None)
+            self._note_ends(None if mask is None else self._ended & ~self._rows_reset_by(mask))
+
+    def _rows_reset_by(self, mask: Array) -> Array:
+        return mask
 
     def _reset_keywords(
         self, seeds: list[int | None], options: Any, mask: Array | None
@@ -126,13 +132,13 @@ class PoolVectorEnv(VectorEnv[ObsType, ActType, Array], Generic[ObsType, ActType
     def step_wait(self, timeout: float | None = None) -> tuple[ObsType, Array, Array, Array, Info]:
         """Finish a step. After `multiprocessing.TimeoutError` it can be waited for again."""
         parts = self._pool.wait(_WAITING_STEP, timeout)
-        buffers, only = self._pool.buffers, self._only_array
-        observations = only.copy() if only is not None and self.copy else buffers.batch(copy=self.copy)
+        buffers = self._pool.buffers
+        observations = buffers.batch(None, self.copy)
         terminated, truncated = buffers.terminated.copy(), buffers.truncated.copy()
         infos = self._joiner.join(parts) if parts else {}
         if self._tracks_ends:
             self._note_ends(self._rows_to_reset(terminated | truncated, infos))
-        return observations, buffers.rewards.copy(), terminated, truncated, infos  # type: ignore[return-value]
+        return observations, buffers.rewards.copy(), terminated, truncated, infos
 
     def _rows_to_reset(self, done: Array, infos: Info) -> Array:
         return done
@@ -179,7 +185,7 @@ class PoolVectorEnv(VectorEnv[ObsType, ActType, Array], Generic[ObsType, ActType
         """Each env's frame."""
         return self.call("render")
 
-    @property
+    @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
         return self.get_attr("np_random")
 
@@ -211,4 +217,4 @@ class PoolVectorEnv(VectorEnv[ObsType, ActType, Array], Generic[ObsType, ActType
         self.close()
 
     def __del__(self) -> None:
-        """The pool has a finalizer. Gymnasium 1.1 would call `close` here, and wait its full time."""
+        """The pool has a finalizer. Gymnasium 1.1 would call `close` here, and wait in full."""

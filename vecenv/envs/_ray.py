@@ -9,10 +9,10 @@ from gymnasium import Env
 from gymnasium.core import ActType, ObsType
 from gymnasium.vector import AutoresetMode
 
-from vecenv._engine.pool import Pool
-from vecenv._engine.recovery import DEFAULT_MAX_RESTARTS, Recovery
-from vecenv._engine.workers.ray import DEFAULT_STARTUP_TIMEOUT, RayBackend
+from vecenv._engine.recovery import DEFAULT_MAX_RESTARTS
+from vecenv._engine.workers.ray import DEFAULT_STARTUP_TIMEOUT
 from vecenv.envs._base import PoolVectorEnv
+from vecenv.envs._pools import ray_pool
 from vecenv.envs._spaces import ObservationMode, check_observation_mode
 
 
@@ -43,12 +43,15 @@ class RayVectorEnv(PoolVectorEnv[ObsType, ActType]):
         self.copy = copy
         self.observation_mode = observation_mode
         self.autoreset_mode = AutoresetMode(autoreset_mode)
-        pool = Pool(
+        pool = ray_pool(
             type(self).__name__,
             env_fns,
-            RayBackend(actor_options, startup_timeout),
             num_workers,
-            recovery=Recovery(on_failure, step_timeout, max_restarts),
+            actor_options=actor_options,
+            startup_timeout=startup_timeout,
+            on_failure=on_failure,
+            step_timeout=step_timeout,
+            max_restarts=max_restarts,
             max_concurrency=max_concurrency,
         )
         self._open_single_envs(pool, observation_mode)

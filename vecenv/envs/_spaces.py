@@ -55,7 +55,9 @@ def observation_spaces(
         advice = "If they differ on purpose, use `observation_mode='different'`."
         single = require_equal("observation space", spaces, advice)
         return batch_space(single, len(spaces)), single
-    batched, single = mode if isinstance(mode, tuple) else (batch_differing_spaces(spaces), spaces[0])
+    batched, single = (
+        mode if isinstance(mode, tuple) else (batch_differing_spaces(spaces), spaces[0])
+    )
     for index, space in enumerate(spaces):
         if not is_space_dtype_shape_equiv(space, single):
             raise RuntimeError(

@@ -9,9 +9,8 @@ from gymnasium import Env
 from gymnasium.core import ActType, ObsType
 from gymnasium.vector import AutoresetMode
 
-from vecenv._engine.pool import Pool
-from vecenv._engine.workers.local import LocalBackend
 from vecenv.envs._base import PoolVectorEnv
+from vecenv.envs._pools import envs_of, local_pool
 from vecenv.envs._spaces import ObservationMode, check_observation_mode
 
 
@@ -30,13 +29,12 @@ class SyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
         self.copy = copy
         self.observation_mode = observation_mode
         self.autoreset_mode = AutoresetMode(autoreset_mode)
-        self._backend = LocalBackend()
-        self._open_single_envs(Pool(type(self).__name__, env_fns, self._backend), observation_mode)
+        self._open_single_envs(local_pool(type(self).__name__, env_fns), observation_mode)
 
     @property
     def envs(self) -> list[Any]:
-        return self._backend.envs
+        return envs_of(self._pool)
 
     @envs.setter
     def envs(self, envs: Sequence[Any]) -> None:
-        self._backend.envs[:] = envs
+        envs_of(self._pool)[:] = envs

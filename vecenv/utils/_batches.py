@@ -16,6 +16,7 @@ from vecenv.utils._dispatch import (
     ARRAY_SPACES,
     RAGGED_SPACES,
     SpaceFunction,
+    TupleSpace,
     implements,
     is_customised,
     unregistered,
@@ -48,7 +49,7 @@ def _iterate_array(space: Space[Any], items: Any) -> Iterator[Any]:
 
 
 @implements(iterate, spaces.Tuple)
-def _iterate_tuple(space: spaces.Tuple, items: Any) -> Iterator[Any]:
+def _iterate_tuple(space: TupleSpace, items: Any) -> Iterator[Any]:
     if len({type(part) for part in space.spaces}) == 1 and _batches_as_tuple(space[0]):
         return _iterate_array(space, items)  # type: ignore[no-any-return]
     columns = [iterate(part, items[index]) for index, part in enumerate(space.spaces)]
@@ -81,7 +82,7 @@ def _concatenate_array(space: Space[Any], items: Iterable[Any], out: Any) -> Any
 
 
 @implements(concatenate, spaces.Tuple)
-def _concatenate_tuple(space: spaces.Tuple, items: Iterable[Any], out: Any) -> Any:
+def _concatenate_tuple(space: TupleSpace, items: Iterable[Any], out: Any) -> Any:
     return tuple(_concatenate_parts(enumerate(space.spaces), list(items), out).values())
 
 
@@ -113,7 +114,7 @@ def _empty_array(space: spaces.Box, n: int = 1, fn: Allocator = np.zeros) -> Any
 
 
 @implements(create_empty_array, spaces.Tuple)
-def _empty_tuple(space: spaces.Tuple, n: int = 1, fn: Allocator = np.zeros) -> Any:
+def _empty_tuple(space: TupleSpace, n: int = 1, fn: Allocator = np.zeros) -> Any:
     return tuple(create_empty_array(part, n=n, fn=fn) for part in space.spaces)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium.vector.utils
 from gymnasium import spaces
@@ -14,6 +14,9 @@ ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiB
 RAGGED_SPACES = (spaces.Text, spaces.Graph, spaces.Sequence, spaces.OneOf)
 
 Implementation = Callable[..., Any]
+# Quoted, because these are generic only in recent releases of Gymnasium.
+TupleSpace: TypeAlias = "spaces.Tuple[Any]"
+OneOfSpace: TypeAlias = "spaces.OneOf[Any]"
 
 
 class SpaceFunction:
@@ -50,7 +53,9 @@ class SpaceFunction:
 
     def _owner(self, cls: type) -> type:
         return next(
-            base for base in cls.__mro__ if base in self.registry or base in self._gymnasium_registry
+            base
+            for base in cls.__mro__
+            if base in self.registry or base in self._gymnasium_registry
         )
 
 

@@ -12,7 +12,14 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from vecenv.utils._batches import iterate
-from vecenv.utils._dispatch import ARRAY_SPACES, SpaceFunction, implements, unregistered
+from vecenv.utils._dispatch import (
+    ARRAY_SPACES,
+    OneOfSpace,
+    SpaceFunction,
+    TupleSpace,
+    implements,
+    unregistered,
+)
 
 
 @SpaceFunction
@@ -69,18 +76,18 @@ def _width(space: spaces.Box) -> int:
 
 
 @implements(create_shared_memory, spaces.Tuple)
-def _create_tuple(space: spaces.Tuple, n: int = 1, ctx: Any = multiprocessing) -> Any:
+def _create_tuple(space: TupleSpace, n: int = 1, ctx: Any = multiprocessing) -> Any:
     return tuple(create_shared_memory(part, n=n, ctx=ctx) for part in space.spaces)
 
 
 @implements(read_from_shared_memory, spaces.Tuple)
-def _read_tuple(space: spaces.Tuple, shared_memory: Any, n: int = 1) -> Any:
+def _read_tuple(space: TupleSpace, shared_memory: Any, n: int = 1) -> Any:
     pairs = zip(space.spaces, shared_memory, strict=True)
     return tuple(read_from_shared_memory(part, memory, n=n) for part, memory in pairs)
 
 
 @implements(write_to_shared_memory, spaces.Tuple)
-def _write_tuple(space: spaces.Tuple, index: int, value: Any, shared_memory: Any) -> None:
+def _write_tuple(space: TupleSpace, index: int, value: Any, shared_memory: Any) -> None:
     for part, item, memory in zip(space.spaces, value, shared_memory, strict=True):
         write_to_shared_memory(part, index, item, memory)
 
@@ -92,7 +99,9 @@ def _create_dict(space: spaces.Dict, n: int = 1, ctx: Any = multiprocessing) -> 
 
 @implements(read_from_shared_memory, spaces.Dict)
 def _read_dict(space: spaces.Dict, shared_memory: Any, n: int = 1) -> Any:
-    return {key: read_from_shared_memory(space[key], shared_memory[key], n=n) for key in space.spaces}
+    return {
+        key: read_from_shared_memory(space[key], shared_memory[key], n=n) for key in space.spaces
+    }
 
 
 @implements(write_to_shared_memory, spaces.Dict)
@@ -128,17 +137,17 @@ def _write_text(space: spaces.Text, index: int, value: Any, shared_memory: Any) 
 # OneOf: each row's choice, then room for every alternative
 
 
-def _alternatives(space: spaces.OneOf) -> spaces.Tuple:
+def _alternatives(space: OneOfSpace) -> TupleSpace:
     return spaces.Tuple((spaces.Discrete(len(space.spaces)), *space.spaces))
 
 
 @implements(create_shared_memory, spaces.OneOf)
-def _create_one_of(space: spaces.OneOf, n: int = 1, ctx: Any = multiprocessing) -> Any:
+def _create_one_of(space: OneOfSpace, n: int = 1, ctx: Any = multiprocessing) -> Any:
     return _create_tuple(_alternatives(space), n, ctx)
 
 
 @implements(read_from_shared_memory, spaces.OneOf)
-def _read_one_of(space: spaces.OneOf, shared_memory: Any, n: int = 1) -> Any:
+def _read_one_of(space: OneOfSpace, shared_memory: Any, n: int = 1) -> Any:
     choices, *batches = _read_tuple(_alternatives(space), shared_memory, n)
     return tuple(
         (choice, _sample_at(space.spaces[choice], batches[choice], row))
@@ -147,7 +156,7 @@ def _read_one_of(space: spaces.OneOf, shared_memory: Any, n: int = 1) -> Any:
 
 
 @implements(write_to_shared_memory, spaces.OneOf)
-def _write_one_of(space: spaces.OneOf, index: int, value: Any, shared_memory: Any) -> None:
+def _write_one_of(space: OneOfSpace, index: int, value: Any, shared_memory: Any) -> None:
     choice, sample = value
     write_to_shared_memory(space.spaces[choice], index, sample, shared_memory[1 + choice])
     _write_array(spaces.Discrete(len(space.spaces)), index, choice, shared_memory[0])

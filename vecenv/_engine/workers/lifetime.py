@@ -23,7 +23,7 @@ def interrupts_deferred() -> Iterator[None]:
         if threading.current_thread() is threading.main_thread() and callable(previous):
             # Blocking is not enough: the kernel would deliver the signal to another thread.
             caught: set[int] = set()
-            stack.callback(lambda: caught and signal.raise_signal(signal.SIGINT))
+            stack.callback(lambda: signal.raise_signal(signal.SIGINT) if caught else None)
             stack.callback(signal.signal, signal.SIGINT, previous)
             signal.signal(signal.SIGINT, lambda number, frame: caught.add(number))
         if _POSIX:

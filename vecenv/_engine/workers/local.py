@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
+from typing import Any
 
-from vecenv._engine.buffers import private_memory
+from vecenv._engine.buffers import PrivateMemory
 from vecenv._engine.protocol import QUIET, Reply, Request
 from vecenv._engine.shard import Shard
 from vecenv._engine.workers.base import Backend, Worker
@@ -32,8 +32,8 @@ class LocalBackend(Backend):
     isolates = False
 
     def __init__(self) -> None:
-        self.memory = functools.cache(private_memory)
-        self.envs: list[object] = []
+        self.memory = PrivateMemory()
+        self.envs: list[Any] = []
 
     def prepare(self, num_members: int, num_workers: int | None) -> int:
         return 1

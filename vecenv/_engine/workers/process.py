@@ -163,7 +163,9 @@ class ProcessBackend(Backend):
 
             self._started += 1
             stream = (index, self._started)
-            setup = Setup(server, workers_lifeline, self._segment, self._threads, self._entropy, stream)
+            setup = Setup(
+                server, workers_lifeline, self._segment, self._threads, self._entropy, stream
+            )
             parcel = _Parcel(shard)
             process = self._context.Process(
                 target=serve,

@@ -37,7 +37,9 @@ class ShardActor:
 
 
 class RayWorker(Worker):
-    def __init__(self, ray: Any, actor: Any, greeting: Any, startup_timeout: float, needs: str) -> None:
+    def __init__(
+        self, ray: Any, actor: Any, greeting: Any, startup_timeout: float, needs: str
+    ) -> None:
         self.actor = actor
         self.pending = greeting
         self._ray = ray

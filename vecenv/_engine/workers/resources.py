@@ -57,7 +57,8 @@ def reserve_descriptors(num_workers: int) -> None:
         )
     roomy = needed + soft
     resource.setrlimit(
-        resource.RLIMIT_NOFILE, (roomy if hard == resource.RLIM_INFINITY else min(roomy, hard), hard)
+        resource.RLIMIT_NOFILE,
+        (roomy if hard == resource.RLIM_INFINITY else min(roomy, hard), hard),
     )
 
 

@@ -75,7 +75,9 @@ class StreamClient:
                 if not chunks[-1]:
                     raise ConnectionResetError
             except BlockingIOError:
-                if not (chunks or timeout) or not wait([self._socket], _PATIENCE if chunks else timeout):
+                if not (chunks or timeout) or not wait(
+                    [self._socket], _PATIENCE if chunks else timeout
+                ):
                     return None
             except ConnectionError:
                 chunks.clear()

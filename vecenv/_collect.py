@@ -1,0 +1,151 @@
+"""`collect`: running a policy for whole episodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from vecenv._engine.layout import Layout
+from vecenv._engine.values import Array, is_count, object_array, snapshot
+from vecenv._episodes import Episode
+from vecenv.envs._rows import RowTracker, as_numpy
+from vecenv.envs._sync import SyncVectorEnv
+from vecenv.wrappers import TorchWrapper
+
+_GAMES_TO_WAIT_FOR_AN_AGENT = 100
+
+
+def collect(
+    envs: Any,
+    policy: Callable[[Any], Any],
+    *,
+    n_episode: int | None = None,
+    n_step: int | None = None,
+    seed: int | None = None,
+    progress: bool = False,
+) -> list[Episode]:
+    """Reset `envs`, and run `policy` for `n_episode` episodes, or enough to hold `n_step` steps.
+
+    Each env's quota is fixed beforehand, so short episodes are not favoured. `policy` maps a batch
+    of observations to a batch of actions; a single env is treated as a vector of one. Episodes hold
+    NumPy arrays, come in the order in which they ended, and leave `envs` open.
+    """
+    from tqdm import tqdm
+
+    if (n_episode is None) == (n_step is None):
+        raise ValueError("Pass exactly one of `n_episode` and `n_step`.")
+    unit, total = ("step", n_step) if n_episode is None else ("episode", n_episode)
+    if total is None or not is_count(total):
+        raise ValueError(f"`n_{unit}` must be a positive integer, got {total!r}.")
+    envs = _as_vector(envs)
+    rows = RowTracker.of(envs)
+    recorder = _Recorder(envs)
+    quotas = total // envs.num_envs + (np.arange(envs.num_envs) < total % envs.num_envs)
+    endings = np.zeros(envs.num_envs, int)
+    episodes: list[Episode] = []
+
+    observations, infos = envs.reset(seed=seed)
+    rows.after_reset(None, infos)
+    has_played = rows.playing.copy()
+    with tqdm(total=total, unit=unit, disable=not progress) as bar:
+        while True:
+            recorder.begin(rows.playing & (quotas > 0), observations)
+            actions = policy(observations)
+            recorder.note_actions(actions)
+            observations, rewards, terminated, truncated, infos = envs.step(actions)
+            terminated, truncated = as_numpy(terminated), as_numpy(truncated)
+            done = np.logical_or(terminated, truncated)
+            endings += rows.after_step(done, infos) & done
+            for episode in recorder.note_results(
+                observations, rewards, terminated, truncated, infos
+            ):
+                amount = len(episode) if unit == "step" else 1
+                bar.update(min(amount, int(quotas[episode.env_id])))
+                quotas[episode.env_id] -= amount
+                episodes.append(episode)
+            if not (quotas > 0).any():
+                return episodes
+            if rows.mode is AutoresetMode.DISABLED and done.any():
+                observations, infos = envs.reset(options={"reset_mask": done.copy()})
+                rows.after_reset(done, infos)
+            has_played |= rows.playing
+            if endings.max() > _GAMES_TO_WAIT_FOR_AN_AGENT and not has_played[quotas > 0].any():
+                absent = np.flatnonzero(quotas > 0).tolist()
+                raise RuntimeError(f"The agents of rows {absent} never enter the game.")
+
+
+def _as_vector(env: Any) -> Any:
+    if isinstance(env, VectorEnv):
+        return env
+    if isinstance(env, TorchWrapper):
+        return TorchWrapper(_as_vector(env.env), env.device, env.reward_dtype)
+    if not hasattr(env, "step") or hasattr(env, "num_envs"):
+        raise TypeError(f"`collect` needs a Gymnasium env or vector env, got {env!r}.")
+    return SyncVectorEnv([lambda: env], autoreset_mode=AutoresetMode.DISABLED)
+
+
+class _Recorder:
+    """The episodes under way, as lists of each step's leaves."""
+
+    def __init__(self, envs: Any) -> None:
+        self._count = envs.num_envs
+        self._layouts = Layout(envs.single_observation_space), Layout(envs.single_action_space)
+        self._same_step = RowTracker.of(envs).mode is AutoresetMode.SAME_STEP
+        self._running: dict[int, tuple[list[Any], list[Any], list[float]]] = {}
+
+    def _observed(self, observations: Any) -> list[Array]:
+        return self._layouts[0].columns(as_numpy(observations), self._count, "observations")
+
+    def begin(self, wanted: Array, observations: Any) -> None:
+        if new := [row for row in np.flatnonzero(wanted).tolist() if row not in self._running]:
+            columns = self._observed(observations)
+            self._running.update({row: ([_leaves(columns, row)], [], []) for row in new})
+
+    def note_actions(self, actions: Any) -> None:
+        columns = self._layouts[1].columns(as_numpy(actions), self._count)
+        for row, (_, taken, _) in self._running.items():
+            taken.append(_leaves(columns, row))
+
+    def note_results(
+        self, observations: Any, rewards: Any, terminated: Array, truncated: Array, infos: Any
+    ) -> list[Episode]:
+        columns, rewards, finished = self._observed(observations), as_numpy(rewards), []
+        for row in sorted(self._running):
+            seen, taken, earned = self._running[row]
+            earned.append(float(rewards[row]))
+            done = terminated[row] or truncated[row]
+            seen.append(
+                self._final(infos, row, columns)
+                if done and self._same_step
+                else _leaves(columns, row)
+            )
+            if done:
+                del self._running[row]
+                batches = map(_stack, self._layouts, (seen, taken))
+                flags = bool(terminated[row]), bool(truncated[row])
+                finished.append(Episode(*batches, np.array(earned), *flags, row, self._layouts))  # type: ignore[call-arg]
+        return finished
+
+    def _final(self, infos: Any, row: int, columns: list[Array]) -> list[Any]:
+        final = infos["final_obs"][row] if isinstance(infos, dict) else infos[row]["final_obs"]
+        leaves = self._layouts[0].leaves
+        parts = [leaf.pick(as_numpy(final), "final_obs", f"env {row}") for leaf in leaves]
+        return [
+            np.array(part, column.dtype) if leaf.is_array else snapshot(part)
+            for leaf, part, column in zip(leaves, parts, columns, strict=True)
+        ]
+
+
+def _leaves(columns: list[Array], row: int) -> list[Any]:
+    # Copies, because a view would keep its whole batch alive.
+    return [snapshot(column[row]) for column in columns]
+
+
+def _stack(layout: Layout, steps: list[list[Any]]) -> Any:
+    pairs = zip(layout.leaves, zip(*steps, strict=True), strict=True)
+    return layout.batch(
+        [np.array(values) if leaf.is_array else object_array(values) for leaf, values in pairs]
+    )

@@ -1,0 +1,70 @@
+"""Whole episodes, and the flat batch of transitions that they join into."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecenv._engine.layout import Layout
+from vecenv._engine.values import Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Episode:
+    """`len(episode)` actions and rewards, and one observation more, each batched by its space."""
+
+    observations: Any
+    actions: Any
+    rewards: Array
+    terminated: bool
+    truncated: bool
+    env_id: int
+    _layouts: tuple[Layout, Layout] = dataclasses.field(repr=False)
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+
+class Transitions(NamedTuple):
+    """One row per step. The flags are set only on the last step of an episode."""
+
+    observations: Any
+    actions: Any
+    rewards: Array
+    next_observations: Any
+    terminated: Array
+    truncated: Array
+    env_ids: Array
+
+
+def join_episodes(episodes: Sequence[Episode]) -> Transitions:
+    """The steps of these episodes, in order, as one flat batch."""
+    if not episodes:
+        raise ValueError("There are no episodes to join.")
+    observation_layout, action_layout = episodes[0]._layouts
+    seen = [
+        observation_layout.columns(e.observations, len(e) + 1, "observations") for e in episodes
+    ]
+    taken = [action_layout.columns(episode.actions, len(episode)) for episode in episodes]
+    lengths = [len(episode) for episode in episodes]
+    terminated, truncated = np.zeros((2, sum(lengths)), np.bool_)
+    last_steps = np.cumsum(lengths) - 1
+    terminated[last_steps] = [episode.terminated for episode in episodes]
+    truncated[last_steps] = [episode.truncated for episode in episodes]
+    return Transitions(
+        _join(observation_layout, seen, slice(None, -1)),
+        _join(action_layout, taken, slice(None)),
+        np.concatenate([episode.rewards for episode in episodes]),
+        _join(observation_layout, seen, slice(1, None)),
+        terminated,
+        truncated,
+        np.repeat([episode.env_id for episode in episodes], lengths),
+    )
+
+
+def _join(layout: Layout, episodes: list[list[Array]], steps: slice) -> Any:
+    by_leaf = zip(*episodes, strict=True)
+    return layout.batch([np.concatenate([column[steps] for column in leaf]) for leaf in by_leaf])

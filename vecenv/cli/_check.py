@@ -1,0 +1,152 @@
+"""Tell whether an env gives the same results on every backend, and if not, the likely cause."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+
+from vecenv import AsyncVectorEnv, SharedMemoryVectorEnv, SyncVectorEnv
+from vecenv._differences import Comparison
+from vecenv._engine.buffers import Buffers
+from vecenv._engine.layout import Layout
+from vecenv._engine.values import snapshot
+from vecenv.cli._options import env_factory, positive
+from vecenv.envs._pools import process_pool
+from vecenv.testing import assert_venvs_equal
+
+_NUM_ENVS = 4
+_BACKENDS: dict[str, Callable[..., Any]] = {
+    "AsyncVectorEnv with pipes": functools.partial(
+        AsyncVectorEnv, shared_memory=False, daemon=False
+    ),
+    "AsyncVectorEnv": functools.partial(AsyncVectorEnv, daemon=False),
+    "SharedMemoryVectorEnv": functools.partial(SharedMemoryVectorEnv, num_workers=2, daemon=False),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--steps", type=positive(int), default=200, help="per trial (default: 200)")
+    parser.add_argument("--seed", type=int, default=0, help="of envs and actions (default: 0)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    env_fn = env_factory(arguments.env_id)
+    causes = list(_causes(functools.partial(_trial, env_fn, arguments.seed, arguments.steps)))
+    all_equal = True
+    for name, build in _BACKENDS.items():
+        try:
+            envs = build([env_fn] * _NUM_ENVS), SyncVectorEnv[Any, Any]([env_fn] * _NUM_ENVS)
+            assert_venvs_equal(*envs, arguments.steps, seed=arguments.seed)
+            print(f"ok    {name} equals SyncVectorEnv")
+        except Exception as error:
+            all_equal = False
+            print(f"FAIL  {name}: {' '.join(str(error).split())}")
+    for cause in causes:
+        print(f"\nLikely cause: {cause}" if not all_equal else f"\nFAIL  Even so, {cause}")
+    if all_equal and not causes:
+        print(f"\n{arguments.env_id} gives the same results on every backend.")
+    elif not causes:
+        print("\nNo usual cause shows in a single env. Look for files or servers that envs share.")
+    return int(bool(causes) or not all_equal)
+
+
+def _causes(trial: Callable[..., tuple[list[Any], str | None]]) -> Iterator[str]:
+    """Change one thing at a time, each in a fresh process, and see whether the results change."""
+    baseline, outside = trial()
+
+    def difference(**change: Any) -> str | None:
+        pairs = enumerate(zip(baseline, trial(**change)[0], strict=True))
+        found = ((step, Comparison().first_difference(*pair)) for step, pair in pairs)
+        return next((f"call {step}, {where}" for step, where in found if where), None)
+
+    if outside:
+        yield f"the env returns values outside its space ({outside})."
+    if where := difference():
+        yield (
+            f"the env ignores its seed: two runs with one seed differ ({where}). Call "
+            "`super().reset(seed=seed)`, draw only from `self.np_random`, and read no clock."
+        )
+        return
+    if where := difference(global_seed=1):
+        yield (
+            f"the env uses global state: it draws from `np.random` or `random` ({where}). "
+            "Draw from `self.np_random` instead."
+        )
+    elif where := difference(neighbour=True):
+        yield (
+            f"the env uses global state: another copy in its process changes it ({where}). Keep "
+            "state on the instance, or give each env a process of its own with AsyncVectorEnv."
+        )
+    if where := difference(threads=4):
+        yield (
+            f"the env depends on the BLAS thread count ({where}). "
+            "Set OMP_NUM_THREADS=1 for the whole program."
+        )
+
+
+def _trial(env_fn: Any, seed: int, steps: int, **change: Any) -> Any:
+    subject = functools.partial(_Subject, env_fn, **change)
+    pool = process_pool("check", [subject], None, shared_memory=False, daemon=False)
+    try:
+        return pool.call(_Subject.play, seed, steps)[0]
+    finally:
+        pool.close()
+
+
+class _Subject:
+    """The env under test, in a process whose global state is under our control."""
+
+    def __init__(
+        self, env_fn: Any, global_seed: int = 0, neighbour: bool = False, threads: int = 1
+    ) -> None:
+        np.random.seed(global_seed)
+        random.seed(global_seed)
+        self._envs = [env_fn() for _ in range(1 + neighbour)]
+        threadpoolctl.threadpool_limits(threads)
+        env = self._envs[0]
+        self.reset, self.step = env.reset, env.step
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    def play(self, seed: int, steps: int) -> tuple[list[Any], str | None]:
+        """The first env's results, and the first observation that its space does not contain."""
+        self.action_space.seed(seed)
+        actions = [self.action_space.sample() for _ in range(steps)]
+        games = [_play(env, seed + index, actions) for index, env in enumerate(self._envs)]
+        results = [together[0] for together in zip(*games, strict=True)]
+        for call, result in enumerate(results):
+            if not self._contains(result["observation"]):
+                shown = " ".join(repr(result["observation"]).split())
+                return results, f"call {call} gave {shown}, not in {self.observation_space}"
+        return results, None
+
+    def _contains(self, observation: Any) -> bool:
+        """Judged as a vector env stores it, so float64 for a float32 space is in order."""
+        buffers = Buffers(Layout(self.observation_space), 1)
+        try:
+            buffers.store(0, observation, "the env")
+        except ValueError:
+            return False
+        return bool(self.observation_space.contains(buffers.sample(0)))
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+
+def _play(env: Any, seed: int, actions: list[Any]) -> Iterator[dict[str, Any]]:
+    fields = ("observation", "reward", "terminated", "truncated", "info")
+    yield snapshot(dict(zip(("observation", "info"), env.reset(seed=seed), strict=True)))
+    done = False
+    for action in actions:
+        if done:
+            result = dict(zip(("observation", "info"), env.reset(), strict=True))
+        else:
+            result = dict(zip(fields, env.step(snapshot(action)), strict=True))
+        done = bool(result.get("terminated") or result.get("truncated"))
+        yield snapshot(result)

@@ -1,0 +1,13 @@
+"""Stable-Baselines3's base class, or an error that names the extra to install."""
+
+from vecenv._wording import import_extra
+
+import_extra("stable_baselines3", "sb3")
+
+from stable_baselines3.common.vec_env.base_vec_env import (  # noqa: E402
+    VecEnv,
+    VecEnvIndices,
+    VecEnvStepReturn,
+)
+
+__all__ = ["VecEnv", "VecEnvIndices", "VecEnvStepReturn"]

@@ -1,0 +1,66 @@
+"""Joined games as a VecEnv of Stable-Baselines3."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv.compat._sb3_base import VecEnv, VecEnvIndices, VecEnvStepReturn
+
+
+class GamesVecEnv(VecEnv):
+    def __init__(self, venv: Any) -> None:
+        self.venv = venv
+        super().__init__(venv.num_envs, venv.observation_space, venv.action_space)
+
+    def reset(self) -> Any:
+        observations, self.reset_infos = self.venv.reset(self._seeds[0], self._options[0] or None)
+        self._reset_seeds()
+        self._reset_options()
+        return observations
+
+    def step_async(self, actions: Any) -> None:
+        self.venv.step_async(actions)
+
+    def step_wait(self) -> VecEnvStepReturn:
+        observations, rewards, terminated, truncated, infos = self.venv.step_wait()
+        for info, is_terminal, is_cut_short in zip(infos, terminated, truncated, strict=True):
+            info["TimeLimit.truncated"] = bool(is_cut_short and not is_terminal)
+        return observations, rewards, np.logical_or(terminated, truncated), infos
+
+    def _chosen(self, per_row: Sequence[Any], indices: VecEnvIndices) -> list[Any]:
+        return [per_row[index] for index in self._get_indices(indices)]
+
+    def _require_all(self, indices: VecEnvIndices) -> None:
+        if len(set(self._get_indices(indices))) != self.num_envs:
+            raise ValueError("Rows share their game, so this cannot be limited to some `indices`.")
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        if attr_name == "render_mode":
+            return self._chosen([self.venv.render_mode] * self.num_envs, indices)
+        return self._chosen(self.venv.get_attr(attr_name), indices)
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._require_all(indices)
+        self.venv.set_attr(attr_name, [value] * self.num_envs)
+
+    def env_method(
+        self,
+        method_name: str,
+        *method_args: Any,
+        indices: VecEnvIndices = None,
+        **method_kwargs: Any,
+    ) -> list[Any]:
+        self._require_all(indices)
+        return list(self.venv.call(method_name, *method_args, **method_kwargs))
+
+    def env_is_wrapped(self, wrapper_class: Any, indices: VecEnvIndices = None) -> list[bool]:
+        return self._chosen(self.venv.env_is_wrapped(wrapper_class), indices)
+
+    def get_images(self) -> Sequence[Any]:
+        return [self.venv.render()]
+
+    def close(self) -> None:
+        self.venv.close()

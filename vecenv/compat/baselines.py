@@ -1,0 +1,214 @@
+"""A drop-in for `baselines.common.vec_env`: single spaces, four-tuples, and untouched infos."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv._engine.pool import Pool
+from vecenv._engine.values import Array
+from vecenv.compat._any_api import AnyApi, render_frame
+from vecenv.compat._same_step import finish_reset, finish_step, one_action_per_env, open_same_step
+from vecenv.envs._pools import envs_of, local_pool, process_pool
+
+__all__ = ["DummyVecEnv", "ShmemVecEnv", "SubprocVecEnv", "VecEnv", "VecEnvWrapper"]
+
+_EnvFns = Sequence[Callable[[], Any]]
+_Step = tuple[Any, Array, Array, list[dict[str, Any]]]
+
+
+class VecEnv(ABC):
+    """The interface. `observation_space` and `action_space` are those of one env."""
+
+    closed = False
+    viewer: Any = None
+    metadata: dict[str, Any] = {"render.modes": ["human", "rgb_array"]}
+
+    def __init__(self, num_envs: int, observation_space: Any, action_space: Any) -> None:
+        self.num_envs = num_envs
+        self.observation_space = observation_space
+        self.action_space = action_space
+
+    @abstractmethod
+    def reset(self) -> Any:
+        """Reset every env, dropping a pending step, and return the observations."""
+
+    @abstractmethod
+    def step_async(self, actions: Any) -> None:
+        """Start a step."""
+
+    @abstractmethod
+    def step_wait(self) -> _Step:
+        """Finish it: observations, rewards, dones and infos. An env that is done has been reset."""
+
+    def step(self, actions: Any) -> _Step:
+        self.step_async(actions)
+        return self.step_wait()
+
+    def get_images(self) -> list[Any]:
+        """One RGB frame per env."""
+        raise NotImplementedError
+
+    def render(self, mode: str = "human") -> Any:
+        """Every env's frame in one picture. "human" shows it in `viewer`."""
+        if mode not in ("human", "rgb_array"):
+            raise NotImplementedError(f"Unknown render mode {mode!r}.")
+        picture = _tile(self.get_images())
+        if mode == "rgb_array":
+            return picture
+        viewer = self.get_viewer()
+        viewer.imshow(picture)
+        return viewer.isopen
+
+    def get_viewer(self) -> Any:
+        if self.viewer is None:
+            from vecenv.compat._viewer import Viewer
+
+            self.viewer = Viewer()
+        return self.viewer
+
+    def close_extras(self) -> None:  # noqa: B027
+        """Release what a subclass holds. Runs once."""
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.close_extras()
+            if self.viewer is not None:
+                self.viewer.close()
+
+    @property
+    def unwrapped(self) -> VecEnv:
+        return self
+
+
+def _tile(frames: Sequence[Array]) -> Array:
+    rows = math.ceil(math.sqrt(len(frames)))
+    columns = math.ceil(len(frames) / rows)
+    padded = [*frames, *[np.zeros_like(frames[0])] * (rows * columns - len(frames))]
+    return np.vstack(
+        [np.hstack(padded[at : at + columns]) for at in range(0, len(padded), columns)]
+    )
+
+
+class VecEnvWrapper(VecEnv):
+    """Wraps a whole VecEnv, `venv`. Public attributes that it lacks are looked up there."""
+
+    def __init__(
+        self, venv: VecEnv, observation_space: Any = None, action_space: Any = None
+    ) -> None:
+        self.venv = venv
+        super().__init__(
+            venv.num_envs,
+            venv.observation_space if observation_space is None else observation_space,
+            venv.action_space if action_space is None else action_space,
+        )
+
+    def step_async(self, actions: Any) -> None:
+        self.venv.step_async(actions)
+
+    def get_images(self) -> list[Any]:
+        return self.venv.get_images()
+
+    def render(self, mode: str = "human") -> Any:
+        return self.venv.render(mode=mode)
+
+    def close(self) -> None:
+        self.venv.close()
+        self.closed = True
+
+    @property
+    def unwrapped(self) -> VecEnv:
+        return self.venv.unwrapped
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "venv":
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
+        return getattr(self.venv, name)
+
+
+class _PoolVecEnv(VecEnv):
+    def __init__(self, pool: Pool, spaces: Any = None) -> None:
+        self._pool = pool
+        first = open_same_step(pool, one_action_per_env)
+        super().__init__(
+            pool.num_members, *(spaces or (first.observation_space, first.action_space))
+        )
+        with pool.closing_on_error():
+            self.spec = pool.call(getattr, "spec", None, members=[0])[0]
+
+    def reset(self) -> Any:
+        self._pool.reset_async({index: {} for index in range(self.num_envs)}, cancel=True)
+        return finish_reset(self._pool)[0]
+
+    def step_async(self, actions: Any) -> None:
+        is_bare = self.num_envs == 1 and not (np.iterable(actions) and len(actions) == 1)  # type: ignore[arg-type]
+        self._pool.step_async([actions] if is_bare else actions)
+
+    def step_wait(self) -> _Step:
+        step = finish_step(self._pool)
+        dones = step.terminated | step.truncated
+        return step.observations, step.rewards.astype(np.float32), dones, step.infos
+
+    def get_images(self) -> list[Any]:
+        return self._pool.call(render_frame)
+
+    def close_extras(self) -> None:
+        self._pool.close()
+
+
+class DummyVecEnv(_PoolVecEnv):
+    """Steps its envs in the caller's process. They are in `envs`."""
+
+    def __init__(self, env_fns: _EnvFns) -> None:
+        super().__init__(local_pool(type(self).__name__, env_fns, adapter=AnyApi))
+        self.envs = envs_of(self._pool)
+
+    def render(self, mode: str = "human") -> Any:
+        return render_frame(self.envs[0], mode) if self.num_envs == 1 else super().render(mode)
+
+
+class SubprocVecEnv(_PoolVecEnv):
+    """Steps its envs in worker processes, `in_series` to each, and talks to them by pipes."""
+
+    def __init__(
+        self,
+        env_fns: _EnvFns,
+        spaces: Any = None,
+        context: str = "spawn",
+        in_series: int = 1,
+        *,
+        num_workers: int | None = None,
+        **options: Any,
+    ) -> None:
+        env_fns = list(env_fns)
+        if in_series != 1:
+            if num_workers is not None:
+                raise ValueError("Pass `in_series` or `num_workers`, not both.")
+            if in_series < 1 or len(env_fns) % in_series:
+                raise ValueError(f"in_series={in_series} does not divide {len(env_fns)} envs.")
+            num_workers = len(env_fns) // in_series
+        options = {"shared_memory": False, "context": context, **options}
+        pool = process_pool(type(self).__name__, env_fns, num_workers, adapter=AnyApi, **options)
+        super().__init__(pool, spaces)
+
+
+class ShmemVecEnv(_PoolVecEnv):
+    """Steps its envs in worker processes, and talks to them through shared memory."""
+
+    def __init__(
+        self,
+        env_fns: _EnvFns,
+        spaces: Any = None,
+        context: str = "spawn",
+        *,
+        num_workers: int | None = None,
+        **options: Any,
+    ) -> None:
+        name = type(self).__name__
+        pool = process_pool(name, env_fns, num_workers, context=context, adapter=AnyApi, **options)
+        super().__init__(pool, spaces)

@@ -1,0 +1,146 @@
+"""The front that joins vector envs."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from vecenv._engine.block_shard import BlockShard
+from vecenv._engine.game import ALIVE
+from vecenv._engine.infos import Info
+from vecenv._engine.layout import Layout
+from vecenv._engine.pool import Pool
+from vecenv._engine.values import Array
+from vecenv.envs import _attributes, _spaces
+from vecenv.envs._arguments import reset_keywords, values_per_env
+from vecenv.envs._base import PoolVectorEnv
+from vecenv.envs._markov import MarkovVectorEnv
+from vecenv.envs._pools import local_pool, process_pool, processes_of
+from vecenv.envs._rows import autoreset_mode_of
+from vecenv.utils import batch_space
+
+
+def call_rows(env: Any, name: str, arguments: Any, keywords: Any) -> tuple[Any, ...]:
+    """One result per row of an inner vector env."""
+    holder = env if hasattr(env, "call") or hasattr(env, name) else env.unwrapped
+    if hasattr(holder, "call"):
+        return tuple(holder.call(name, *arguments, **keywords))
+    result = _attributes.call_attribute(holder, name, arguments, keywords)
+    return tuple(result) if name == "render" and result is not None else (result,) * env.num_envs
+
+
+def _write_rows(env: Any, name: str, values: list[Any]) -> None:
+    holder = env if hasattr(env, "set_attr") or name in vars(env) else env.unwrapped
+    if hasattr(holder, "set_attr"):
+        holder.set_attr(name, values)
+    else:
+        setattr(holder, name, _attributes.only_value(name, values))
+
+
+class ConcatVectorEnv(PoolVectorEnv[Any, Any]):
+    """Joins vector envs of any sizes into one; with `num_workers`, in that many processes.
+
+    A factory may also return a PettingZoo parallel env. An inner env whose first row is `r` is
+    seeded with `seed + r`. With workers, `options` are the process keywords of `AsyncVectorEnv`,
+    except that `daemon` defaults to False so that inner envs can have workers of their own.
+    """
+
+    def __init__(
+        self,
+        vec_env_fns: Sequence[Callable[[], Any]],
+        num_workers: int | None = 0,
+        *,
+        copy: bool = True,
+        **options: Any,
+    ) -> None:
+        self.copy = copy
+        factories = [functools.partial(_build_vector_env, factory) for factory in vec_env_fns]
+        pool = block_pool(type(self).__name__, factories, num_workers, options)
+        with pool.closing_on_error():
+            inner = pool.descriptions
+            self.autoreset_mode = _spaces.require_equal(
+                "autoreset mode", [autoreset_mode_of(d.metadata) for d in inner], noun="inner env"
+            )
+            starts = itertools.accumulate((d.num_rows for d in inner), initial=0)
+            self._blocks = [slice(*bounds) for bounds in itertools.pairwise(starts)]
+            self._games_with_deaths = [
+                block
+                for block, d in zip(self._blocks, inner, strict=True)
+                if d.metadata.get("black_death")
+            ]
+            self.num_envs = self._blocks[-1].stop
+            self.single_observation_space, action_space = _spaces.common_spaces(inner, "inner env")
+            self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+            self._set_action_space(action_space)
+            self._open(pool, Layout(self.single_observation_space), Layout(action_space))
+            self.metadata["black_death"] = bool(self._games_with_deaths)
+
+    @property
+    def processes(self) -> list[BaseProcess]:
+        """One per worker."""
+        return processes_of(self._pool)
+
+    def _reset_keywords(
+        self, seeds: list[int | None], options: Any, mask: Array | None
+    ) -> dict[int, dict[str, Any]]:
+        keywords = reset_keywords([_inner_seed(seeds[block]) for block in self._blocks], options)
+        if mask is not None:
+            for member, block in enumerate(self._blocks):
+                if not mask[block].any():
+                    del keywords[member]
+                elif not mask[block].all():
+                    keywords[member]["options"]["reset_mask"] = mask[block].copy()
+                elif not options:
+                    keywords[member]["options"] = None
+        return keywords
+
+    def _rows_to_reset(self, done: Array, infos: Info) -> Array:
+        for block in self._games_with_deaths:
+            if ALIVE in infos and infos[ALIVE][block].any():
+                done[block] = False
+        return done
+
+    _call_member = staticmethod(call_rows)
+
+    def _per_row(self, results: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(itertools.chain.from_iterable(results))
+
+    def set_attr(self, name: str, values: Any) -> None:
+        write_blocks(self._pool, name, values_per_env(values, self.num_envs))
+
+
+def write_blocks(pool: Pool, name: str, per_row: Sequence[Any]) -> None:
+    blocks = enumerate(itertools.pairwise(pool.plan.row_starts))
+    arguments = {member: (name, list(per_row[start:stop])) for member, (start, stop) in blocks}
+    pool.call_each(_write_rows, arguments, setting=name)
+
+
+def block_pool(
+    owner: str,
+    factories: Any,
+    num_workers: int | None,
+    options: dict[str, Any],
+    adapter: Any = None,
+) -> Any:
+    engine = {"shard_class": BlockShard, "adapter": adapter}
+    if num_workers != 0:
+        options = {"daemon": False, **options}
+        return process_pool(owner, factories, num_workers, per_core=True, **options, **engine)
+    if options:
+        raise ValueError(f"{sorted(options)} apply only to workers, but `num_workers` is 0.")
+    return local_pool(owner, factories, **engine)
+
+
+def _build_vector_env(factory: Callable[[], Any]) -> Any:
+    env = factory()
+    return MarkovVectorEnv(env) if hasattr(env, "possible_agents") else env
+
+
+def _inner_seed(seeds: list[int | None]) -> Any:
+    """One seed where that says the same as the list, since natively batched envs take no list."""
+    first = seeds[0]
+    implied = [None] * len(seeds) if first is None else list(range(first, first + len(seeds)))
+    return first if seeds == implied else seeds

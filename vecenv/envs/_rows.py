@@ -1,0 +1,73 @@
+"""Following which rows of a Gymnasium-style vector env are in an episode."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from vecenv._engine.game import ALIVE
+from vecenv._engine.values import Array
+
+
+def as_numpy(value: Any) -> Any:
+    """Tensors as arrays, at any depth, without importing torch."""
+    if isinstance(value, dict):
+        return {key: as_numpy(item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(as_numpy, value))
+    if not hasattr(value, "detach"):
+        return value
+    tensor = value.detach().cpu()
+    array = (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()
+    return array if array.ndim else array[()]
+
+
+def autoreset_mode_of(metadata: dict[str, Any]) -> AutoresetMode:
+    return AutoresetMode(metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+
+
+class RowTracker:
+    """`playing` marks the rows whose next action will reach an env.
+
+    The others are about to autoreset, wait for a reset, or are a dead agent's.
+    """
+
+    def __init__(self, num_rows: int, mode: AutoresetMode, black_death: bool = False) -> None:
+        self.playing = np.zeros(num_rows, np.bool_)
+        self.mode = mode
+        self._black_death = black_death
+
+    @classmethod
+    def of(cls, envs: Any) -> RowTracker:
+        metadata = envs.metadata
+        return cls(envs.num_envs, autoreset_mode_of(metadata), bool(metadata.get("black_death")))
+
+    def after_reset(self, mask: Array | None, infos: Any) -> Array:
+        """Returns the rows that began an episode."""
+        before = self.playing
+        asked = np.ones_like(before) if mask is None else np.asarray(as_numpy(mask))
+        self.playing = self._living(before | asked, infos)
+        return self.playing & (asked | ~before)
+
+    def after_step(self, done: Array, infos: Any) -> Array:
+        """Returns the rows whose action reached an env."""
+        acted = self.playing
+        if self.mode is AutoresetMode.SAME_STEP:
+            going_on = np.ones_like(acted)
+        else:
+            going_on = ~done & (acted | (self.mode is AutoresetMode.NEXT_STEP))
+        self.playing = self._living(going_on, infos)
+        return acted
+
+    def _living(self, assumed: Array, infos: Any) -> Array:
+        if not self._black_death:
+            return assumed
+        if not isinstance(infos, dict):  # Behind Gymnasium's DictInfoToList.
+            return np.array(
+                [bool(i.get(ALIVE, row)) for i, row in zip(infos, assumed, strict=True)]
+            )
+        if ALIVE not in infos:
+            return assumed
+        return np.where(as_numpy(infos[f"_{ALIVE}"]), as_numpy(infos[ALIVE]), assumed).astype(bool)

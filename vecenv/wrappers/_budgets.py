@@ -1,0 +1,179 @@
+"""Wrappers that close an env when its budget of episodes, observations or actions is spent."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from vecenv._engine import infos as info_columns
+from vecenv._engine.layout import Layout
+from vecenv._engine.values import Array, is_count
+from vecenv.envs._rows import RowTracker, as_numpy
+from vecenv.errors import ClosedEnvironmentError
+from vecenv.wrappers._either import EitherWrapper
+
+
+class _Usage(NamedTuple):
+    """What one call used up."""
+
+    episodes: int
+    observations: int
+    actions: int
+
+
+class _Budget(EitherWrapper):
+    """The call that reaches the limit returns its result, truncates what runs, and closes the env.
+
+    A batch counts once per env, so the count can pass the limit by less than one batch.
+    """
+
+    _resource: str
+    _rows: RowTracker
+    _used: int
+    _closed: bool
+    _begun: Array
+    _forced: Array
+
+    def __init__(self, env: Any, **limit: int) -> None:
+        ((self._limit_name, self._limit),) = limit.items()
+        if not is_count(self._limit):
+            raise ValueError(
+                f"`{self._limit_name}` must be a positive integer, got {self._limit!r}."
+            )
+        super().__init__(env, **limit)
+        self._rows = (
+            RowTracker.of(env) if self._is_vector else RowTracker(1, AutoresetMode.DISABLED)
+        )
+        self._used = 0
+        self._closed = False
+        # An episode that an autoreset began is not the caller's until the caller has acted in it.
+        self._begun = np.zeros_like(self._rows.playing)
+        self._forced = np.zeros_like(self._rows.playing)
+
+    def is_closed(self) -> bool:
+        """Whether this limit, one beneath it, or a call to `close` has closed the env."""
+        return any(budget._closed for budget in self._budgets())
+
+    def _budgets(self) -> Iterator[_Budget]:
+        layer: Any = self
+        while layer is not None:
+            if isinstance(layer, _Budget):
+                yield layer
+            layer = vars(layer).get("env")
+
+    def _require_open(self) -> None:
+        if not self._closed:
+            return
+        spent = [budget for budget in self._budgets() if budget._used >= budget._limit]
+        limits = [f"{type(b).__name__}({b._limit_name}={b._limit})" for b in spent]
+        reason = f"{' and '.join(limits)} was reached" if limits else "`close()` was called"
+        raise ClosedEnvironmentError(f"The env is closed, because {reason}.")
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        self._require_open()
+        mask = options.get("reset_mask") if options and self._is_vector else None
+        observations, infos = self.env.reset(seed=seed, options=options)
+        started = self._rows.after_reset(mask, infos)
+        abandoned = self._begun & (started | ~self._rows.playing)
+        self._begun = started | (self._begun & self._rows.playing)
+        if self._spend(_Usage(abandoned.sum(), started.sum(), 0)):
+            self.close()
+        return observations, infos
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
+        self._require_open()
+        observations, rewards, terminated, truncated, infos = self.env.step(actions)
+        done = np.atleast_1d(np.logical_or(as_numpy(terminated), as_numpy(truncated)))
+        acted = self._rows.after_step(done, infos)
+        if not self._is_vector:
+            acted = np.ones(1, np.bool_)  # Even past the end of its episode, a single env acts.
+        # Endings forced from beneath are left out, so that no count depends on the stack's order.
+        forced_beneath = np.any([budget._forced for budget in self._budgets()], axis=0)
+        ended = acted & done & ~forced_beneath
+        self._begun = acted & ~done
+        if self._spend(_Usage(ended.sum(), (acted | self._rows.playing).sum(), acted.sum())):
+            self._forced = self._begun
+            truncated = self._truncate(truncated)
+            if self._rows.mode is AutoresetMode.SAME_STEP and self._forced.any():
+                infos = self._with_finals(observations, infos)
+            self.close()
+        return observations, rewards, terminated, truncated, infos
+
+    def _spend(self, usage: _Usage) -> bool:
+        self._used += int(getattr(usage, self._resource))
+        return self._used >= self._limit
+
+    def _truncate(self, truncated: Any) -> Any:
+        if not self._is_vector:
+            return truncated | bool(self._forced[0])
+        truncated = copy.deepcopy(truncated)
+        truncated[np.flatnonzero(self._forced).tolist()] = True
+        return truncated
+
+    def _with_finals(self, observations: Any, infos: Any) -> Any:
+        """Under same-step autoreset, whoever sees an ending looks for its final observation."""
+        layout, count = Layout(self.env.single_observation_space), self.env.num_envs
+        samples = layout.samples(layout.columns(observations, count, "observations"), count)
+        rows = info_columns.split(as_numpy(infos), count)
+        for row in np.flatnonzero(self._forced):
+            rows[row] = {**rows[row], "final_obs": samples[row], "final_info": rows[row]}
+        if not isinstance(infos, dict):
+            return rows
+        joined = info_columns.Joiner(count).from_rows(rows)
+        keys = ("final_obs", "_final_obs", "final_info", "_final_info")
+        return {**infos, **{key: joined[key] for key in keys}}
+
+    def render(self) -> Any:
+        self._require_open()
+        return self.env.render()
+
+    def close(self, **kwargs: Any) -> None:
+        was_closed, self._closed = self.is_closed(), True
+        if not was_closed:
+            self.env.close(**kwargs)
+
+
+class EpisodeLimit(_Budget):
+    """Closes the env after `max_episodes` episodes, counting those that a reset abandons."""
+
+    _resource = "episodes"
+
+    def __init__(self, env: Any, max_episodes: int) -> None:
+        super().__init__(env, max_episodes=max_episodes)
+        self.max_episodes = max_episodes
+
+    @property
+    def episode_count(self) -> int:
+        return self._used
+
+
+class ObservationLimit(_Budget):
+    """Closes the env after `max_steps` observations, counting those of resets."""
+
+    _resource = "observations"
+
+    def __init__(self, env: Any, max_steps: int) -> None:
+        super().__init__(env, max_steps=max_steps)
+        self.max_steps = max_steps
+
+    @property
+    def observation_count(self) -> int:
+        return self._used
+
+
+class ActionLimit(_Budget):
+    """Closes the env after `max_steps` actions. One that an autoreset ignores is free."""
+
+    _resource = "actions"
+
+    def __init__(self, env: Any, max_steps: int) -> None:
+        super().__init__(env, max_steps=max_steps)
+        self.max_steps = max_steps
+
+    @property
+    def action_count(self) -> int:
+        return self._used

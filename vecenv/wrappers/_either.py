@@ -1,0 +1,57 @@
+"""One wrapper class for both single and vector envs."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from gymnasium import Wrapper
+from gymnasium.utils import RecordConstructorArgs
+from gymnasium.vector import VectorEnv, VectorWrapper
+
+_Self = TypeVar("_Self", bound="EitherWrapper")
+
+
+class EitherWrapper(RecordConstructorArgs):
+    """An instance is also a `gymnasium.Wrapper` or a `VectorWrapper`, to match the env it wraps.
+
+    Gymnasium's own wrappers check for those classes.
+    """
+
+    env: Any
+
+    def __new__(cls: type[_Self], env: Any, *args: Any, **kwargs: Any) -> _Self:
+        return _instance(cls, VectorWrapper if isinstance(env, VectorEnv) else Wrapper)  # type: ignore[no-any-return]
+
+    def __init__(self, env: Any, **arguments: Any) -> None:
+        RecordConstructorArgs.__init__(self, **arguments)
+        self._is_vector = isinstance(env, VectorEnv)
+        gymnasium_class: Any = VectorWrapper if self._is_vector else Wrapper
+        gymnasium_class.__init__(self, env)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _instance, type(self).__bases__, vars(self)
+
+    def close(self, **kwargs: Any) -> None:
+        self.env.close(**kwargs)
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def _instance(cls: Any, gymnasium_class: Any) -> Any:
+    return object.__new__(
+        cls if issubclass(cls, gymnasium_class) else _joined(cls, gymnasium_class)
+    )
+
+
+@functools.cache
+def _joined(cls: type, gymnasium_class: type) -> type:
+    return type(cls.__name__, (cls, gymnasium_class), {"__module__": cls.__module__})

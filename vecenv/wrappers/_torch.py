@@ -1,0 +1,93 @@
+"""Tensors out, tensors or arrays in."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from vecenv._engine.values import snapshot
+from vecenv._wording import import_extra
+from vecenv.envs._base import PoolVectorEnv
+from vecenv.envs._rows import as_numpy
+from vecenv.wrappers._either import EitherWrapper
+
+_NUMBERS = (bool, int, float, np.number, np.bool_)
+
+
+class TorchWrapper(EitherWrapper):
+    """Converts observations, rewards, flags and numeric infos to tensors on `device`.
+
+    Rewards have `reward_dtype`, float32 by default. A vector env's `final_obs` becomes a list with
+    one entry per env. Text and other values that are not numbers are left alone. No returned
+    tensor changes later.
+    """
+
+    def __init__(self, env: Any, device: Any = None, reward_dtype: Any = None) -> None:
+        torch = import_extra("torch", "torch")
+        super().__init__(env, device=device, reward_dtype=reward_dtype)
+        self.device = torch.device("cpu" if device is None else device)
+        self.reward_dtype = reward_dtype or torch.float32
+
+    @property
+    def _gets_own_arrays(self) -> bool:
+        """Whether the env copies what it takes and gives, so that we need not."""
+        return isinstance(self.env, PoolVectorEnv) and self.env.copy
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        observations, infos = self.env.reset(seed=seed, options=as_numpy(options))
+        return self._convert(observations), self._convert_infos(infos)
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
+        actions = as_numpy(actions)
+        if not isinstance(self.env, PoolVectorEnv):
+            actions = snapshot(actions)  # The env may keep or edit what is the tensor's memory.
+        observations, rewards, terminated, truncated, infos = self.env.step(actions)
+        rewards = self._tensor(np.asarray(rewards)).to(self.reward_dtype)
+        return (
+            self._convert(observations),
+            rewards if self._is_vector else rewards.reshape(()),
+            self._tensor(np.asarray(terminated, np.bool_)),
+            self._tensor(np.asarray(truncated, np.bool_)),
+            self._convert_infos(infos),
+        )
+
+    def sample(self) -> Any:
+        """A random action, as tensors."""
+        return self._convert(self.action_space.sample())
+
+    def _convert(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._convert(item) for key, item in value.items()}
+        if isinstance(value, tuple):
+            items = [self._convert(item) for item in value]
+            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        if isinstance(value, (np.ndarray, *_NUMBERS)) and np.asarray(value).dtype.kind in "biufc":
+            return self._tensor(np.asarray(value))
+        return value
+
+    def _convert_infos(self, infos: Any) -> Any:
+        if isinstance(infos, list):  # Behind Gymnasium's DictInfoToList.
+            return [self._convert_infos(info) for info in infos]
+        return {key: self._convert_info(key, value) for key, value in infos.items()}
+
+    def _convert_info(self, key: Any, value: Any) -> Any:
+        if isinstance(value, dict) and key != "final_obs":
+            return self._convert_infos(value)
+        if key == "final_obs" and isinstance(value, np.ndarray) and value.dtype.hasobject:
+            return [self._convert(observation) for observation in value]
+        return value if isinstance(value, tuple) and key != "final_obs" else self._convert(value)
+
+    def _tensor(self, array: Any) -> Any:
+        import torch
+
+        if self.device.type == "cuda":
+            # Torch keeps a pinned block from reuse until the transfer out of it has finished.
+            dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
+            staging = torch.empty(array.shape, dtype=dtype, pin_memory=True)
+            staging.numpy()[...] = array
+            return staging.to(self.device, non_blocking=True)
+        if not (self._gets_own_arrays and array.flags.carray):
+            array = array.copy()
+        tensor = torch.from_numpy(array)
+        return tensor if self.device.type == "cpu" else tensor.to(self.device)
