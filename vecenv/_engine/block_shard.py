@@ -68,8 +68,8 @@ class BlockShard(Shard):
     def _make_views(self) -> None:
         super()._make_views()
         # Steer the shard's loop off its one-row shortcuts.
-        self._rewards = np.zeros(len(self._all)).data.cast("B").cast("d")
-        self._row_form = (None, None)
+        self._rewards = np.zeros(len(self._all)).data
+        self._vector_rows, self._tables = [], None
 
     def step(self, indices: Sequence[int], actions: Any) -> Reply:
         self._stepped = indices
@@ -136,9 +136,9 @@ class BlockShard(Shard):
         columns = [column[self._blocks[index]].copy() for column in self._buffers.observations]
         return object_array(self._plan.observations.samples(columns, self._size(index)))
 
-    def _flag_rows(self, index: int) -> int | slice:
-        offset = self._span.start
-        return slice(self._starts[index] - offset, self._starts[index + 1] - offset)
+    def _flag(self, index: int, terminated: bool, truncated: bool) -> None:
+        rows = self._blocks[index]
+        self._buffers.terminated[rows], self._buffers.truncated[rows] = terminated, truncated
 
     def _row_infos(self, infos: dict[int, Info]) -> tuple[list[int], list[Info]]:
         by_row = {

@@ -36,6 +36,12 @@ def _padded(size: int) -> int:
     return -(-size // _CACHE_LINE) * _CACHE_LINE
 
 
+def _canonical(dtype: Any) -> np.dtype[Any]:
+    """NumPy's own instance. An unpickled dtype is only equal to it, which is slower to compare."""
+    code: str = np.dtype(dtype).str
+    return np.dtype(code)
+
+
 class Buffers:
     """Observations by leaf, rewards, flags, and room for actions.
 
@@ -87,14 +93,14 @@ class Buffers:
     def _take(self, shape: tuple[int, ...], dtype: Any) -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         taken, self._free = self._free[:size], self._free[_padded(size) :]
-        return np.ndarray(shape, dtype, taken.data)
+        return np.ndarray(shape, _canonical(dtype), taken.data)
 
     def actions(self, dtype: np.dtype[Any]) -> Array | None:
         """The room for actions, typed as the caller typed them so that none is ever cast."""
         view = self._action_views.get(dtype)
         fits = dtype.kind in "biuf" and dtype.itemsize <= _WIDEST_ACTION
         if view is None and fits and self._action_bytes.size:
-            view = np.ndarray(self._action_shape, dtype, self._action_bytes.data)
+            view = np.ndarray(self._action_shape, _canonical(dtype), self._action_bytes.data)
             self._action_views[dtype] = view
         return view
 
@@ -104,9 +110,7 @@ class Buffers:
             value = leaf.pick(observation, "observation", env_id) if leaf.path else observation
             if not leaf.is_array:
                 column[row] = snapshot(value)
-            elif (
-                getattr(value, "dtype", None) is column.dtype and value.shape == leaf.space.shape
-            ) or (type(value) is int and column.ndim == 1 and 0 <= value < _limit(column.dtype)):
+            elif _is_exact(value, column):
                 column[row] = value
             else:
                 column[row] = fit(value, column.shape[1:], column.dtype, _title(leaf, env_id))
@@ -148,9 +152,12 @@ class Buffers:
                 array[rows] = np.frombuffer(data, array.dtype).reshape(-1, *array.shape[1:])
 
 
-def _limit(dtype: np.dtype[Any]) -> int:
-    """Python ints from zero up to this fit `dtype` without a closer look."""
-    return 1 << 63 if dtype == np.int64 else 2
+def _is_exact(value: Any, column: Array) -> bool:
+    """The quick test for the two common cases; `fit` decides the rest."""
+    if type(value) is int:
+        return column.ndim == 1 and column.dtype == np.int64 and abs(value) < 1 << 63
+    is_numpy = isinstance(value, (np.ndarray, np.generic))
+    return is_numpy and value.dtype == column.dtype and value.shape == column.shape[1:]
 
 
 def _title(leaf: Leaf, owner: Any) -> str:

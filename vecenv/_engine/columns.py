@@ -11,6 +11,11 @@ from vecenv._engine.values import Array, object_array
 
 _PYTHON_NUMBERS = (bool, int, float)
 
+# A scalar's kind ends in its `struct` code, and tells Python's types from NumPy's.
+PYTHON_KINDS: dict[type, str] = {bool: "=?", int: "=q", float: "=d"}
+KINDS = PYTHON_KINDS | {np.dtype(code).type: code for code in "bhilqBHILQfd"}
+DTYPES = {kind: np.dtype(scalar_type) for scalar_type, kind in KINDS.items()}
+
 
 def merge(values: Sequence[Any]) -> Array:
     """Stack values of any mix without changing one.

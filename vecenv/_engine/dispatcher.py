@@ -6,6 +6,7 @@ import math
 import multiprocessing
 from collections.abc import Callable, Sequence
 from time import monotonic
+from typing import Any
 
 from vecenv._engine.buffers import Buffers
 from vecenv._engine.exceptions import blame
@@ -115,6 +116,30 @@ class Dispatcher:
                 if not self.advance(deadline) and not all(job.done for job in jobs):
                     return False
         return True
+
+    def collect_bare(self, request: Request, patient: bool) -> tuple[list[Any], list[Job]]:
+        """Receive the replies to a request that was sent to every worker with no job to track it.
+
+        Returns their values and no jobs if all goes well. At the first delay or failure, it makes
+        the jobs after all, and leaves the rest to them.
+        """
+        values: list[Any] = []
+        for lane in self.lanes:
+            reply = lane.worker.receive(SLICE if patient else 0)
+            if reply is QUIET:
+                continue
+            if not reply or reply.failures or reply.rows:
+                jobs = [Job(each, request, None) for each in self.lanes]
+                jobs[0].values = tuple(values)
+                for job in jobs:
+                    job.done = job.lane.index < lane.index
+                    job.lane.job, job.lane.deadline = None if job.done else job, math.inf
+                if reply:
+                    self._finish(jobs[lane.index], reply)
+                return [], jobs
+            if reply.value:
+                values.append(reply.value)
+        return values, []
 
     def advance(self, deadline: float) -> bool:
         """Wait for some job to finish, one slice at most. Returns whether there is time left."""

@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._engine.columns import merge, spread
+from vecenv._engine.columns import DTYPES, KINDS, PYTHON_KINDS, merge, spread
+from vecenv._engine.tables import as_columns, join_tables
 from vecenv._engine.values import Array, object_array, snapshot
 
 Info = dict[Any, Any]
@@ -22,12 +23,7 @@ Column = tuple[list[int], Any, Any]
 Columns = dict[Any, Column]
 
 _OBJECTS, _NESTED = "objects", "nested"
-# A scalar's kind is its `struct` code, and its dtype's too. An array's is (dtype, shape).
-_PYTHON_KINDS: dict[type, str] = {bool: "=?", int: "=q", float: "=d"}
-_KINDS = _PYTHON_KINDS | {
-    np.dtype(code).type: code for code in "bhilqBHILQfd" if np.dtype(code).char == code
-}
-_DTYPES = {code: np.dtype(kind) for kind, code in _KINDS.items()}
+"""The kinds of column beside those of scalars, and an array's, which is (dtype, shape)."""
 
 
 def pack(rows: list[int], infos: Sequence[Info], detach: bool) -> Columns:
@@ -56,7 +52,7 @@ def by_key(rows: Sequence[int], infos: Sequence[Info]) -> dict[Any, tuple[list[i
 def _pack_values(key: Any, rows: list[int], values: Sequence[Any], detach: bool) -> tuple[Any, Any]:
     first = values[0]
     if key != "final_obs" and len(set(map(type, values))) == 1:
-        if kind := _KINDS.get(type(first)):
+        if kind := KINDS.get(type(first)):
             try:
                 return kind, struct.pack(f"{len(values)}{kind[-1]}", *values)
             except struct.error:
@@ -73,7 +69,7 @@ def _pack_values(key: Any, rows: list[int], values: Sequence[Any], detach: bool)
 def _dense(kind: Any, chunks: Sequence[bytes]) -> Array:
     data = bytearray().join(chunks)
     if type(kind) is str:
-        return np.frombuffer(data, _DTYPES[kind])
+        return np.frombuffer(data, DTYPES[kind])
     return np.frombuffer(data, kind[0]).reshape(-1, *kind[1])
 
 
@@ -94,7 +90,7 @@ def _unpack(column: Column) -> Iterator[tuple[int, Any]]:
         data = [by_row.get(row, {}) for row in rows]
     elif kind != _OBJECTS:
         data = _dense(kind, [data])
-        if kind in _PYTHON_KINDS.values():
+        if kind in PYTHON_KINDS.values():
             data = data.tolist()
         elif type(kind) is tuple:
             data = [data[index, ...] for index in range(len(rows))]
@@ -108,10 +104,12 @@ class Joiner:
         self._all_rows = list(range(num_rows))
         self._full_mask = np.ones(num_rows, np.bool_)
 
-    def join(self, parts: Sequence[Columns]) -> Info:
+    def join(self, parts: Sequence[Columns | bytes]) -> Info:
+        if parts and (joined := join_tables(parts, self._full_mask)):
+            return joined
         gathered: dict[Any, list[Column]] = {}
         for part in parts:
-            for key, column in part.items():
+            for key, column in (as_columns(part) if isinstance(part, bytes) else part).items():
                 gathered.setdefault(key, []).append(column)
         infos: Info = {}
         for key, columns in gathered.items():

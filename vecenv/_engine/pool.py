@@ -72,6 +72,10 @@ class Pool:
         self.needs_reset: set[int] = set()
         """Members whose last result was lost, so that a step would follow an unseen state."""
         self._jobs: list[Job] = []
+        self._is_bare = False
+        self._is_unsupervised = not (
+            max_concurrency or self.recovery.restarts or self.recovery.step_timeout
+        )
         self._setting: tuple[Any, ...] | None = None
 
         make_shard = functools.partial(_make_shard, shard_class, factories, adapter)
@@ -187,15 +191,20 @@ class Pool:
             type(actions) is np.ndarray
             and members is None
             and plain is not None
-            and actions.dtype is plain.dtype
+            and actions.dtype == plain.dtype
             and actions.shape == plain.shape
             and not self.needs_reset
+            and self._is_unsupervised
         ):
+            # The common step needs no jobs unless it goes wrong: see `collect_bare`.
             plain[...] = actions
-            jobs = [Job(lane, PLAIN_STEP, self._plain_message) for lane in self._lanes]
+            machine.interrupted = self._is_bare = True
+            machine.state = _WAITING_STEP
+            for lane in self._lanes:
+                lane.worker.send(self._plain_message)
+            machine.interrupted = False
         else:
-            jobs = self._step_jobs(actions, members)
-        self._begin(_WAITING_STEP, jobs)
+            self._begin(_WAITING_STEP, self._step_jobs(actions, members))
 
     def _step_jobs(self, actions: Any, members: Sequence[int] | None) -> list[Job]:
         chosen = range(self.num_members) if members is None else members
@@ -257,7 +266,7 @@ class Pool:
     def _begin(self, state: AsyncState, jobs: list[Job]) -> None:
         machine = self.machine
         machine.interrupted = True
-        machine.state, self._jobs = state, jobs
+        machine.state, self._jobs, self._is_bare = state, jobs, False
         self._dispatcher.submit(jobs)
         machine.interrupted = False
 
@@ -265,11 +274,21 @@ class Pool:
 
     def wait(self, state: AsyncState, timeout: float | None = None) -> list[Any]:
         """Finish the pending call. Returns what the shards said, beyond what is in `buffers`."""
-        machine, jobs = self.machine, self._jobs
+        machine = self.machine
         if machine.interrupted or machine.closed_because or machine.state is not state:
             self.settle()
             machine.require_pending(state)
         machine.interrupted = True
+        if self._is_bare:
+            values, self._jobs = self._dispatcher.collect_bare(PLAIN_STEP, timeout is None)
+            self._is_bare = False
+            if not self._jobs:
+                machine.state, machine.interrupted = _DEFAULT, False
+                return values
+        return self._wait_for_jobs(state, timeout)
+
+    def _wait_for_jobs(self, state: AsyncState, timeout: float | None) -> list[Any]:
+        machine, jobs = self.machine, self._jobs
         try:
             if not self._dispatcher.wait_all(jobs, timeout):
                 raise multiprocessing.TimeoutError(

@@ -13,7 +13,8 @@ from gymnasium.vector import AutoresetMode
 from vecenv._engine import infos as info_columns
 from vecenv._engine.buffers import Buffers, Memory, Rows
 from vecenv._engine.infos import Info
-from vecenv._engine.protocol import NO_ACTIONS, QUIET, Description, Plan, Reply, Request
+from vecenv._engine.protocol import NO_ACTIONS, PLAIN_STEP, QUIET, Description, Plan, Reply, Request
+from vecenv._engine.tables import TableWriter
 from vecenv._engine.values import as_reward, snapshot
 
 EnvFn = Callable[[], Any]
@@ -23,6 +24,7 @@ Failures = dict[int | None, BaseException]
 
 # What a member's next step will do.
 _STEP, _AUTORESET, _REPORT_RESTART = range(3)
+_NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
 
 
 class Shard:
@@ -46,6 +48,8 @@ class Shard:
         self.in_callers_process = False
 
     def handle(self, request: Request) -> Reply:
+        if request is PLAIN_STEP:
+            return self.step(self._all, None)
         command, members, argument = request
         indices = self._all if members is None else [member - self._first for member in members]
         reply: Reply = getattr(self, command)(indices, argument)
@@ -106,26 +110,28 @@ class Shard:
             not leaf.is_array for leaf in plan.observations.leaves
         )
         self._names = [f"env {self._first + index}" for index in self._all]
+        self._tables = None if plan.infos_by_row else TableWriter(self._first_row)
         self._make_views()
         return QUIET
 
     def _make_views(self) -> None:
         """Find the shard's part of the buffers once, for the hot loop."""
         plan = self._plan
-        self._flags = self._buffers.flags[:, self._span]
+        self._terminated: Any = self._buffers.terminated[self._span].data
+        self._truncated: Any = self._buffers.truncated[self._span].data
+        self._no_flags = np.zeros(len(self._terminated), np.bool_).data
         self._flags_are_clear = False
-        self._rewards = self._buffers.rewards[self._span].data.cast("B").cast("d")
-        self._row_views: list[Any] = []
-        self._row_form: tuple[Any, Any] = (None, None)
-        if plan.observations.is_one_array:
-            column = self._buffers.observations[0]
-            self._row_views = [column[start, ...] for start in self._starts[:-1]]
-            self._row_form = (column.shape[1:], column.dtype)
+        self._rewards: Any = self._buffers.rewards[self._span].data
+        # A memoryview checks shape and dtype as it copies, and is no slower than NumPy.
+        self._vector_rows: list[Any] = []
+        if plan.observations.is_one_array and self._buffers.observations[0].ndim == 2:
+            self._vector_rows = [row.data for row in self._buffers.observations[0][self._span]]
         plain = self._buffers.plain_actions
         self._plain_actions: Any = None if plain is None else plain[self._span]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_rewards": None, "_row_views": None}
+        views = ("_rewards", "_terminated", "_truncated", "_no_flags", "_vector_rows")
+        return {name: value for name, value in vars(self).items() if name not in views}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -189,7 +195,7 @@ class Shard:
             what = "spaces or metadata" if command == "build" else "result"
             for member, result in zip(members or itertools.count(self._first), value, strict=False):
                 yield f"The {what} of env {member}", result
-        elif value:
+        elif isinstance(value, dict):
             by_row = value if self._plan.infos_by_row else info_columns.unpack(value)
             for row, info in by_row.items():
                 yield from ((f"info[{key!r}] of env {row}", item) for key, item in info.items())
@@ -221,14 +227,12 @@ class Shard:
             self._clear_flags(indices)
         infos: dict[int, Info] = {}
         failures: Failures = {}
-        envs, upcoming, rewards, row_views = (
+        envs, upcoming, rewards, vectors = (
             self._adapted,
             self._next,
             self._rewards,
-            self._row_views,
+            self._vector_rows,
         )
-        shape, dtype = self._row_form
-        ndarray = np.ndarray
         for index, action in zip(indices, actions):  # noqa: B905 - ending an array's iterator is slow
             try:
                 if upcoming[index]:
@@ -241,13 +245,12 @@ class Shard:
                     rewards[index] = as_reward(reward, self._names[index])
                 if terminated or truncated:
                     observation, info = self._end(index, observation, terminated, truncated, info)
-                if (
-                    type(observation) is ndarray
-                    and observation.dtype is dtype
-                    and observation.shape == shape
-                ):
-                    row_views[index][...] = observation
-                else:
+                if vectors:
+                    try:
+                        vectors[index][:] = observation
+                    except Exception:
+                        vectors = []  # This env's neighbours are likely to need a cast too.
+                if not vectors:
                     self._store(index, observation)
                 if info:
                     infos[index] = {**info}
@@ -260,7 +263,7 @@ class Shard:
     def _reset(self, index: int, keywords: dict[str, Any]) -> tuple[Any, Info]:
         self._next[index] = _STEP
         result = self._adapted[index].reset(**keywords)
-        if not isinstance(result, tuple | list) or len(result) != 2:
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(
                 f"The reset of {self._names[index]} must return (observation, info). "
                 "Envs with gym's old API run under vecenv.compat.gym21."
@@ -278,13 +281,12 @@ class Shard:
         self, index: int, observation: Any, terminated: Any, truncated: Any, info: Info
     ) -> tuple[Any, Info]:
         """Flag the end of an episode and apply the autoreset mode."""
-        rows = self._flag_rows(index)
         self._flags_are_clear = False
-        self._flags[0, rows], self._flags[1, rows] = bool(terminated), bool(truncated)
+        self._flag(index, bool(terminated), bool(truncated))
         restarted = self._next[index] == _REPORT_RESTART
         mode = self._plan.autoreset_mode
-        self._next[index] = _AUTORESET if mode is AutoresetMode.NEXT_STEP else _STEP
-        if mode is not AutoresetMode.SAME_STEP:
+        self._next[index] = _AUTORESET if mode is _NEXT_STEP else _STEP
+        if mode is not _SAME_STEP:
             return observation, info
         self._store(index, observation)  # For its checks.
         final = {"final_obs": self._final(index, observation), "final_info": snapshot(info)}
@@ -293,23 +295,30 @@ class Shard:
 
     def _clear_flags(self, indices: Sequence[int]) -> None:
         if indices is self._all:
-            self._flags.fill(False)
+            self._terminated[:] = self._truncated[:] = self._no_flags
             self._flags_are_clear = True
         else:
             self._buffers.flags[:, self._rows(indices)] = False
 
     def _reply(self, indices: Sequence[int], infos: dict[int, Info], failures: Failures) -> Reply:
         value: Any = None
-        rows, row_infos = self._row_infos(infos)
-        if self._plan.infos_by_row:
-            detached = map(snapshot, row_infos) if self.in_callers_process else row_infos
-            value = dict(zip(rows, detached, strict=True))
-        elif rows:
-            value = info_columns.pack(rows, row_infos, self.in_callers_process)
+        if self._tables and len(infos) == len(self._all):
+            value = self._tables.write(infos.values())
+        if not value:
+            value = self._pack_infos(infos)
         if not self._exports:
             return Reply(value, None, failures)
         exported = self._buffers.export(self._rows(indices), arrays=not self.shared_memory)
         return Reply(value, exported, failures)
+
+    def _pack_infos(self, infos: dict[int, Info]) -> Any:
+        rows, row_infos = self._row_infos(infos)
+        if self._plan.infos_by_row:
+            detached = map(snapshot, row_infos) if self.in_callers_process else row_infos
+            return dict(zip(rows, detached, strict=True)) or None
+        return (
+            (info_columns.pack(rows, row_infos, self.in_callers_process) or None) if rows else None
+        )
 
     def _shared_actions(self, dtype: Any) -> Any:
         view = self._buffers.actions(np.dtype(dtype))
@@ -346,8 +355,8 @@ class Shard:
     def _final(self, index: int, observation: Any) -> Any:
         return snapshot(observation)
 
-    def _flag_rows(self, index: int) -> int | slice:
-        return index
+    def _flag(self, index: int, terminated: bool, truncated: bool) -> None:
+        self._terminated[index], self._truncated[index] = terminated, truncated
 
     def _row_infos(self, infos: dict[int, Info]) -> tuple[list[int], list[Info]]:
         first = self._first_row

@@ -61,7 +61,7 @@ def fit(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], what: str) -> 
 
 
 def as_reward(value: Any, who: str) -> float:
-    if isinstance(value, int | np.integer | np.floating):
+    if isinstance(value, (int, np.integer, np.floating)):
         return float(value)
     try:
         number = np.asarray(value).item()

@@ -16,6 +16,9 @@ from vecenv._engine.exceptions import pack_exception, transfer_error, unpack_exc
 from vecenv._engine.protocol import PLAIN_STEP, QUIET, Reply, Request
 from vecenv._engine.shard import Shard
 
+_TABLE = b"t"
+"""Starts a reply that is only a table of infos. No pickle starts like this."""
+
 
 def dumps(value: Any) -> bytes:
     """Pickle by name where that works, which is faster, and by value where it does not."""
@@ -67,6 +70,8 @@ def answer(shard: Shard, message: bytes) -> bytes:
         return _encode_failure(error)
     if reply is QUIET:
         return b""
+    if type(reply.value) is bytes and not reply.rows and not reply.failures:
+        return _TABLE + reply.value
     failures = {member: pack_exception(error) for member, error in reply.failures.items()}
     try:
         return dumps((reply.value, reply.rows, failures))
@@ -90,6 +95,8 @@ def _unpicklable_parts(shard: Shard, request: Request, reply: Reply) -> Iterator
 def decode_reply(message: bytes) -> Reply:
     if not message:
         return QUIET
+    if message.startswith(_TABLE):
+        return Reply(message[1:])
     try:
         value, rows, failures = pickle.loads(message)
     except Exception as error:

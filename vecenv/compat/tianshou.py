@@ -292,7 +292,7 @@ def _worker_class(worker_fn: Any) -> type:
         if is_stock and getattr(worker_fn, "__name__", "") == ours.__name__:
             return ours
     raise TypeError(
-        f"vecenv runs envs in workers of its own, so it cannot use the custom worker {worker_fn!r}. "
+        f"vecenv has workers of its own, and cannot use the custom worker {worker_fn!r}. "
         "Pass DummyEnvWorker, SubprocEnvWorker or RayEnvWorker."
     )
 

@@ -92,9 +92,12 @@ class MailboxClient(_Mailbox):
 
     def receive(self, timeout: float) -> bytes | None:
         semaphore = self._reply_semaphore
-        if _try_wait(semaphore) and not (timeout and self._spinner.spin(_try_wait, semaphore)):
-            if not self._block(timeout):
-                return None
+        if (
+            _try_wait(semaphore)
+            and not (timeout and self._spinner.spin(_try_wait, semaphore))
+            and not self._block(timeout)
+        ):
+            return None
         self.busy = False
         return self._read() if self._words[_SIZE] else b""
 

@@ -12,7 +12,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from vecenv._engine import wire
-from vecenv._engine.protocol import Reply, Request
+from vecenv._engine.protocol import QUIET, Reply, Request
 from vecenv._engine.shard import Shard
 from vecenv._engine.workers import lifetime, resources
 from vecenv._engine.workers.base import Backend, Worker
@@ -63,7 +63,7 @@ class ProcessWorker(Worker):
         if message is None:
             return None
         self._hint = ""
-        return wire.decode_reply(message)
+        return wire.decode_reply(message) if message else QUIET
 
     def failure(self, env_ids: Sequence[int]) -> BaseException | None:
         # End-of-file would prove nothing: an env's own child may hold the worker's descriptors.

@@ -1,26 +1,45 @@
-"""Waiting a short while without going to sleep."""
+"""Waiting a short while without going to sleep, for as long as that pays.
+
+Waking a sleeping process costs more than a cheap env's step. But a spinner that yields its core to
+a busy stranger loses it for a whole time slice, where a sleeper would be woken at once.
+"""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
-from os import sched_yield
 from time import perf_counter
 from typing import Any
 
-_LONGEST_SPIN = 0.002
+_LONGEST_SPIN = 0.001
+_LONGEST_REST = 4096
+_SPINS_TO_FORGIVE = 32
 
 
 class Spinner:
+    """After a spin that took too long it rests for some waits, twice as many each time."""
+
     def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
+        self._resting = 0 if enabled else float("inf")
+        self._next_rest = 0
+        self._good_spins = 0
 
     def spin(self, fails: Callable[[Any], int], argument: Any) -> bool:
-        if not self._enabled:
+        """Try `fails(argument)` until it returns zero. Returns whether it did."""
+        if self._resting:
+            self._resting -= 1
             return False
         deadline = perf_counter() + _LONGEST_SPIN
         while True:
-            sched_yield()
-            if not fails(argument):
-                return True
+            os.sched_yield()
+            failed = fails(argument)
             if perf_counter() > deadline:
-                return False
+                self._resting, self._good_spins = self._next_rest, 0
+                self._next_rest = min(2 * self._next_rest + 1, _LONGEST_REST)
+                return not failed
+            if not failed:
+                if self._next_rest:
+                    self._good_spins += 1
+                    if self._good_spins % _SPINS_TO_FORGIVE == 0:
+                        self._next_rest //= 2
+                return True
