@@ -1,0 +1,121 @@
+import contextlib
+import functools
+import gc
+import os
+import pathlib
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+
+import vecenv
+from tests.support import wait_until
+
+os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
+# For scripts, spawned workers and Ray actors, which import the toy envs.
+os.environ["PYTHONPATH"] = str(pathlib.Path(__file__).parents[1])
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def _workers():
+    """Our descendants, but for the two helpers that multiprocessing keeps for good."""
+    found = set()
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            command = " ".join(process.cmdline())
+            is_helper = "resource_tracker" in command or "forkserver" in command
+            if not (is_helper and process.ppid() == os.getpid()):
+                found.add(process)
+    return found
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind(request):
+    if request.node.get_closest_marker("ray"):
+        leftovers = request.getfixturevalue("ray_cluster").live_actors
+    else:
+        before = _workers()
+
+        def leftovers():
+            return _workers() - before
+
+    yield
+    if leftovers():
+        gc.collect()
+        assert wait_until(lambda: not leftovers(), 10), leftovers()
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    from tests.ray_cluster import TwoNodes
+
+    with contextlib.closing(TwoNodes()) as cluster:
+        yield cluster
+
+
+def _packed(cls, **options):
+    def build(env_fns, **more):
+        return cls(env_fns, **{"num_workers": min(2, len(env_fns)) or None, **options, **more})
+
+    return build
+
+
+_BUILDERS = {
+    "sync": vecenv.SyncVectorEnv,
+    "pipes": functools.partial(vecenv.AsyncVectorEnv, shared_memory=False),
+    "shared": vecenv.AsyncVectorEnv,
+    "pipes-packed": _packed(vecenv.AsyncVectorEnv, shared_memory=False),
+    "shared-packed": _packed(vecenv.SharedMemoryVectorEnv),
+    "ray": _packed(vecenv.RayVectorEnv),
+}
+_PROCESSES = ["pipes", "shared", "pipes-packed", "shared-packed"]
+_RAY = pytest.param("ray", marks=pytest.mark.ray)
+
+
+@contextlib.contextmanager
+def _closing_builder(name):
+    name, _, context = name.partition("/")
+    options = {"context": context} if context else {}
+    with contextlib.ExitStack() as stack:
+
+        def build(env_fns, **more):
+            envs = _BUILDERS[name](env_fns, **options, **more)
+            stack.callback(envs.close, timeout=2)
+            return envs
+
+        build.is_packed = name not in ("pipes", "shared")
+        build.name, build.options = name, options
+        yield build
+
+
+@pytest.fixture(params=["sync", *_PROCESSES, _RAY])
+def backend(request):
+    """Builds vector envs of each kind, and closes them after the test."""
+    with _closing_builder(request.param) as build:
+        yield build
+
+
+_STARTED = [f"{name}/{context}" for name in _PROCESSES for context in ("fork", "spawn")]
+
+
+@pytest.fixture(params=[*_STARTED, _RAY])
+def workers(request):
+    """The same, for envs outside the caller's process."""
+    with _closing_builder(request.param) as build:
+        yield build
+
+
+@pytest.fixture(params=_STARTED)
+def processes(request):
+    """The same, for envs in processes on this machine."""
+    with _closing_builder(request.param) as build:
+        yield build

@@ -1,0 +1,75 @@
+"""Info columns, against Gymnasium's merging and against the values themselves."""
+
+import functools
+import itertools
+
+import gymnasium
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import assert_identical
+from vecenv._engine.infos import Joiner, pack, split
+from vecenv._engine.tables import TableWriter
+
+_small = st.integers(0, 3)
+_numbers = st.one_of(
+    *(_small.map(kind) for kind in (bool, int, float, np.float32, np.int8, np.uint64, np.float16)),
+    st.floats(-2, 2),
+    st.integers(-(2**64), 2**64),
+)
+_values = st.recursive(
+    st.one_of(
+        _numbers, st.none(), st.text("ab", max_size=2), st.lists(_small, max_size=2).map(np.array)
+    ),
+    lambda inner: st.dictionaries(st.sampled_from("xy"), inner),
+    max_leaves=3,
+)
+_infos = st.lists(
+    st.dictionaries(st.sampled_from("ab"), _values | _numbers), min_size=1, max_size=5
+)
+
+
+def _join(infos, cuts):
+    """As shards that end at these rows would send them."""
+    bounds = sorted({0, *(cut for cut in cuts if cut < len(infos)), len(infos)})
+    parts = [
+        TableWriter(start).write(infos[start:stop])
+        or pack(list(range(start, stop)), infos[start:stop], True)
+        for start, stop in itertools.pairwise(bounds)
+    ]
+    return Joiner(len(infos)).join(parts)
+
+
+def _plain(value):
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+@settings(max_examples=500)
+@given(_infos, st.sets(st.integers(1, 4)))
+def test_no_value_changes_and_the_split_does_not_matter(infos, cuts):
+    joined = _join(infos, cuts)
+    assert_identical(joined, _join(infos, ()))
+    assert [_plain(info) for info in split(joined, len(infos))] == [_plain(info) for info in infos]
+
+
+@settings(max_examples=500)
+@given(_infos, st.sets(st.integers(1, 4)))
+def test_where_gymnasium_changes_no_value_the_result_is_gymnasiums(infos, cuts):
+    oracle = gymnasium.vector.VectorEnv()
+    oracle.num_envs = len(infos)
+    try:
+        with np.errstate(all="ignore"):
+            theirs = functools.reduce(
+                lambda so_far, row: oracle._add_info(so_far, infos[row], row), range(len(infos)), {}
+            )
+    except Exception:
+        return
+    if [_plain(info) for info in split(theirs, len(infos))] == [_plain(info) for info in infos]:
+        assert_identical(_join(infos, cuts), theirs)
+
+
+def test_an_envs_own_underscore_key_is_not_overwritten_by_a_mask():
+    assert _join([{"x": 1, "_x": 5}, {"_x": 6, "x": 2}], ())["_x"].tolist() == [5, 6]

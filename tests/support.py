@@ -1,0 +1,103 @@
+"""Helpers that tests share."""
+
+import contextlib
+import subprocess
+import sys
+import textwrap
+import time
+
+import numpy as np
+import psutil
+from gymnasium.vector import AutoresetMode
+
+MODES = list(AutoresetMode)
+
+
+def assert_identical(ours, theirs, path="result"):
+    """Same types, dtypes, key order and bits. Independent of `vecenv.testing`, which it checks."""
+    if isinstance(theirs, dict):
+        assert isinstance(ours, dict) and list(ours) == list(theirs), (path, ours, theirs)
+        for key in theirs:
+            assert_identical(ours[key], theirs[key], f"{path}[{key!r}]")
+        return
+    assert type(ours) is type(theirs), (path, ours, theirs)
+    if isinstance(theirs, np.ndarray):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), (path, ours, theirs)
+        if theirs.dtype.hasobject:
+            assert_identical(ours.tolist(), theirs.tolist(), path)
+        else:
+            assert ours.tobytes() == theirs.tobytes(), (path, ours, theirs)
+    elif isinstance(theirs, tuple | list):
+        assert len(ours) == len(theirs), (path, ours, theirs)
+        for index, pair in enumerate(zip(ours, theirs, strict=True)):
+            assert_identical(*pair, f"{path}[{index}]")
+    else:
+        assert ours == theirs, (path, ours, theirs)
+
+
+def assert_same_rollout(ours, theirs, steps, seed=7):
+    """Step two Gymnasium-style vector envs together. Returns how many episodes ended."""
+    assert ours.observation_space == theirs.observation_space
+    assert ours.action_space == theirs.action_space
+    assert_identical(ours.reset(seed=seed), theirs.reset(seed=seed))
+    theirs.action_space.seed(seed)
+    endings = 0
+    for _ in range(steps):
+        actions = theirs.action_space.sample()
+        result = ours.step(actions)
+        assert_identical(result, theirs.step(actions))
+        done = result[2] | result[3]
+        endings += done.sum()
+        if ours.metadata["autoreset_mode"] is AutoresetMode.DISABLED and done.any():
+            assert_identical(*(envs.reset(options={"reset_mask": done}) for envs in (ours, theirs)))
+    return endings
+
+
+def wait_until(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextlib.contextmanager
+def within(seconds):
+    """For promises that something does not hang; never for speed."""
+    start = time.monotonic()
+    yield
+    assert time.monotonic() - start < seconds
+
+
+@contextlib.contextmanager
+def script(folder, body, guard=True, prefix=()):
+    """Run a user's program in a session of its own."""
+    head = (
+        "import os, signal, sys, time\nimport numpy as np, vecenv\nfrom tests.toy_envs import *\n"
+    )
+    body = textwrap.dedent(body)
+    path = folder / "program.py"
+    path.write_text(
+        head + ('if __name__ == "__main__":\n' + textwrap.indent(body, "    ") if guard else body)
+    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [*prefix, sys.executable, "-u", "-W", "ignore::DeprecationWarning", path]
+    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def run_script(folder, body, **options):
+    with script(folder, body, **options) as process:
+        out, err = process.communicate(timeout=90)
+    return subprocess.CompletedProcess((), process.returncode, out, err)
