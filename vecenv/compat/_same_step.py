@@ -76,4 +76,10 @@ def finish_step(pool: Pool, timeout: float | None = None, copy: bool = True) -> 
 @functools.cache
 def also(error_class: Any, other: Any) -> type[Exception]:
     """A class that can be caught as ours, and as the one that a peer raises for the same misuse."""
-    return type(error_class.__name__, (error_class, other), {"__module__": "vecenv"})
+
+    # Not the bases' own, which would call each other with too few arguments.
+    def __init__(self: Any, message: str, name: str = "") -> None:
+        self.args, self.name = (message,), name
+
+    members = {"__module__": "vecenv", "__init__": __init__}
+    return type(error_class.__name__, (error_class, other), members)

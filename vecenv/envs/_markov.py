@@ -16,7 +16,7 @@ from vecenv._engine.state import AsyncState
 from vecenv._engine.values import Array, snapshot
 from vecenv._wording import import_extra
 from vecenv.envs._arguments import reset_keywords, values_per_env
-from vecenv.envs._attributes import only_value, write_attribute
+from vecenv.envs._attributes import call_attribute, only_value, write_attribute
 from vecenv.envs._base import PoolVectorEnv
 from vecenv.envs._pools import local_pool
 from vecenv.utils import batch_space
@@ -123,6 +123,13 @@ class MarkovVectorEnv(PoolVectorEnv[Any, Any]):
             {**info, ALIVE: alive} for info, alive in zip(infos, turn.alive.tolist(), strict=True)
         ]
 
+    @staticmethod
+    def _call_member(env: Any, name: str, arguments: Any, keywords: Any) -> Any:
+        # Only some of PettingZoo's wrappers forward attributes.
+        return call_attribute(
+            env if hasattr(env, name) else env.unwrapped, name, arguments, keywords
+        )
+
     def _per_row(self, results: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(results) * self.num_envs
 
@@ -137,7 +144,6 @@ def itself(par_env: Any) -> Any:
 
 
 def _write_game_attribute(par_env: Any, name: str, value: Any) -> None:
-    # PettingZoo's wrappers forward reads but not writes.
     write_attribute(par_env if name in vars(par_env) else par_env.unwrapped, name, value)
 
 

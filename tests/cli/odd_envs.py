@@ -1,0 +1,31 @@
+"""Envs with one fault each, registered for `module:id`."""
+
+import gymnasium
+import numpy as np
+import threadpoolctl
+
+from tests.toy_envs import Counter
+
+
+class Odd(Counter):
+    steps_in_process = 0
+
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def step(self, action):
+        Odd.steps_in_process += 1
+        state, _, terminated, truncated, info = super().step(action)
+        rewards = {
+            "Unseeded": np.random.default_rng().random,
+            "GlobalRandom": np.random.random,
+            "ClassState": lambda: Odd.steps_in_process,
+            "Threads": lambda: threadpoolctl.threadpool_info()[0]["num_threads"],
+        }
+        shift = -5 if self.fault == "OutOfSpace" else 0
+        return state + shift, rewards.get(self.fault, float)(), terminated, truncated, info
+
+
+for _fault in ("Unseeded", "GlobalRandom", "ClassState", "Threads", "OutOfSpace"):
+    gymnasium.register(f"{_fault}-v0", Odd, kwargs={"fault": _fault}, disable_env_checker=True)

@@ -1,0 +1,77 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import vecenv
+
+_QUICK = ("--num-envs", "4", "--duration", "0.05")
+
+
+def _run(*arguments):
+    command = [sys.executable, "-m", "vecenv", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=100)
+
+
+def test_bench_ends_with_code_that_builds_the_fastest():
+    result = _run("bench", "gymnasium.envs:CartPole-v1", *_QUICK, "--num-workers", "2")
+    lines = result.stdout.splitlines()
+    ranked = [
+        line[:30].strip() for line in lines if line.endswith("%") and not line.startswith("limit")
+    ]
+    assert len(ranked) == 5 and any(line.startswith("limit") for line in lines)
+    names = {"vecenv": vecenv, "gymnasium": sys.modules["gymnasium"]}
+    exec(lines[-1], names)
+    names["envs"].close()
+    assert ranked[0].endswith(type(names["envs"]).__name__) and names["envs"].num_envs == 4
+
+
+def test_bench_json_and_plot(tmp_path):
+    result = _run("bench", "CartPole-v1", *_QUICK, "--json", "--plot", tmp_path / "curve.png")
+    report = json.loads(result.stdout)
+    assert all(rate > 0 for rate in report["steps_per_second"].values())
+    assert report["fastest"] in report["steps_per_second"]
+    assert list(report["steps_per_second_by_num_envs"]) == ["1", "2", "4"]
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        (["bench", "Nothing-v0"], "Nothing"),
+        (["bench", "no_module:Env-v0"], "no_module"),
+        (["bench", "CartPole-v1", "-n", "0"], "positive integer"),
+        (["bench", "CartPole-v1", "-n", "1000000000"], "limited"),
+        (["bench", "CartPole-v1", "-d", "nan"], "positive number"),
+        (["bench", "CartPole-v1", "-n", "2", "-w", "3"], "more than"),
+        (["bench", "CartPole-v1", "--plot", "curve.txt"], "png"),
+        (["check", "Nothing-v0"], "Nothing"),
+        (["teleport"], "teleport"),
+    ],
+)
+def test_bad_input_gets_one_line(arguments, text):
+    result = _run(*arguments)
+    assert result.returncode != 0 and result.stdout == ""
+    assert len(result.stderr.splitlines()) == 1 and text in result.stderr
+
+
+def test_check_passes_a_sound_env():
+    result = _run("check", "CartPole-v1")
+    assert result.returncode == 0 and "same results on every backend" in result.stdout
+
+
+_CAUSES = {
+    "Unseeded": "ignores its seed",
+    "GlobalRandom": "draws from `np.random`",
+    "ClassState": "another copy in its process",
+    "Threads": "BLAS thread count",
+    "OutOfSpace": "outside its space",
+}
+
+
+@pytest.mark.parametrize("fault", _CAUSES)
+def test_check_names_the_cause_and_no_other(fault):
+    result = _run("check", f"tests.cli.odd_envs:{fault}-v0", "--steps", "10")
+    assert result.returncode == 1
+    assert [name for name, cause in _CAUSES.items() if cause in result.stdout] == [fault]

@@ -1,0 +1,122 @@
+"""What is particular to Ray. The tests that every backend shares run on it too."""
+
+import multiprocessing
+
+import numpy as np
+import pytest
+
+import vecenv
+from tests import toy_envs
+from tests.support import run_script, within
+from tests.toy_envs import counters, one_faulty
+from vecenv.compat import tianshou
+from vecenv.testing import assert_venvs_equal
+
+pytestmark = pytest.mark.ray
+
+
+@pytest.fixture
+def ray():
+    import ray
+
+    return ray
+
+
+def _nodes(envs, ray):
+    return envs.call("run", lambda: ray.get_runtime_context().get_node_id())
+
+
+def test_shards_spread_over_the_nodes(ray):
+    with vecenv.RayVectorEnv(counters(8)) as envs:
+        assert envs.num_workers == len(set(envs.call("pid"))) == 4
+        assert len(set(_nodes(envs, ray))) == 2
+    assert ray.is_initialized()
+
+
+def test_results_are_writable():
+    with vecenv.RayVectorEnv(counters(2, length=1), autoreset_mode="SameStep") as envs:
+        *arrays, infos = envs.step(np.array([1, 2]))
+        arrays += [infos["final_obs"][0], infos["final_info"]["t"], *envs.get_attr("state")]
+    assert all(array.flags.writeable for array in arrays)
+
+
+def test_actor_options(ray):
+    options = {"num_cpus": 2, "runtime_env": {"env_vars": {"LEVEL": "7"}}}
+    with vecenv.RayVectorEnv(counters(3), actor_options=options) as envs:
+        assert envs.num_workers == 2
+        assert envs.call("run", lambda: __import__("os").environ["LEVEL"]) == ("7",) * 3
+    with pytest.raises(ValueError, match="max_task_retries"):
+        vecenv.RayVectorEnv(counters(1), actor_options={"max_task_retries": 3})
+
+
+def test_a_request_that_cannot_be_placed():
+    with (
+        within(15),
+        pytest.raises(multiprocessing.TimeoutError, match=r"num_gpus.*startup_timeout"),
+    ):
+        vecenv.RayVectorEnv(counters(2), actor_options={"num_gpus": 1}, startup_timeout=2)
+
+
+@pytest.mark.parametrize("how", ["by Ray", "by a signal"])
+def test_a_killed_actor(ray, how):
+    envs = vecenv.RayVectorEnv(one_faulty(toy_envs.kill), 2)
+    envs.reset()
+    if how == "by Ray":
+        ray.kill(envs._pool._lanes[1].worker.actor)
+    with within(2), pytest.raises(vecenv.WorkerDiedError) as caught:
+        while True:
+            envs.step([1, 1, 1 if how == "by Ray" else 9])
+    assert caught.value.env_ids == (2,)
+    with within(2):
+        envs.close()
+
+
+def test_close_ends_an_env_that_hangs():
+    envs = vecenv.RayVectorEnv(one_faulty(toy_envs.hang, "close"), 2)
+    with within(3):
+        envs.close(timeout=1)
+
+
+def test_a_removed_nodes_envs_restart_on_the_other(ray, ray_cluster):
+    doomed = ray_cluster.second
+    with vecenv.RayVectorEnv(counters(4, length=99), 4, on_failure="restart") as envs:
+        envs.reset(seed=0)
+        lost = np.array(_nodes(envs, ray)) == doomed.node_id
+        assert 0 < lost.sum() < 4
+        envs.set_attr("delay", 3)
+        envs.step_async([1, 1, 1, 1])
+        ray_cluster.cluster.remove_node(doomed, allow_graceful=False)
+        observations, _, _, truncated, infos = envs.step_wait()
+        assert truncated.tolist() == infos["restarted"].tolist() == lost.tolist()
+        assert observations[:, 2].tolist() == (~lost).tolist()
+        assert doomed.node_id not in _nodes(envs, ray)
+        envs.set_attr("delay", 0)
+        assert not envs.step([1, 1, 1, 1])[3].any()
+    ray_cluster.second = ray_cluster.add_node()
+
+
+def test_tianshous_front():
+    assert_venvs_equal(tianshou.RayVectorEnv(counters(3)), tianshou.DummyVectorEnv(counters(3)), 20)
+    envs = tianshou.RayVectorEnv(one_faulty(toy_envs.nap), wait_num=2)
+    envs.reset()
+    assert {info["env_id"] for info in envs.step([9, 9, 9])[4]} == {0, 1}
+    envs.close()
+
+
+@pytest.mark.parametrize("has_address", [True, False])
+def test_connecting(tmp_path, ray_cluster, monkeypatch, has_address):
+    monkeypatch.delenv("RAY_USAGE_STATS_ENABLED")
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    if has_address:
+        monkeypatch.setenv("RAY_ADDRESS", ray_cluster.cluster.address)
+    body = """
+        import ray
+        envs = vecenv.RayVectorEnv(counters(2))
+        nodes = sum(node["Alive"] for node in ray.nodes())
+        print(envs.call("add", 1), nodes, os.environ.get("RAY_USAGE_STATS_ENABLED"))
+    """
+    result = run_script(tmp_path, body)
+    assert result.stdout.splitlines()[-1] == ("(1, 2) 2 None" if has_address else "(1, 2) 1 0"), (
+        result.stderr
+    )
+    assert result.returncode == 0 and "Traceback" not in result.stderr

@@ -1,0 +1,32 @@
+import contextlib
+import functools
+
+import gymnasium
+import numpy as np
+import pytest
+
+from tests.support import MODES, assert_same_rollout
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "env_id", ["Acrobot-v1", "Taxi-v4", "HalfCheetah-v5", "ale_py:ALE/Pong-v5"]
+)
+def test_equal_to_gymnasium(backend, env_id, mode):
+    env_fns = [functools.partial(gymnasium.make, env_id, max_episode_steps=11)] * 3
+    with contextlib.closing(gymnasium.vector.SyncVectorEnv(env_fns, autoreset_mode=mode)) as theirs:
+        assert assert_same_rollout(backend(env_fns, autoreset_mode=mode), theirs, 25) > 0
+
+
+def test_minigrids_mission(backend):
+    env_fns = [functools.partial(gymnasium.make, "minigrid:MiniGrid-Fetch-5x5-N2-v0")] * 3
+    assert_same_rollout(backend(env_fns), gymnasium.vector.SyncVectorEnv(env_fns), 30)
+
+
+def test_frozen_lakes_probabilities_are_not_truncated(backend):
+    envs = backend([functools.partial(gymnasium.make, "FrozenLake-v1", max_episode_steps=2)] * 2)
+    envs.reset(seed=0)
+    envs.step([0, 0])
+    envs.reset(options={"reset_mask": np.array([False, True])})
+    envs.step([0, 0])
+    assert envs.step([0, 0])[4]["prob"].tolist() == pytest.approx([1, 1 / 3])

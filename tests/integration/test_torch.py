@@ -1,0 +1,117 @@
+import functools
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import vecenv
+from tests.support import assert_identical
+from tests.toy_envs import Counter, Fixed, Sampler, counters, uneven_counters
+from vecenv.wrappers import ActionLimit, TorchWrapper
+
+_NESTED = spaces.Dict(
+    pair=spaces.Tuple([spaces.Box(0, 1, (2,)), spaces.Discrete(3)]), name=spaces.Text(3)
+)
+
+
+def test_nested_results_and_actions(backend):
+    env_fns = [functools.partial(Sampler, _NESTED, _NESTED["pair"])] * 2
+    envs, plain = TorchWrapper(backend(env_fns)), vecenv.SyncVectorEnv(env_fns)
+    envs.reset(seed=0)
+    plain.reset(seed=0)
+    actions = envs.sample()
+    observations, rewards, terminated, truncated, infos = envs.step(actions)
+    expected = plain.step(tuple(part.numpy() for part in actions))
+    assert_identical(tuple(part.numpy() for part in observations["pair"]), expected[0]["pair"])
+    assert observations["name"] == expected[0]["name"]
+    assert_identical(rewards.numpy(), expected[1].astype(np.float32))
+    assert terminated.dtype == truncated.dtype == infos["_gain"].dtype == torch.bool
+    assert_identical(infos["gain"].numpy(), expected[4]["gain"])
+    assert_identical(infos["action"], expected[4]["action"])
+
+
+def test_a_same_step_ending():
+    envs = TorchWrapper(vecenv.SyncVectorEnv(uneven_counters(1, 5), autoreset_mode="SameStep"))
+    envs.reset()
+    infos = envs.step(torch.tensor([4, 5]))[4]
+    assert (
+        torch.equal(infos["final_obs"][0], torch.tensor([0.0, 0, 1, 4]))
+        and infos["final_obs"][1] is None
+    )
+    assert torch.equal(infos["final_info"]["t"], torch.tensor([1, 0]))
+
+
+def test_a_single_env():
+    env = TorchWrapper(gymnasium.make("FrozenLake-v1"), reward_dtype=torch.float64)
+    assert isinstance(env, gymnasium.Wrapper)
+    env.reset(seed=0)
+    *tensors, info = env.step(env.sample())
+    assert [(t.shape, t.dtype) for t in tensors] == [
+        ((), d) for d in (torch.int64, torch.float64, torch.bool, torch.bool)
+    ]
+    assert info["prob"].item() == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Counter,
+        lambda: vecenv.SyncVectorEnv(counters(1)),
+        lambda: vecenv.SharedMemoryVectorEnv(counters(1), copy=False),
+    ],
+)
+def test_no_returned_tensor_changes(make):
+    with TorchWrapper(make()) as env:
+        first, _ = env.reset()
+        env.step(env.sample())
+    assert first.flatten().tolist() == [0, 0, 0, 0]
+
+
+def test_a_copy_that_the_env_made_is_not_made_again():
+    class Spy(vecenv.SyncVectorEnv):
+        def step(self, actions):
+            self.returned = super().step(actions)
+            return self.returned
+
+    inner = Spy(counters(2))
+    assert np.shares_memory(
+        TorchWrapper(inner).step(np.array([0, 0]))[0].numpy(), inner.returned[0]
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_action_that_requires_grad(dtype):
+    env = TorchWrapper(Fixed(action_space=spaces.Box(0, 9, (2,))))
+    action = torch.ones(2, dtype=dtype, requires_grad=True) * 2
+    env.step(action)
+    action.detach().zero_()
+    assert_identical(env.unwrapped.received, [np.full(2, 2, np.float32)])
+
+
+def test_another_device_and_a_tensor_as_reset_mask():
+    envs = TorchWrapper(vecenv.SyncVectorEnv(counters(2)), device="meta")
+    envs.reset()
+    observations, infos = envs.reset(options={"reset_mask": torch.tensor([True, False])})
+    assert observations.device.type == infos["start"].device.type == "meta"
+
+
+@pytest.mark.parametrize(
+    "inner", [Counter, lambda: vecenv.SyncVectorEnv(counters(2), autoreset_mode="SameStep")]
+)
+def test_collect_and_budgets_work_through_it(inner):
+    (episode,) = vecenv.collect(
+        TorchWrapper(inner()), lambda rows: rows[:, 2].long() + 1, n_episode=1
+    )
+    assert episode.observations[:, 3].tolist() == [0, *episode.actions] == [0, 1, 2, 3]
+    env = ActionLimit(TorchWrapper(inner()), 1)
+    env.reset()
+    assert env.step(env.env.sample())[3].all()
+
+
+def test_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ImportError, match=r"vecenv\[torch\]"):
+        TorchWrapper(Counter())
