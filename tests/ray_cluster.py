@@ -16,7 +16,8 @@ def require_loopback_only():
 
 
 class TwoNodes:
-    def __init__(self):
+    def __init__(self, cpus=2):
+        self._cpus = cpus
         require_loopback_only()
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         self.cluster = Cluster()
@@ -25,7 +26,7 @@ class TwoNodes:
         ray.init(address=self.cluster.address, log_to_driver=False)
 
     def add_node(self, **options):
-        return self.cluster.add_node(num_cpus=2, object_store_memory=100 << 20, **options)
+        return self.cluster.add_node(num_cpus=self._cpus, object_store_memory=100 << 20, **options)
 
     def live_actors(self):
         actors = ray._private.state.actors().values()

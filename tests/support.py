@@ -77,17 +77,19 @@ def within(seconds):
     assert time.monotonic() - start < seconds
 
 
+_PREAMBLE = (
+    "import os, signal, sys, time\nimport numpy as np, vecenv\nfrom tests.toy_envs import *\n"
+)
+
+
 @contextlib.contextmanager
-def script(folder, body, guard=True, prefix=()):
+def script(folder, body, guard=True, prefix=(), preamble=_PREAMBLE):
     """Run a user's program in a session of its own."""
-    head = (
-        "import os, signal, sys, time\nimport numpy as np, vecenv\nfrom tests.toy_envs import *\n"
-    )
     body = textwrap.dedent(body)
+    if guard:
+        body = 'if __name__ == "__main__":\n' + textwrap.indent(body, "    ")
     path = folder / "program.py"
-    path.write_text(
-        head + ('if __name__ == "__main__":\n' + textwrap.indent(body, "    ") if guard else body)
-    )
+    path.write_text(preamble + body)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [*prefix, sys.executable, "-u", "-W", "ignore::DeprecationWarning", path]
     with subprocess.Popen(command, start_new_session=True, **pipes) as process:

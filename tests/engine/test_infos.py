@@ -73,3 +73,16 @@ def test_where_gymnasium_changes_no_value_the_result_is_gymnasiums(infos, cuts):
 
 def test_an_envs_own_underscore_key_is_not_overwritten_by_a_mask():
     assert _join([{"x": 1, "_x": 5}, {"_x": 6, "x": 2}], ())["_x"].tolist() == [5, 6]
+
+
+@settings(max_examples=300)
+@given(st.lists(st.dictionaries(st.sampled_from("ab"), _numbers), min_size=2, max_size=4))
+def test_a_table_does_not_depend_on_the_one_before(steps):
+    writer = TableWriter(0)
+    for info in steps:
+        table = writer.write([info, info])
+        assert table == TableWriter(0).write([info, info])
+        assert_identical(
+            Joiner(2).join([table or pack([0, 1], [info, info], True)]),
+            Joiner(2).from_rows([info, info]),
+        )

@@ -32,6 +32,8 @@ class TableWriter:
     def write(self, infos: Collection[dict[Any, Any]]) -> bytes | None:
         """The table of consecutive rows' infos, if they make one."""
         keys = [*chain.from_iterable(infos)]
+        if not keys:
+            return None
         values = [*chain.from_iterable(map(dict.values, infos))]
         types = [*map(type, values)]
         if (keys != self._keys or types != self._types) and not self._adopt(

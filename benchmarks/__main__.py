@@ -1,0 +1,13 @@
+import argparse
+import subprocess
+import sys
+
+SUITES = ["peers", "fronts", "neighbour", "scaling", "auto", "ppo", "profile"]
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Run benchmarks, each in a fresh process.")
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)} (default: all)")
+    for suite in parser.parse_args().suites or SUITES:
+        if suite not in SUITES:
+            parser.error(f"there is no suite {suite!r}")
+        subprocess.run([sys.executable, "-m", f"benchmarks.{suite}"], check=True)

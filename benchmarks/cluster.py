@@ -1,0 +1,39 @@
+"""RayVectorEnv beside Tianshou's, and the cost of a round trip. Run by `tox -e bench-ray`."""
+
+import contextlib
+import functools
+
+import tianshou.env
+
+import vecenv
+from benchmarks.harness import Race, show, tianshou_dialect
+from benchmarks.workloads import Sleeper, factories
+from tests.ray_cluster import TwoNodes
+from vecenv.envs._timing import Stepper
+
+if __name__ == "__main__":
+    with contextlib.closing(TwoNodes(cpus=1)):
+        env_fns = factories("HalfCheetah-v5", 16)
+        cheetahs = Race(
+            {
+                "RayVectorEnv": lambda: Stepper(vecenv.RayVectorEnv(env_fns)),
+                "SyncVectorEnv": lambda: Stepper(vecenv.SyncVectorEnv(env_fns)),
+                "Tianshou": lambda: tianshou_dialect(tianshou.env.RayVectorEnv(env_fns)),
+            },
+            rounds=21,
+            seconds=0.3,
+        )
+        rows = [
+            (name, f"{cheetahs.rate(name):,.0f}", f"{cheetahs.ratio(name, 'Tianshou'):.1f}")
+            for name in cheetahs.rates
+        ]
+        show("HalfCheetah-v5 x16", ("contender", "steps/s", "/ Tianshou"), rows)
+
+        instant = functools.partial(Sleeper, 0)
+        trips = Race(
+            {n: lambda n=n: Stepper(vecenv.RayVectorEnv([instant] * n, n)) for n in (1, 2, 8)},
+            21,
+            0.2,
+        )
+        rows = [(n, f"{1e3 * n / trips.rate(n):.2f}") for n in trips.rates]
+        show("A step of envs that do nothing", ("actors", "ms"), rows)

@@ -1,0 +1,67 @@
+"""Memory, start-up time and time per env as the number of envs grows."""
+
+import concurrent.futures
+import multiprocessing
+import statistics
+import time
+
+import gymnasium
+import psutil
+
+import vecenv
+from benchmarks.harness import Race, show
+from benchmarks.workloads import factories
+from vecenv.envs._timing import Stepper
+
+COUNTS = (64, 640, 6400)
+
+
+def footprint(vector_class, count):
+    """Seconds until the first observations, and megabytes (PSS) of the caller and its workers."""
+    multiprocessing.set_start_method("fork", force=True)
+    start = time.perf_counter()
+    envs = vector_class(factories("CartPole-v1", count))
+    envs.reset()
+    seconds = time.perf_counter() - start
+    for _ in range(100):
+        envs.step(envs.action_space.sample())
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    megabytes = sum(process.memory_full_info().pss for process in processes) / 1e6
+    envs.close()
+    return seconds, megabytes
+
+
+def in_fresh_process(*arguments):
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(footprint, *arguments).result()
+
+
+if __name__ == "__main__":
+    cases = {
+        "Gymnasium async x64": (gymnasium.vector.AsyncVectorEnv, 64),
+        "AsyncVectorEnv x64": (vecenv.AsyncVectorEnv, 64),
+        **{f"SharedMemoryVectorEnv x{n}": (vecenv.SharedMemoryVectorEnv, n) for n in COUNTS},
+    }
+    runs = [{name: in_fresh_process(*case) for name, case in cases.items()} for _ in range(3)]
+    timed = Race(
+        {
+            name: lambda c=cls, n=n: Stepper(c(factories("CartPole-v1", n)))
+            for name, (cls, n) in cases.items()
+        },
+        21,
+        0.15,
+    )
+    rows = []
+    for name, (_, count) in cases.items():
+        seconds, megabytes = (statistics.median(run[name][part] for run in runs) for part in (0, 1))
+        per_step = 1e6 / timed.rate(name)
+        rows.append(
+            (
+                name,
+                f"{seconds:.2f}",
+                f"{megabytes:.0f}",
+                f"{megabytes / count:.3f}",
+                f"{per_step:.1f}",
+            )
+        )
+    show("CartPole-v1", ("class", "start-up s", "PSS MB", "MB per env", "µs per env step"), rows)

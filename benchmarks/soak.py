@@ -1,0 +1,177 @@
+"""A long run under random kills, hangs and interrupts, in which every row is checked."""
+
+import argparse
+import collections
+import faulthandler
+import functools
+import logging
+import os
+import random
+import signal
+import threading
+import time
+
+import gymnasium
+import numpy as np
+import psutil
+
+import vecenv
+from benchmarks.harness import show
+
+NUM_ENVS, NUM_WORKERS, STEP_TIMEOUT = 16, 4, 0.25
+INDICES = np.arange(NUM_ENVS)
+LENGTHS = 20 + INDICES
+HANG = 1000
+
+
+def encode(index, step, action):
+    return (index * 1000 + step) * 1000 + action
+
+
+class Witness(gymnasium.Env):
+    """Its observation, reward and info all encode its index, its step and the action."""
+
+    def __init__(self, index):
+        # Wide, so that a kill can land in the middle of a row.
+        self.observation_space = gymnasium.spaces.Box(0, 2**40, (512,), np.int64)
+        self.action_space = gymnasium.spaces.Discrete(HANG + 1)
+        self._index = index
+
+    def reset(self, *, seed=None, options=None):
+        self._step = 0
+        return np.full(512, encode(self._index, 0, 0)), {}
+
+    def step(self, action):
+        if action == HANG:
+            time.sleep(600)
+        self._step += 1
+        code = int(encode(self._index, self._step, action))
+        return (
+            np.full(512, code),
+            float(code),
+            self._step >= LENGTHS[self._index],
+            False,
+            {"code": code},
+        )
+
+
+def build(**options):
+    env_fns = [functools.partial(Witness, index) for index in INDICES]
+    restart = {"on_failure": "restart", "step_timeout": STEP_TIMEOUT, "max_restarts": None}
+    return vecenv.AsyncVectorEnv(env_fns, num_workers=NUM_WORKERS, **restart, **options)
+
+
+class Checked:
+    """Steps a vector env, and asserts that each row is exactly what it must be."""
+
+    def __init__(self, envs, seed):
+        self.envs, self.env_steps, self.longest_step = envs, 0, 0.0
+        self._actions = np.random.default_rng(seed)
+        self.reset()
+
+    def reset(self):
+        self._steps, self._ended = np.zeros(NUM_ENVS, int), np.zeros(NUM_ENVS, bool)
+        self._codes = encode(INDICES, 0, 0)
+        assert (self.envs.reset()[0] == self._codes[:, None]).all()
+
+    def step(self, hang=False):
+        """Returns whether an env was restarted."""
+        actions = self._actions.integers(HANG, size=NUM_ENVS)
+        if hang:
+            actions[self._actions.integers(NUM_ENVS)] = HANG
+        start = time.monotonic()
+        observations, rewards, terminated, truncated, infos = self.envs.step(actions)
+        self.longest_step = max(self.longest_step, time.monotonic() - start)
+
+        lost = infos.get("restarted", np.zeros(NUM_ENVS, bool))
+        acted = ~self._ended & ~lost
+        self._steps = (self._steps + 1) * acted
+        self._codes = np.where(lost, self._codes, encode(INDICES, self._steps, actions * acted))
+        assert (observations == self._codes[:, None]).all()
+        assert (rewards == self._codes * acted).all() and (infos.get("code", 0) == rewards).all()
+        assert (terminated == (self._steps >= LENGTHS)).all() and (truncated == lost).all()
+        self._ended = terminated | truncated
+        self.env_steps += NUM_ENVS
+        return lost.any()
+
+
+def suffer(checked, fault, chance):
+    """Step on while a real signal arrives at a random moment, until it has had its effect."""
+    if fault == "hang":
+        while not checked.step(hang=True):
+            pass
+        return
+    worker = chance.choice(checked.envs.processes).pid
+    target = {
+        "kill": (worker, signal.SIGKILL),
+        "freeze": (worker, signal.SIGSTOP),
+        "interrupt": (os.getpid(), signal.SIGINT),
+    }
+    timer = threading.Timer(chance.uniform(0.002, 0.01), os.kill, target[fault])
+    try:
+        timer.start()
+        while not checked.step() or fault == "interrupt":
+            pass
+    except KeyboardInterrupt:
+        checked.reset()
+    timer.join()
+
+
+def usage():
+    """Megabytes (PSS), descriptors and processes, over the caller and its descendants."""
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    megabytes = sum(process.memory_full_info().pss for process in processes) / 1e6
+    return round(megabytes, 1), sum(process.num_fds() for process in processes), len(processes)
+
+
+def soak(env_steps, num_faults, seed, **options):
+    """Returns the checker, the faults by kind, and `usage()` after each fault."""
+    chance, faults, usages = random.Random(seed), collections.Counter(), []
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with build(**options) as envs:
+        checked = Checked(envs, seed)
+        for number in range(1, num_faults + 1):
+            fault = chance.choice(["kill", "kill", "hang", "freeze", "interrupt", "interrupt"])
+            suffer(checked, fault, chance)
+            faults[fault] += 1
+            while checked.env_steps < env_steps * number / num_faults:
+                checked.step()
+            usages.append(usage())
+    return checked, faults, usages
+
+
+def open_and_close(cycles):
+    """Returns `usage()` after each cycle."""
+    usages = []
+    for cycle in range(cycles):
+        with build(shared_memory=cycle % 2 == 0) as envs:
+            Checked(envs, cycle).step()
+        usages.append(usage())
+    return usages
+
+
+def _trend(name, usages):
+    samples = [usages[len(usages) * tenth // 10 - 1] for tenth in (1, 5, 10)]
+    return name, *(", ".join(map(str, column)) for column in zip(*samples, strict=True))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    seed = parser.parse_args().seed
+    faulthandler.dump_traceback_later(600, exit=True)  # A hang fails the run.
+    logging.getLogger("vecenv").setLevel(logging.ERROR)
+    rows = []
+    for name, shared_memory in (("shared memory", True), ("pipes", False)):
+        checked, faults, usages = soak(1_000_000, 200, seed, shared_memory=shared_memory)
+        print(
+            f"{name}: {checked.env_steps:,} env steps, no wrong row, "
+            f"{dict(faults)}, longest step {checked.longest_step:.2f} s"
+        )
+        rows.append(_trend(name, usages))
+    rows.append(_trend("500 open-and-close cycles", open_and_close(500)))
+    show(
+        "After a tenth, half and all of each run",
+        ("run", "PSS MB", "descriptors", "processes"),
+        rows,
+    )

@@ -1,0 +1,18 @@
+"""A short run of benchmarks/soak.py, which asserts on every row."""
+
+import pytest
+
+from benchmarks import soak
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_random_faults_give_no_wrong_row_and_no_leak(shared_memory):
+    checked, faults, usages = soak.soak(20_000, 20, seed=1, shared_memory=shared_memory)
+    assert checked.env_steps >= 20_000
+    assert set(faults) == {"kill", "hang", "freeze", "interrupt"}
+    assert usages[0][1:] == usages[-1][1:]
+
+
+def test_opening_and_closing_leaks_nothing():
+    usages = soak.open_and_close(10)
+    assert usages[0][1:] == usages[-1][1:]
