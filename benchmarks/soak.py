@@ -118,10 +118,10 @@ def suffer(checked, fault, chance):
 
 
 def usage():
-    """Megabytes (PSS), descriptors and processes, over the caller and its descendants."""
+    """Megabytes (PSS) in all, the most descriptors that one process has, and the processes."""
     processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
     megabytes = sum(process.memory_full_info().pss for process in processes) / 1e6
-    return round(megabytes, 1), sum(process.num_fds() for process in processes), len(processes)
+    return round(megabytes, 1), max(process.num_fds() for process in processes), len(processes)
 
 
 def soak(env_steps, num_faults, seed, **options):

@@ -1,3 +1,4 @@
+import collections
 import functools
 
 import gymnasium
@@ -110,3 +111,19 @@ class _Copies(gymnasium.ObservationWrapper):
 def test_dialects_must_match():
     with pytest.raises(TypeError, match="Gymnasium and baselines"):
         assert_venvs_equal(vecenv.SyncVectorEnv([Counter]), baselines.DummyVecEnv([Counter]), 1)
+
+
+class _Plain:
+    def __init__(self, history):
+        self.history = history
+
+
+def test_objects_are_compared_by_what_they_hold():
+    def envs(last):
+        return vecenv.SyncVectorEnv(
+            fixed("info", [{"x": _Plain(collections.deque([np.array([1, last])]))}])
+        )
+
+    assert_venvs_equal(envs(2), envs(2), 1)
+    with pytest.raises(AssertionError, match=r"info\['x'\]\['history'\]\[0\]"):
+        assert_venvs_equal(envs(2), envs(3), 1)

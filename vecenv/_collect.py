@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from gymnasium import Wrapper
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecenv._engine.layout import Layout
@@ -13,7 +14,7 @@ from vecenv._engine.values import Array, is_count, object_array, snapshot
 from vecenv._episodes import Episode
 from vecenv.envs._rows import RowTracker, as_numpy
 from vecenv.envs._sync import SyncVectorEnv
-from vecenv.wrappers import TorchWrapper
+from vecenv.wrappers._torch import TorchWrapper, torch_layer
 
 _GAMES_TO_WAIT_FOR_AN_AGENT = 100
 
@@ -78,13 +79,23 @@ def collect(
 
 
 def _as_vector(env: Any) -> Any:
-    if isinstance(env, VectorEnv):
+    if isinstance(env, VectorEnv) and hasattr(env, "single_observation_space"):
         return env
-    if isinstance(env, TorchWrapper):
-        return TorchWrapper(_as_vector(env.env), env.device, env.reward_dtype)
     if not hasattr(env, "step") or hasattr(env, "num_envs"):
-        raise TypeError(f"`collect` needs a Gymnasium env or vector env, got {env!r}.")
-    return SyncVectorEnv([lambda: env], autoreset_mode=AutoresetMode.DISABLED)
+        kind = f"{type(env).__module__}.{type(env).__name__}"
+        raise TypeError(f"`collect` needs an env or a vector env with Gymnasium's API, not {kind}.")
+    torch = torch_layer(env)
+    member = _WithoutTensors(env) if torch else env
+    envs = SyncVectorEnv[Any, Any]([lambda: member], autoreset_mode=AutoresetMode.DISABLED)
+    return TorchWrapper(envs, torch.device, torch.reward_dtype) if torch else envs
+
+
+class _WithoutTensors(Wrapper[Any, Any, Any, Any]):
+    def reset(self, **keywords: Any) -> Any:
+        return as_numpy(self.env.reset(**keywords))
+
+    def step(self, action: Any) -> Any:
+        return as_numpy(self.env.step(action))
 
 
 class _Recorder:

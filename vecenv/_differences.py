@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import enum
 import numbers
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from vecenv.envs._rows import as_numpy
+
+_Path = tuple[Any, ...]
 _NUMPY = (np.ndarray, np.generic)
 
 
@@ -29,36 +34,33 @@ class Comparison:
 
     def first_difference(self, one: Any, other: Any) -> str | None:
         """The path to the difference, and both values there."""
-        return next(self._differences(one, other, ""), None)
+        return next(self._differences(one, other, (), frozenset()), None)
 
-    def _differences(self, one: Any, other: Any, path: str) -> Iterator[str]:
-        if isinstance(one, Mapping) and isinstance(other, Mapping):
-            for key in {**one, **other}:
-                if not (path.startswith("info") and self._ignores(key)):
-                    inner = f"{path}[{key!r}]" if path else str(key)
-                    yield from self._differences(
-                        one.get(key, _MISSING), other.get(key, _MISSING), inner
-                    )
-        elif _is_container(one) and _is_container(other) and len(one) == len(other):
-            for index, pair in enumerate(zip(one, other, strict=True)):
-                yield from self._differences(*pair, f"{path}[{index}]")
-        elif not self._equal(one, other):
-            yield f"{path}: {_show(one)} != {_show(other)}"
+    def _differences(
+        self, one: Any, other: Any, path: _Path, seen: frozenset[int]
+    ) -> Iterator[str]:
+        if id(one) in seen or self._ignores(path):
+            return
+        parts = _parts(one), _parts(other)
+        if parts[0] is not None and parts[1] is not None:
+            for key in {**parts[0], **parts[1]}:
+                pair = (as_numpy(side.get(key, _MISSING)) for side in (parts[0], parts[1]))
+                yield from self._differences(next(pair), next(pair), (*path, key), seen | {id(one)})
+        elif parts != (None, None) or not self._equal(one, other):
+            yield f"{_name(path)}: {_show(one)} != {_show(other)}"
         elif self.check_dtypes and _dtypes_differ(one, other):
-            yield f"the dtype of {path}: {one.dtype} != {other.dtype}"
+            yield f"the dtype of {_name(path)}: {one.dtype} != {other.dtype}"
 
-    def _ignores(self, key: Any) -> bool:
-        return key in self.ignore_info_keys or str(key).removeprefix("_") in self.ignore_info_keys
+    def _ignores(self, path: _Path) -> bool:
+        """A key goes with its mask, at any depth. "a.b" is the key "b" within "a"."""
+        if not path or not str(path[0]).endswith("info"):
+            return False
+        dotted = "".join(f".{key.removeprefix('_')}" for key in path[1:] if isinstance(key, str))
+        return any(dotted.endswith(f".{key.removeprefix('_')}") for key in self.ignore_info_keys)
 
     def _equal(self, one: Any, other: Any) -> bool:
-        if _is_container(one) or _is_container(other):
-            return False
         if not all(isinstance(value, (*_NUMPY, numbers.Number)) for value in (one, other)):
-            return (
-                not isinstance(one, np.ndarray)
-                and not isinstance(other, np.ndarray)
-                and bool(one == other)
-            )
+            return np.ndarray not in (type(one), type(other)) and bool(np.all(one == other))
         one, other = np.asarray(one), np.asarray(other)
         if one.shape != other.shape:
             return False
@@ -68,14 +70,31 @@ class Comparison:
         return bool(np.array_equal(one, other, equal_nan=is_numeric))
 
 
+def _parts(value: Any) -> Mapping[Any, Any] | None:
+    """What a value holds, by key, if it is to be compared part by part."""
+    if isinstance(value, Mapping):
+        return value
+    is_objects = isinstance(value, np.ndarray) and value.dtype.hasobject and value.ndim > 0
+    if is_objects or isinstance(value, list | tuple | collections.deque):
+        return dict(enumerate(value))
+    compares_by_identity = type(value).__eq__.__qualname__ == "object.__eq__" and not callable(
+        value
+    )
+    if (dataclasses.is_dataclass(value) or compares_by_identity) and getattr(
+        value, "__dict__", None
+    ):
+        return (
+            None if isinstance(value, enum.Enum) else {"type": type(value).__name__, **vars(value)}
+        )
+    return None
+
+
+def _name(path: _Path) -> str:
+    return "".join(f"[{key!r}]" if depth else str(key) for depth, key in enumerate(path))
+
+
 def _dtypes_differ(one: Any, other: Any) -> bool:
     return isinstance(one, _NUMPY) and isinstance(other, _NUMPY) and one.dtype != other.dtype
-
-
-def _is_container(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.dtype.hasobject and value.ndim > 0
-    return isinstance(value, list | tuple)
 
 
 def _show(value: Any) -> str:

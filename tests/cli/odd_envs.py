@@ -21,11 +21,14 @@ class Odd(Counter):
             "Unseeded": np.random.default_rng().random,
             "GlobalRandom": np.random.random,
             "ClassState": lambda: Odd.steps_in_process,
+            "SetOrder": lambda: hash("any text") % 10**6,
             "Threads": lambda: threadpoolctl.threadpool_info()[0]["num_threads"],
         }
         shift = -5 if self.fault == "OutOfSpace" else 0
         return state + shift, rewards.get(self.fault, float)(), terminated, truncated, info
 
 
-for _fault in ("Unseeded", "GlobalRandom", "ClassState", "Threads", "OutOfSpace"):
+for _fault in ("Unseeded", "GlobalRandom", "ClassState", "SetOrder", "Threads", "OutOfSpace"):
     gymnasium.register(f"{_fault}-v0", Odd, kwargs={"fault": _fault}, disable_env_checker=True)
+
+gymnasium.register("Statistics-v0", lambda: gymnasium.wrappers.RecordEpisodeStatistics(Odd(None)))

@@ -56,8 +56,9 @@ def test_bad_input_gets_one_line(arguments, text):
     assert len(result.stderr.splitlines()) == 1 and text in result.stderr
 
 
-def test_check_passes_a_sound_env():
-    result = _run("check", "CartPole-v1")
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "tests.cli.odd_envs:Statistics-v0"])
+def test_check_passes_a_sound_env(env_id):
+    result = _run("check", env_id)
     assert result.returncode == 0 and "same results on every backend" in result.stdout
 
 
@@ -65,6 +66,7 @@ _CAUSES = {
     "Unseeded": "ignores its seed",
     "GlobalRandom": "draws from `np.random`",
     "ClassState": "another copy in its process",
+    "SetOrder": "fresh interpreter",
     "Threads": "BLAS thread count",
     "OutOfSpace": "outside its space",
 }

@@ -87,3 +87,13 @@ def test_guard_errors_are_gyms_and_ours():
 def test_given_spaces_must_be_the_envs():
     with pytest.raises(RuntimeError, match="not the one given"):
         gym26.AsyncVectorEnv([lambda: gym.make("CartPole-v1")], gym.spaces.Discrete(2))
+
+
+def test_replacing_an_env_and_seeding_in_reset_wait():
+    def use(module):
+        envs = module.make("CartPole-v1", 2, False, **_UNCHECKED)
+        envs.envs[0] = gym.wrappers.TransformReward(envs.envs[0], lambda reward: 5 * reward)
+        envs.reset_async()
+        return envs.reset_wait(seed=0), envs.step([0, 0])
+
+    assert_identical(use(gym26), use(gym.vector))

@@ -99,3 +99,10 @@ def test_a_restart_is_a_truncation():
     assert infos[2]["restarted"] and infos[2]["TimeLimit.truncated"]
     assert (infos[2]["terminal_observation"] == last_good).all()
     envs.close()
+
+
+def test_a_closed_dummy_can_be_reset_as_sb3s_can():
+    envs = sb3.DummyVecEnv(counters(1))
+    envs.close()
+    envs.reset()
+    assert envs.step(np.array([4]))[1].tolist() == [4]

@@ -133,3 +133,12 @@ def test_the_async_collector(cls):
     assert (data.obs_next[:, 2] == data.act).all() and (
         data.obs_next[:, :2] == data.obs[:, :2]
     ).all()
+
+
+def test_an_attribute_that_a_wrapper_shadows():
+    class Shadows(gymnasium.Wrapper):
+        length = 0
+
+    envs = tianshou.DummyVectorEnv([lambda: Shadows(Counter())])
+    envs.set_env_attr("length", 2)
+    assert envs.get_env_attr("length") == [2]

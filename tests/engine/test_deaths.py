@@ -4,6 +4,8 @@ import functools
 import os
 import pickle
 import signal
+import sys
+import threading
 import time
 
 import numpy as np
@@ -82,3 +84,16 @@ def test_a_death_in_a_constructor(processes):
     with pytest.raises(vecenv.WorkerDiedError) as caught:
         processes(one_faulty(toy_envs.kill, "init"), on_failure="restart")
     assert caught.value.env_ids == (2,)
+
+
+def test_sys_exit_in_an_env_that_has_a_thread():
+    def leave():
+        threading.Thread(target=toy_envs.hang).start()
+        sys.exit(4)
+
+    with (
+        vecenv.AsyncVectorEnv(one_faulty(leave)) as envs,
+        within(2),
+        pytest.raises(vecenv.WorkerDiedError, match="status 4"),
+    ):
+        envs.step(FAIL)

@@ -1,5 +1,6 @@
 """An env raises, or something cannot be pickled."""
 
+import asyncio
 import functools
 import threading
 import traceback
@@ -86,8 +87,9 @@ def test_awkward_exceptions(workers):
         envs.step(FAIL)
     with pytest.raises(Reformats, match=r"^code 7"):
         envs.call("run", throw(lambda: Reformats(7)))
-    with pytest.raises(KeyboardInterrupt):
-        envs.call("run", throw(KeyboardInterrupt))
+    for unusual in (KeyboardInterrupt, asyncio.CancelledError):
+        with pytest.raises(unusual):
+            envs.call("run", throw(unusual))
     for make, name, message in [
         (HoldsLock, "HoldsLock", "holds a lock"),
         (lambda: TwoArguments(1, "x"), "TwoArguments", "code 1 at x"),

@@ -35,7 +35,7 @@ def _join(infos, cuts):
     bounds = sorted({0, *(cut for cut in cuts if cut < len(infos)), len(infos)})
     parts = [
         TableWriter(start).write(infos[start:stop])
-        or pack(list(range(start, stop)), infos[start:stop], True)
+        or pack(list(range(start, stop)), infos[start:stop])
         for start, stop in itertools.pairwise(bounds)
     ]
     return Joiner(len(infos)).join(parts)
@@ -83,6 +83,6 @@ def test_a_table_does_not_depend_on_the_one_before(steps):
         table = writer.write([info, info])
         assert table == TableWriter(0).write([info, info])
         assert_identical(
-            Joiner(2).join([table or pack([0, 1], [info, info], True)]),
+            Joiner(2).join([table or pack([0, 1], [info, info])]),
             Joiner(2).from_rows([info, info]),
         )

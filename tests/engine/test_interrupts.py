@@ -1,5 +1,6 @@
 """Ctrl-C, with real signals."""
 
+import multiprocessing
 import os
 import random
 import signal
@@ -96,7 +97,7 @@ def test_ctrl_c_is_one_quiet_keyboard_interrupt(tmp_path, send, context, options
             except KeyboardInterrupt:
                 pass
         print(envs.reset()[0][:, 2].tolist())
-        envs.close()
+        envs.close(timeout=0.5)
     """
     with script(tmp_path, body) as program:
         for _ in range(5):
@@ -124,3 +125,14 @@ def test_ctrl_c_while_workers_start(tmp_path, context, delay):
         time.sleep(delay)
         os.killpg(program.pid, signal.SIGINT)
         assert program.communicate(timeout=30) == ("[]\n", "")
+
+
+@pytest.mark.timeout(120, method="thread")
+def test_a_call_does_not_wait_for_ever_behind_an_interrupted_step(interrupt_after):
+    with vecenv.AsyncVectorEnv(counters(1, delay=600), step_timeout=0.5) as envs:
+        with pytest.raises(KeyboardInterrupt):
+            interrupt_after(0.1)
+            envs.step([1])
+        with pytest.raises(multiprocessing.TimeoutError, match="still running in env 0"):
+            envs.get_attr("index")
+        assert envs.reset()[0].tolist() == [[0, 0, 0, 0]]

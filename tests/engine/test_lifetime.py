@@ -1,6 +1,7 @@
 """Workers last exactly as long as their caller wants them."""
 
 import concurrent.futures
+import gc
 import os
 import time
 
@@ -98,7 +99,7 @@ def test_an_envs_children_end_with_its_worker(processes):
     envs = processes(counters(2), daemon=False)
     helpers = envs.call("run", toy_envs.start_helper)
     assert not any(map(is_gone, helpers))
-    envs.close()
+    envs.close(timeout=0.5)
     assert wait_until(lambda: all(map(is_gone, helpers)), 2)
 
 
@@ -165,3 +166,26 @@ def test_the_users_thread_count_is_respected(monkeypatch):
     with vecenv.AsyncVectorEnv(counters(2), context="spawn") as envs:
         assert envs.call("run", lambda: os.environ["OMP_NUM_THREADS"]) == ("2", "2")
         assert envs.call("run", _blas_threads) == ({min(2, os.cpu_count())},) * 2
+
+
+def test_dropping_an_owner_that_the_factories_refer_to():
+    class Trainer:
+        def __init__(self):
+            self.envs = vecenv.AsyncVectorEnv([lambda: self and toy_envs.Counter()] * 2)
+
+    pids = Trainer().envs.call("pid")
+    gc.collect()
+    assert all(map(is_gone, pids))
+
+
+def test_a_death_is_noticed_with_sigchld_ignored(tmp_path):
+    body = """
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        with vecenv.AsyncVectorEnv(one_faulty(kill)) as envs:
+            try:
+                envs.step([9, 9, 9])
+            except vecenv.WorkerDiedError as error:
+                print(error.env_ids)
+    """
+    result = run_script(tmp_path, body)
+    assert (result.stdout, result.stderr) == ("(2,)\n", "")

@@ -171,3 +171,21 @@ def test_waiting_for_a_permit_is_not_an_overrun():
     ) as envs:
         envs.reset()
         assert envs.step(FAIL)[3].tolist() == [True, False, False]
+
+
+def test_a_call_that_kills_its_worker_is_not_repeated_for_ever():
+    with vecenv.AsyncVectorEnv(counters(1), on_failure="restart", max_restarts=None) as envs:
+        with pytest.raises(vecenv.WorkerDiedError):
+            envs.call("run", toy_envs.kill)
+        assert envs.step([0])[4]["restarted"].all()
+
+
+def test_a_setting_is_kept_where_it_worked():
+    class Refuses(Counter):
+        level = property()
+
+    with vecenv.AsyncVectorEnv([Counter, Refuses], on_failure="restart") as envs:
+        with pytest.raises(AttributeError):
+            envs.set_attr("level", 5)
+        envs.processes[0].kill()
+        assert envs._pool.call(getattr, "level", members=[0]) == [5]

@@ -4,6 +4,7 @@ import functools
 import multiprocessing
 import os
 import signal
+import threading
 
 import numpy as np
 import psutil
@@ -108,7 +109,7 @@ def test_close_waits_for_an_env_that_is_flushing(tmp_path):
         toy_envs.nap()
         toy_envs.touch(tmp_path / "video")
 
-    vecenv.AsyncVectorEnv([lambda: Faulty(0, flush, "close")]).close()
+    vecenv.AsyncVectorEnv([lambda: Faulty(0, threading.Timer(1, flush).start, "close")]).close()
     assert (tmp_path / "video").exists()
 
 

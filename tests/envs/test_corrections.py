@@ -271,3 +271,14 @@ def test_nothing_returned_changes_later(backend, mode):
         copies.append(copy.deepcopy(returned[-1]))
     envs.close()
     assert_identical(returned, copies)
+
+
+def test_envs_may_share_an_array_in_their_infos(backend):
+    scratch = np.zeros(1)
+
+    class Shares(Counter):
+        def step(self, action):
+            scratch[0] = action
+            return *super().step(action)[:4], {"scratch": scratch}
+
+    assert backend([Shares] * 3).step([1, 2, 3])[4]["scratch"].tolist() == [[1], [2], [3]]

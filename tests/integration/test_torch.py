@@ -10,6 +10,7 @@ from gymnasium import spaces
 import vecenv
 from tests.support import assert_identical
 from tests.toy_envs import Counter, Fixed, Sampler, counters, uneven_counters
+from vecenv.testing import assert_venvs_equal
 from vecenv.wrappers import ActionLimit, TorchWrapper
 
 _NESTED = spaces.Dict(
@@ -115,3 +116,34 @@ def test_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ImportError, match=r"vecenv\[torch\]"):
         TorchWrapper(Counter())
+
+
+def test_beneath_a_budget():
+    env = ActionLimit(TorchWrapper(Counter()), 99)
+    assert len(vecenv.collect(env, lambda rows: rows[:, 2].long(), n_episode=1)[0]) == 3
+    envs = ActionLimit(
+        TorchWrapper(vecenv.SyncVectorEnv(counters(1), autoreset_mode="SameStep")), 1
+    )
+    envs.reset()
+    assert torch.equal(
+        envs.step(torch.tensor([4]))[4]["final_obs"][0], torch.tensor([0.0, 0, 1, 4])
+    )
+
+
+def test_observations_have_their_spaces_float_dtype():
+    def build():
+        return gymnasium.wrappers.TimeLimit(Fixed(None, np.ones(1), spaces.Box(0, 1, (1,))), 1)
+
+    envs = TorchWrapper(vecenv.SyncVectorEnv([build], autoreset_mode="SameStep"))
+    envs.reset()
+    assert (
+        envs.step([0])[4]["final_obs"][0].dtype
+        == TorchWrapper(build()).reset()[0].dtype
+        == torch.float32
+    )
+
+
+def test_tensors_can_be_compared():
+    pair = [TorchWrapper(vecenv.SyncVectorEnv(counters(2, length=n))) for n in (3, 4)]
+    with pytest.raises(AssertionError, match="step 2, env 0 differs in terminated"):
+        assert_venvs_equal(*pair, 9)

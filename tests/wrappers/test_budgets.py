@@ -130,3 +130,12 @@ def test_gymnasiums_tools_accept_them():
     )
     envs.reset()
     assert envs.step([4, 5])[4]["episode"]["r"].tolist() == [4, 5]
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "Disabled"])
+def test_a_budget_around_envs_that_were_reset_already(mode):
+    inner = vecenv.SyncVectorEnv(counters(2), autoreset_mode=mode)
+    inner.reset()
+    envs = EpisodeLimit(ActionLimit(inner, 4), 9)
+    envs.step([0, 0])
+    assert (envs.action_count, envs.get_attr("index")) == (2, (0, 1))

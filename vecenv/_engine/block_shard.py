@@ -27,7 +27,15 @@ class _Block:
         self.env = env
         self.outcome: list[Any] | None = None
         self._name = name
-        self.reset = env.reset
+
+    def reset(self, **keywords: Any) -> tuple[Any, Info]:
+        observations, infos = self.env.reset(**keywords)
+        return observations, self._as_dict(infos)
+
+    def _as_dict(self, infos: Any) -> Info:
+        return (
+            infos if isinstance(infos, dict) else info_columns.Joiner(len(infos)).from_rows(infos)
+        )
 
     def step(self, actions: Any) -> tuple[Any, float, bool, bool, Info]:
         observations, *outcome, infos = self.env.step(actions)
@@ -36,7 +44,7 @@ class _Block:
             fit(values, (self.env.num_envs,), np.dtype(dtype), f"The {what} of {self._name}")
             for values, (what, dtype) in zip(outcome, forms, strict=True)
         ]
-        return observations, 0.0, False, False, infos
+        return observations, 0.0, False, False, self._as_dict(infos)
 
 
 class BlockShard(Shard):
@@ -45,14 +53,13 @@ class BlockShard(Shard):
         self._adapted = list(self.envs)
         self._stepped: Sequence[int] = ()
 
-    def _build(self, index: int) -> Any:
-        env = super()._build(index)
+    def _adopt(self, index: int, env: Any) -> None:
+        super()._adopt(index, env)
         inner = self._adapted[index] if self._adapter else env
         name = f"inner env {self._first + index}"
         if not hasattr(inner, "single_observation_space"):
             raise TypeError(f"The factory of {name} returned {env!r}, which is not a vector env.")
         self._adapted[index] = _Block(inner, name)
-        return env
 
     def _describe(self, env: Any) -> Description:
         inner = env.env

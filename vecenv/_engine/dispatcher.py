@@ -20,7 +20,7 @@ from vecenv._wording import name_envs
 SLICE = 0.05
 """No wait lasts longer than this many seconds without a look at the workers' health."""
 ABANDONED_GRACE = 10.0
-"""Seconds that a reset waits for an abandoned call before it replaces the worker."""
+"""Seconds to wait for an abandoned call. Then a reset replaces the worker, and a call gives up."""
 _REBUILD_GRACE = 60.0
 
 _GREETING: Request = ("greet", None, None)
@@ -218,8 +218,16 @@ class Dispatcher:
             if not (self.plan and self._recovery.grant_restart(self._name(lane.members), death)):
                 self.fatal = death
                 raise death
+            if job.request[0] == "call" and job.is_retry:  # The call itself is the cause.
+                job.failures, job.done, lane.job = {None: death}, True, None
             self._replace(lane)
         elif overran and job.abandoned:
+            if not any(queued.request[0] == "reset" for queued in lane.queue):
+                lane.deadline = math.inf
+                raise multiprocessing.TimeoutError(
+                    f"An interrupted call is still running in {self._name(lane.members)}. "
+                    "Call `reset()` or `close()`."
+                )
             logger.warning(
                 "Rebuilding %s for the reset: an abandoned call is still running there.",
                 self._name(lane.members),
@@ -258,6 +266,7 @@ class Dispatcher:
             job.is_repair = True
         lane.needs_repair = True
         if lost:
+            lost.is_retry = True
             command, narrowed, _ = lost.request
             if command == "step":
                 stepping = narrowed or lane.members

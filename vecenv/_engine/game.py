@@ -102,7 +102,7 @@ class Game:
             absent = [agent for row, agent in enumerate(self._agents) if not turn.alive[row]]
             raise RuntimeError(
                 f"The game goes on without the agents {absent}. "
-                "Pass `black_death=True` to give absent agents zero observations."
+                "Use MarkovVectorEnv with `black_death=True` to give absent agents zeros."
             )
         return dataclasses.replace(turn, observations=self._buffers.batch())
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from vecenv._engine.columns import DTYPES, KINDS, PYTHON_KINDS, merge, spread
 from vecenv._engine.tables import as_columns, join_tables
-from vecenv._engine.values import Array, object_array, snapshot
+from vecenv._engine.values import Array, object_array
 
 Info = dict[Any, Any]
 Column = tuple[list[int], Any, Any]
@@ -26,16 +26,14 @@ _OBJECTS, _NESTED = "objects", "nested"
 """The kinds of column beside those of scalars, and an array's, which is (dtype, shape)."""
 
 
-def pack(rows: list[int], infos: Sequence[Info], detach: bool) -> Columns:
-    """The columns of these rows' infos. With `detach`, they share nothing with the envs."""
+def pack(rows: list[int], infos: Sequence[Info]) -> Columns:
+    """The columns of these rows' infos."""
     keys = list(infos[0])
     if all(list(info) == keys for info in infos):
         dense = zip(keys, zip(*[info.values() for info in infos], strict=True), strict=True)
-        return {key: (rows, *_pack_values(key, rows, values, detach)) for key, values in dense}
+        return {key: (rows, *_pack_values(key, rows, values)) for key, values in dense}
     sparse = by_key(rows, infos)
-    return {
-        key: (at, *_pack_values(key, at, values, detach)) for key, (at, values) in sparse.items()
-    }
+    return {key: (at, *_pack_values(key, at, values)) for key, (at, values) in sparse.items()}
 
 
 def by_key(rows: Sequence[int], infos: Sequence[Info]) -> dict[Any, tuple[list[int], list[Any]]]:
@@ -49,7 +47,7 @@ def by_key(rows: Sequence[int], infos: Sequence[Info]) -> dict[Any, tuple[list[i
     return gathered
 
 
-def _pack_values(key: Any, rows: list[int], values: Sequence[Any], detach: bool) -> tuple[Any, Any]:
+def _pack_values(key: Any, rows: list[int], values: Sequence[Any]) -> tuple[Any, Any]:
     first = values[0]
     if key != "final_obs" and len(set(map(type, values))) == 1:
         if kind := KINDS.get(type(first)):
@@ -58,12 +56,12 @@ def _pack_values(key: Any, rows: list[int], values: Sequence[Any], detach: bool)
             except struct.error:
                 pass  # An int wider than 64 bits.
         elif type(first) is dict:
-            return _NESTED, pack(rows, values, detach)
+            return _NESTED, pack(rows, values)
         elif type(first) is np.ndarray and first.dtype.kind in "biufc" and first.size:
             dtype, shape = first.dtype, first.shape
             if all(value.dtype == dtype and value.shape == shape for value in values):
                 return (dtype.str, shape), b"".join([value.tobytes() for value in values])
-    return _OBJECTS, [snapshot(value) for value in values] if detach else values
+    return _OBJECTS, values
 
 
 def _dense(kind: Any, chunks: Sequence[bytes]) -> Array:
@@ -119,7 +117,7 @@ class Joiner:
         return infos
 
     def from_rows(self, infos: Sequence[Info]) -> Info:
-        return self.join([pack(self._all_rows, infos, detach=False)])
+        return self.join([pack(self._all_rows, infos)])
 
     def _join_column(self, key: Any, columns: list[Column]) -> tuple[Any, Array]:
         row_lists, kinds, chunks = zip(*columns, strict=True)
@@ -133,7 +131,7 @@ class Joiner:
             if key == "final_obs":
                 joined: Any = object_array(values)
             elif all(isinstance(value, dict) for value in values):
-                joined = self.join([pack(rows, values, detach=False)])
+                joined = self.join([pack(rows, values)])
             else:
                 joined = merge(values)
         else:

@@ -31,6 +31,7 @@ class Job:
     done = False
     abandoned = False
     is_repair = False
+    is_retry = False
     values: tuple[Any, ...] = ()
     failures: Mapping[int | None, BaseException] = {}
 

@@ -57,7 +57,7 @@ class Pool:
         adapter: Adapter | None = None,
         shard_class: type[Shard] = Shard,
     ) -> None:
-        factories = _checked_factories(env_fns)
+        factories = checked_factories(env_fns)
         _check_count("num_workers", num_workers)
         _check_count("max_concurrency", max_concurrency)
         self.num_members = len(factories)
@@ -91,7 +91,7 @@ class Pool:
             # Unlike `atexit`, this runs before `multiprocessing` joins its children, and also when
             # the caller is itself such a child.
             self._finalizer = multiprocessing.util.Finalize(
-                self, shut_down_quietly, (self._dispatcher,), exitpriority=10
+                self, shut_down_quietly, (backend,), exitpriority=10
             )
         with self.closing_on_error():
             start = monotonic()
@@ -104,11 +104,9 @@ class Pool:
     def closing_on_error(self) -> Iterator[None]:
         try:
             yield
-        except BaseException as error:
-            self._dispatcher.fatal = error
+        except BaseException:
             self._let_go("after its construction failed")
-            shut_down_quietly(self._dispatcher)
-            self._dispatcher.fatal = None
+            shut_down_quietly(self.backend, hurry=True)
             raise
 
     def open(
@@ -246,6 +244,7 @@ class Pool:
             (setting, function, arguments) if setting and self.backend.isolates else None
         )
         self._begin(AsyncState.WAITING_CALL, jobs)
+        self._dispatcher.hurry_abandoned()
 
     def _jobs_for(
         self, command: str, members: Iterable[int], argument: Callable[[Sequence[int]], Any]
@@ -306,10 +305,18 @@ class Pool:
                 failed = True
         if failed and state is not AsyncState.WAITING_CALL:
             self.needs_reset.update(member for job in jobs for member in job.members)
+        elif state is AsyncState.WAITING_CALL and self._setting:
+            self._remember_setting(*self._setting)
         machine.interrupted = False
         if failed:
             self._raise_failure(jobs)
         return values
+
+    def _remember_setting(self, name: Any, function: Any, arguments: Mapping[int, Any]) -> None:
+        for job in self._jobs:
+            for member in job.members:
+                if member not in job.failures and None not in job.failures:
+                    self.recovery.remember_setting(member, name, function, arguments[member])
 
     def _raise_failure(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
@@ -323,10 +330,6 @@ class Pool:
     def call_wait(self, timeout: float | None = None) -> dict[int, Any]:
         """The results, by member."""
         results = itertools.chain.from_iterable(self.wait(AsyncState.WAITING_CALL, timeout))
-        if self._setting:
-            name, function, arguments = self._setting
-            for member in arguments:
-                self.recovery.remember_setting(member, name, function, arguments[member])
         members = (member for job in self._jobs for member in job.members)
         return dict(zip(members, results, strict=True))
 
@@ -361,7 +364,12 @@ class Pool:
             return
         was_pending = machine.state is not _DEFAULT and not machine.interrupted
         self._let_go("after a call to `close()`")
-        shut_down(self._dispatcher, CLOSE_GRACE if timeout is None else timeout, terminate)
+        timeout = CLOSE_GRACE if timeout is None else timeout
+        if terminate and self.backend.isolates:
+            timeout = None
+        failures = shut_down(self.backend, timeout, hurry=self._dispatcher.fatal is not None)
+        if failures:
+            raise self._dispatcher.blamed(*min(failures.items(), key=lambda item: item[0] or 0))
         if was_pending:
             logger.warn(
                 f"Calling `close` while waiting for a pending call to `{machine.state.value}` "
@@ -381,7 +389,7 @@ def _make_shard(
     return shard_class(factories[members.start : members.stop], members.start, adapter)
 
 
-def _checked_factories(env_fns: Iterable[EnvFn]) -> list[EnvFn]:
+def checked_factories(env_fns: Iterable[EnvFn]) -> list[EnvFn]:
     if not isinstance(env_fns, Iterable):
         raise TypeError(f"Expected a list of functions that each build an env, got {env_fns!r}.")
     factories = list(env_fns)

@@ -15,7 +15,7 @@ from vecenv._engine.buffers import Buffers, Memory, Rows
 from vecenv._engine.infos import Info
 from vecenv._engine.protocol import NO_ACTIONS, PLAIN_STEP, QUIET, Description, Plan, Reply, Request
 from vecenv._engine.tables import TableWriter
-from vecenv._engine.values import as_reward, snapshot
+from vecenv._engine.values import as_reward, snapshot, snapshot_info
 
 EnvFn = Callable[[], Any]
 Adapter = Callable[[Any], Any]
@@ -42,10 +42,23 @@ class Shard:
         self._next = [_STEP] * len(env_fns)
         self.envs: list[Any] = [None] * len(env_fns)
         self._adapted = list(self.envs) if adapter else self.envs
+        self._adapted_from = list(self.envs)
         self.closed = False
         # Set by the worker that hosts the shard.
         self.shared_memory: Memory | None = None
         self.in_callers_process = False
+
+    @property
+    def _env_errors(self) -> type[BaseException]:
+        """In the caller's process, KeyboardInterrupt and its like are the caller's own."""
+        return Exception if self.in_callers_process else BaseException
+
+    def follow_replaced_envs(self) -> None:
+        """In its own process, the caller may assign to an item of `envs`."""
+        if self._adapter and self.envs != self._adapted_from:
+            for index, env in enumerate(self.envs):
+                if env is not self._adapted_from[index]:
+                    self._adopt(index, env)
 
     def handle(self, request: Request) -> Reply:
         if request is PLAIN_STEP:
@@ -72,7 +85,7 @@ class Shard:
                         '`lambda: gymnasium.make("CartPole-v1")` does.'
                     )
                 descriptions.append(self._describe(self._adapted[index]))
-            except Exception as error:
+            except self._env_errors as error:
                 return Reply(failures={self._first + index: error})
         return Reply(descriptions)
 
@@ -82,10 +95,13 @@ class Shard:
             raise TypeError(
                 f"The factory of env {self._first + index} returned {env!r}, not an env."
             )
-        self.envs[index] = env
+        self._adopt(index, env)
+        return env
+
+    def _adopt(self, index: int, env: Any) -> None:
+        self.envs[index] = self._adapted_from[index] = env
         if self._adapter:
             self._adapted[index] = self._adapter(env)
-        return env
 
     def _describe(self, env: Any) -> Description:
         metadata, render_mode = getattr(env, "metadata", {}), getattr(env, "render_mode", None)
@@ -149,7 +165,7 @@ class Shard:
                 arguments = snapshot(arguments)
             try:
                 results.append(function(self.envs[index], *arguments))
-            except Exception as error:
+            except self._env_errors as error:
                 results.append(None)
                 failures[self._first + index] = error
         return Reply(results, None, failures)
@@ -165,7 +181,7 @@ class Shard:
                 for function, arguments in calls:
                     function(env, *arguments)
                 self._adapted[index].reset(seed=seed)
-            except Exception as error:
+            except self._env_errors as error:
                 return Reply(failures={self._first + index: error})
             self._next[index] = _REPORT_RESTART
         if last_good is not None:
@@ -180,7 +196,7 @@ class Shard:
         for index in indices:
             try:
                 self._close(index)
-            except Exception as error:
+            except self._env_errors as error:
                 failures[self._first + index] = error
         return Reply(failures=failures)
 
@@ -211,7 +227,7 @@ class Shard:
             try:
                 observation, infos[index] = self._reset(index, keywords)
                 self._store(index, observation)
-            except Exception as error:
+            except self._env_errors as error:
                 failures[self._first + index] = error
         return self._reply(indices, infos, failures)
 
@@ -252,9 +268,9 @@ class Shard:
                         vectors = []  # This env's neighbours are likely to need a cast too.
                 if not vectors:
                     self._store(index, observation)
-                if info:
-                    infos[index] = {**info}
-            except Exception as error:
+                if info:  # Copied now: the next env may reuse what is in it.
+                    infos[index] = snapshot_info(info)
+            except self._env_errors as error:
                 failures[self._first + index] = error
         if infos or failures or self._exports:
             return self._reply(indices, infos, failures)
@@ -268,7 +284,7 @@ class Shard:
                 f"The reset of {self._names[index]} must return (observation, info). "
                 "Envs with gym's old API run under vecenv.compat.gym21."
             )
-        return result[0], {**(result[1] or {})}
+        return result[0], snapshot_info(result[1] or {})
 
     def _interlude(self, index: int) -> tuple[Any, float, bool, bool, Info]:
         """A step that does not reach the env."""
@@ -289,7 +305,10 @@ class Shard:
         if mode is not _SAME_STEP:
             return observation, info
         self._store(index, observation)  # For its checks.
-        final = {"final_obs": self._final(index, observation), "final_info": snapshot(info)}
+        final = {
+            "final_obs": self._final(index, observation),
+            "final_info": snapshot_info(info or {}),
+        }
         observation, reset_info = self._reset(index, {})
         return observation, {**final, **reset_info, **(info if restarted else {})}
 
@@ -314,11 +333,8 @@ class Shard:
     def _pack_infos(self, infos: dict[int, Info]) -> Any:
         rows, row_infos = self._row_infos(infos)
         if self._plan.infos_by_row:
-            detached = map(snapshot, row_infos) if self.in_callers_process else row_infos
-            return dict(zip(rows, detached, strict=True)) or None
-        return (
-            (info_columns.pack(rows, row_infos, self.in_callers_process) or None) if rows else None
-        )
+            return dict(zip(rows, row_infos, strict=True)) or None
+        return (info_columns.pack(rows, row_infos) or None) if rows else None
 
     def _shared_actions(self, dtype: Any) -> Any:
         view = self._buffers.actions(np.dtype(dtype))

@@ -1,4 +1,8 @@
-"""Closing a pool's envs and ending its workers, within a time limit whatever they do."""
+"""Closing a pool's envs and ending its workers, within a time limit whatever they do.
+
+All of it works from the backend alone. A finalizer holds that, and it must not lead back to the
+pool, as the factories or an exception's traceback can.
+"""
 
 from __future__ import annotations
 
@@ -6,46 +10,43 @@ import contextlib
 import math
 from time import monotonic
 
-from vecenv._engine.dispatcher import SLICE, Dispatcher
+from vecenv._engine.dispatcher import SLICE
+from vecenv._engine.shard import Failures
+from vecenv._engine.workers.base import Backend
 
 CLOSE_GRACE = 20.0
 """Seconds that `close()` gives the envs by default: enough to flush a video."""
 DROP_GRACE = 3.0
 """The same, when the caller exits or drops the vector env, or its construction fails."""
-_STRAGGLER_GRACE = 1.0
-"""After a worker's death, seconds for the others to finish the call that they are in."""
-_EXIT_GRACE = 1.0
+_HURRIED_GRACE = 1.0
+"""After a failure, seconds for a worker to finish the call that it is in, and again to exit."""
 
 
-def shut_down(dispatcher: Dispatcher, timeout: float, terminate: bool = False) -> None:
-    """Raises the first exception of an env's `close`, but only once everything is released."""
-    failures: dict[int | None, BaseException] = {}
+def shut_down(backend: Backend, timeout: float | None, hurry: bool) -> Failures:
+    """Returns what the envs' `close` raised. With no `timeout`, they are not closed at all."""
+    failures: Failures = {}
     patience = 0.0
     try:
-        if not terminate or not dispatcher.backend.isolates:
-            patience = _close_envs(dispatcher, timeout, failures)
+        if timeout is not None:
+            patience = _close_envs(
+                backend, timeout, _HURRIED_GRACE if hurry else math.inf, failures
+            )
     finally:
-        dispatcher.backend.stop(patience)
-    if failures:
-        member = min(failures, key=lambda member: member or 0)
-        raise dispatcher.blamed(member, failures[member])
+        backend.stop(patience)
+    return failures
 
 
-def shut_down_quietly(dispatcher: Dispatcher) -> None:
+def shut_down_quietly(backend: Backend, hurry: bool = False) -> None:
     with contextlib.suppress(Exception):
-        shut_down(dispatcher, DROP_GRACE)
+        shut_down(backend, DROP_GRACE, hurry)
 
 
-def _close_envs(
-    dispatcher: Dispatcher, timeout: float, failures: dict[int | None, BaseException]
-) -> float:
+def _close_envs(backend: Backend, timeout: float, grace: float, failures: Failures) -> float:
     """Returns the seconds that the workers deserve for exiting."""
-    backend, start = dispatcher.backend, monotonic()
+    start, patience = monotonic(), grace
     message = backend.encode(("close", None, None))
     # Whether each worker that is still open has been told to close.
-    told = {lane.worker: False for lane in dispatcher.lanes if hasattr(lane, "worker")}
-    straggling_ends = start + _STRAGGLER_GRACE if dispatcher.fatal else math.inf
-    patience = _EXIT_GRACE
+    told = dict.fromkeys(backend.workers.values(), False)
     while True:
         for worker in list(told):
             is_dead = worker.failure(()) is not None
@@ -58,7 +59,7 @@ def _close_envs(
                 del told[worker]
             elif is_dead:
                 del told[worker]
-            elif not told[worker] and worker.busy and monotonic() > straggling_ends:
+            elif not told[worker] and worker.busy and monotonic() > start + grace:
                 del told[worker]
                 patience = 0.0
         remaining = start + timeout - monotonic()

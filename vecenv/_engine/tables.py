@@ -11,7 +11,7 @@ import pickle
 import struct
 from collections.abc import Collection, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,43 +21,51 @@ _PREFIX = struct.Struct("=II")
 """The table's first row, and where its records start."""
 
 
+class _Form(NamedTuple):
+    """The keys and value types of all the rows in turn, and how a table of those is written."""
+
+    keys: list[Any]
+    types: list[type]
+    heading: bytes
+    records: struct.Struct
+
+
 class TableWriter:
     def __init__(self, first_row: int) -> None:
         self._first_row = first_row
-        self._keys: list[Any] = []
-        self._types: list[type] = []
-        self._heading = b""
-        self._format = ""
+        self._form: _Form | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TableWriter, (self._first_row,)
 
     def write(self, infos: Collection[dict[Any, Any]]) -> bytes | None:
         """The table of consecutive rows' infos, if they make one."""
         keys = [*chain.from_iterable(infos)]
-        if not keys:
-            return None
         values = [*chain.from_iterable(map(dict.values, infos))]
         types = [*map(type, values)]
-        if (keys != self._keys or types != self._types) and not self._adopt(
-            keys, types, len(infos)
-        ):
-            return None
+        form = self._form
+        if form is None or keys != form.keys or types != form.types:
+            form = self._find_form(keys, types, len(infos))
+            if form is None:
+                return None
+            self._form = form
         try:
-            return self._heading + struct.pack(self._format, *values)
+            return form.heading + form.records.pack(*values)
         except struct.error:
             return None  # An int wider than 64 bits.
 
-    def _adopt(self, keys: list[Any], types: list[type], count: int) -> bool:
+    def _find_form(self, keys: list[Any], types: list[type], count: int) -> _Form | None:
         names, kinds = keys[: len(keys) // count], types[: len(keys) // count]
-        if keys != names * count or types != kinds * count or not KINDS.keys() >= set(kinds):
-            return False
+        if not keys or keys != names * count or types != kinds * count or set(kinds) - KINDS.keys():
+            return None
         # Leave the keys that get special treatment to the general way.
         if not all(type(name) is str and name[:1] != "_" and name != "final_obs" for name in names):
-            return False
+            return None
         codes = [KINDS[kind] for kind in kinds]
         heading = pickle.dumps(list(zip(names, codes, strict=True)))
-        self._heading = _PREFIX.pack(self._first_row, _PREFIX.size + len(heading)) + heading
-        self._format = "=" + "".join(map(_standard_code, codes)) * count
-        self._keys, self._types = keys, types
-        return True
+        prefix = _PREFIX.pack(self._first_row, _PREFIX.size + len(heading))
+        records = struct.Struct("=" + "".join(map(_standard_code, codes)) * count)
+        return _Form(keys, types, prefix + heading, records)
 
 
 def _standard_code(kind: str) -> str:

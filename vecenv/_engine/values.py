@@ -22,12 +22,20 @@ def snapshot(value: Any) -> Any:
     if kind is np.ndarray and not value.dtype.hasobject:
         return value.copy()
     if kind is dict:
-        return {key: snapshot(item) for key, item in value.items()}
+        return snapshot_info(value)
+    if kind in (list, tuple) and _IMMUTABLE.issuperset(map(type, value)):
+        return value[:]
     try:
         return copy.deepcopy(value)
     except Exception:
         # A lock or a simulator's handle has no copy, yet may be passed around in one process.
         return value
+
+
+def snapshot_info(info: Any) -> dict[Any, Any]:
+    if _IMMUTABLE.issuperset(map(type, info.values())):
+        return {**info}
+    return {key: snapshot(value) for key, value in info.items()}
 
 
 def is_count(value: Any, least: int = 1) -> bool:

@@ -6,9 +6,11 @@ The commonest request and the commonest reply are both the empty message.
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
+import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 
@@ -66,18 +68,29 @@ def answer(shard: Shard, message: bytes) -> bytes:
         return _encode_failure(transfer_error("A worker cannot unpickle an argument", error))
     try:
         reply = shard.handle(request)
-    except (Exception, KeyboardInterrupt) as error:
+    except Exception as error:
         return _encode_failure(error)
     if reply is QUIET:
         return b""
     if type(reply.value) is bytes and not reply.rows and not reply.failures:
         return _TABLE + reply.value
+    for raised in reply.failures.values():
+        if isinstance(raised, SystemExit):
+            _exit(raised)
     failures = {member: pack_exception(error) for member, error in reply.failures.items()}
     try:
         return dumps((reply.value, reply.rows, failures))
     except Exception as error:
         culprit = next(_unpicklable_parts(shard, request, reply), "An observation")
-        return _encode_failure(transfer_error(f"{culprit} cannot be pickled", error))
+        failures[None] = pack_exception(transfer_error(f"{culprit} cannot be pickled", error))
+        return dumps((None, None, failures))
+
+
+def _exit(request: SystemExit) -> NoReturn:
+    """At once: an orderly exit would first wait for the env's threads, perhaps for ever."""
+    if not isinstance(request.code, int | None):
+        print(request.code, file=sys.stderr, flush=True)
+    os._exit(request.code if isinstance(request.code, int) else int(request.code is not None))
 
 
 def _encode_failure(error: BaseException) -> bytes:

@@ -26,6 +26,7 @@ _BACKENDS: dict[str, Callable[..., Any]] = {
         AsyncVectorEnv, shared_memory=False, daemon=False
     ),
     "AsyncVectorEnv": functools.partial(AsyncVectorEnv, daemon=False),
+    "AsyncVectorEnv, spawned": functools.partial(AsyncVectorEnv, context="spawn", daemon=False),
     "SharedMemoryVectorEnv": functools.partial(SharedMemoryVectorEnv, num_workers=2, daemon=False),
 }
 
@@ -33,16 +34,27 @@ _BACKENDS: dict[str, Callable[..., Any]] = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=positive(int), default=200, help="per trial (default: 200)")
     parser.add_argument("--seed", type=int, default=0, help="of envs and actions (default: 0)")
+    parser.add_argument(
+        "--ignore-info-key",
+        action="append",
+        default=["episode.t"],  # The wall time that RecordEpisodeStatistics reports.
+        metavar="KEY",
+        help="an info key that may differ, such as a timing; a.b is b within a (repeatable)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     env_fn = env_factory(arguments.env_id)
-    causes = list(_causes(functools.partial(_trial, env_fn, arguments.seed, arguments.steps)))
+    ignored = arguments.ignore_info_key
+    trial = functools.partial(_trial, env_fn, arguments.seed, arguments.steps)
+    causes = list(_causes(trial, Comparison(ignore_info_keys=ignored)))
     all_equal = True
     for name, build in _BACKENDS.items():
         try:
             envs = build([env_fn] * _NUM_ENVS), SyncVectorEnv[Any, Any]([env_fn] * _NUM_ENVS)
-            assert_venvs_equal(*envs, arguments.steps, seed=arguments.seed)
+            assert_venvs_equal(
+                *envs, arguments.steps, seed=arguments.seed, ignore_info_keys=ignored
+            )
             print(f"ok    {name} equals SyncVectorEnv")
         except Exception as error:
             all_equal = False
@@ -56,13 +68,15 @@ def run(arguments: argparse.Namespace) -> int:
     return int(bool(causes) or not all_equal)
 
 
-def _causes(trial: Callable[..., tuple[list[Any], str | None]]) -> Iterator[str]:
+def _causes(
+    trial: Callable[..., tuple[list[Any], str | None]], comparison: Comparison
+) -> Iterator[str]:
     """Change one thing at a time, each in a fresh process, and see whether the results change."""
     baseline, outside = trial()
 
     def difference(**change: Any) -> str | None:
         pairs = enumerate(zip(baseline, trial(**change)[0], strict=True))
-        found = ((step, Comparison().first_difference(*pair)) for step, pair in pairs)
+        found = ((step, comparison.first_difference(*pair)) for step, pair in pairs)
         return next((f"call {step}, {where}" for step, where in found if where), None)
 
     if outside:
@@ -83,6 +97,11 @@ def _causes(trial: Callable[..., tuple[list[Any], str | None]]) -> Iterator[str]
             f"the env uses global state: another copy in its process changes it ({where}). Keep "
             "state on the instance, or give each env a process of its own with AsyncVectorEnv."
         )
+    if where := difference(context="spawn"):
+        yield (
+            f"the env differs in a fresh interpreter ({where}). It may iterate over a set of "
+            "strings, whose order follows PYTHONHASHSEED; sort it."
+        )
     if where := difference(threads=4):
         yield (
             f"the env depends on the BLAS thread count ({where}). "
@@ -90,9 +109,9 @@ def _causes(trial: Callable[..., tuple[list[Any], str | None]]) -> Iterator[str]
         )
 
 
-def _trial(env_fn: Any, seed: int, steps: int, **change: Any) -> Any:
+def _trial(env_fn: Any, seed: int, steps: int, context: str | None = None, **change: Any) -> Any:
     subject = functools.partial(_Subject, env_fn, **change)
-    pool = process_pool("check", [subject], None, shared_memory=False, daemon=False)
+    pool = process_pool("check", [subject], None, context=context, daemon=False)
     try:
         return pool.call(_Subject.play, seed, steps)[0]
     finally:
@@ -141,7 +160,10 @@ class _Subject:
 
 def _play(env: Any, seed: int, actions: list[Any]) -> Iterator[dict[str, Any]]:
     fields = ("observation", "reward", "terminated", "truncated", "info")
-    yield snapshot(dict(zip(("observation", "info"), env.reset(seed=seed), strict=True)))
+    first = env.reset(seed=seed)
+    if not isinstance(first, tuple) or len(first) != 2:
+        raise TypeError("`reset` must return (observation, info), as Gymnasium's API has it.")
+    yield snapshot({"observation": first[0], "info": first[1]})
     done = False
     for action in actions:
         if done:

@@ -50,7 +50,11 @@ class AnyApi:
         _mend_generator_pickling()
 
     def reset(self, seed: int | None = None, options: Any = None, **more: Any) -> tuple[Any, Info]:
-        keywords = more if options is None else {**more, "options": options}
+        keywords = (
+            more
+            if options is None or (not options and not self._is_gymnasium)
+            else {**more, "options": options}
+        )
         if more.get("return_info") and not _accepts(
             getattr(self._env, "unwrapped", self._env).reset, "return_info", by_name=True
         ):

@@ -14,6 +14,7 @@ from vecenv._engine import infos as info_columns
 from vecenv._engine.layout import Layout
 from vecenv._engine.values import Array, object_array, snapshot
 from vecenv.compat._any_api import as_gymnasium_space
+from vecenv.envs._rows import as_numpy
 from vecenv.utils import concatenate, create_empty_array
 
 Results = dict[str, Any]
@@ -66,8 +67,7 @@ class Driver:
         return _reset_results(*self._venv.reset(seed=seed))
 
     def step(self, actions: Any) -> Results:
-        # Copies, in case the two vector envs share a buffer that they hand out.
-        return dict(zip(self._fields, map(snapshot, self._venv.step(actions)), strict=True))
+        return dict(zip(self._fields, map(_kept, self._venv.step(actions)), strict=True))
 
     def rows_to_reset(self, results: Results) -> Array | None:
         mode = (getattr(self._venv, "metadata", None) or {}).get("autoreset_mode")
@@ -96,8 +96,13 @@ class Driver:
         return layout.samples(layout.columns(observations, count, "observations"), count)
 
 
+def _kept(value: Any) -> Any:
+    """As NumPy, and as a copy, in case the vector env reuses what it hands out."""
+    return snapshot(as_numpy(value))
+
+
 def _reset_results(observations: Any, infos: Any) -> Results:
-    return {"observation": snapshot(observations), "info": snapshot(infos)}
+    return {"observation": _kept(observations), "info": _kept(infos)}
 
 
 class _SuperSuit(Driver):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -12,7 +13,7 @@ from vecenv._engine.layout import Layout
 from vecenv._engine.pool import Pool
 from vecenv._engine.state import AsyncState
 from vecenv.compat._any_api import AnyApi, seed_env
-from vecenv.compat._same_step import also, open_same_step
+from vecenv.compat._same_step import also, finish_reset, open_same_step
 from vecenv.envs import _attributes
 from vecenv.envs._arguments import Seeds, expand_seeds, values_per_env
 from vecenv.envs._pools import envs_of, local_pool, process_pool, processes_of
@@ -36,6 +37,7 @@ class GymVectorEnv(_Base):  # type: ignore[misc]
     is_vector_env = True
     spec = None
     viewer = None
+    _reset_was_plain = False
     reward_range = (-float("inf"), float("inf"))
 
     def _open(self, pool: Pool, observation_space: Any, action_space: Any, copy: bool) -> None:
@@ -76,12 +78,19 @@ class GymVectorEnv(_Base):  # type: ignore[misc]
             None if done else one for one, done in zip(seeds, seeded, strict=True)
         ]
 
-    def _start_reset(self, seed: Seeds, **keywords: Any) -> None:
+    def _start_reset(self, seed: Seeds, cancel: bool = False, **keywords: Any) -> None:
         seeds = self._deferred_seeds if seed is None else expand_seeds(seed, self.num_envs)
-        self._pool.reset_async(
-            {index: {"seed": one, **keywords} for index, one in enumerate(seeds)}
-        )
+        per_env = {index: {"seed": one, **keywords} for index, one in enumerate(seeds)}
+        self._pool.reset_async(per_env, cancel)
         self._deferred_seeds = [None] * self.num_envs
+        self._reset_was_plain = seed is None and keywords["options"] is None
+
+    def _finish_reset(self, timeout: float | None, seed: Seeds, options: Any) -> tuple[Any, Any]:
+        """gym's sync class takes its seed and options only now, in `reset_wait`."""
+        comes_late = self._reset_was_plain and (seed is not None or options is not None)
+        if comes_late and self._state is AsyncState.WAITING_RESET:
+            self._start_reset(seed, cancel=True, options=options)
+        return finish_reset(self._pool, timeout, self.copy)
 
     def step_async(self, actions: Any) -> None:
         self._pool.step_async(actions)
@@ -114,6 +123,11 @@ class GymVectorEnv(_Base):  # type: ignore[misc]
         self._pool.call_each(_attributes.write_attribute, arguments, setting=name)
 
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:
+        if not self.closed:
+            self.close_extras(timeout=timeout, terminate=terminate)
+            self._pool.close(timeout, terminate)  # In case a subclass has not passed it on.
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         self._pool.close(timeout, terminate)
 
     def __enter__(self) -> Any:
@@ -196,7 +210,9 @@ def env_factory(env_id: str, wrappers: Any, keywords: dict[str, Any]) -> Callabl
 def _make(env_id: str, keywords: dict[str, Any]) -> Any:
     if gym:
         try:
-            return gym.make(env_id, **keywords)
+            has_checker = "disable_env_checker" in inspect.signature(gym.make).parameters
+            known = {k: v for k, v in keywords.items() if has_checker or k != "disable_env_checker"}
+            return gym.make(env_id, **known)
         except gym.error.UnregisteredEnv:
             pass
     return gymnasium.make(env_id, **keywords)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from vecenv.compat._gym import GymAsync, GymSync, GymVectorEnv, env_factory
-from vecenv.compat._same_step import finish_reset, finish_step
+from vecenv.compat._same_step import finish_step
 from vecenv.envs._arguments import Seeds
 
 __all__ = ["AsyncVectorEnv", "SyncVectorEnv", "make"]
@@ -15,7 +15,8 @@ class _FourTuples(GymVectorEnv):
     def reset_async(
         self, seed: Seeds = None, return_info: bool = False, options: Any = None
     ) -> None:
-        self._start_reset(seed, options=options, **({"return_info": True} if return_info else {}))
+        keywords: dict[str, Any] = {"return_info": True} if return_info else {}
+        self._start_reset(seed, options=options, **keywords)
 
     def reset_wait(
         self,
@@ -24,7 +25,7 @@ class _FourTuples(GymVectorEnv):
         return_info: bool = False,
         options: Any = None,
     ) -> Any:
-        observations, infos = finish_reset(self._pool, timeout, self.copy)
+        observations, infos = self._finish_reset(timeout, seed, options)
         return (observations, infos) if return_info else observations
 
     def reset(self, *, seed: Seeds = None, return_info: bool = False, options: Any = None) -> Any:

@@ -13,7 +13,7 @@ from vecenv._engine.columns import merge, spread
 from vecenv._engine.infos import Info, by_key
 from vecenv._engine.values import object_array
 from vecenv.compat._gym import GymAsync, GymSync, GymVectorEnv, env_factory
-from vecenv.compat._same_step import finish_reset, finish_step
+from vecenv.compat._same_step import finish_step
 from vecenv.envs._arguments import Seeds
 
 __all__ = ["AsyncVectorEnv", "SyncVectorEnv", "make"]
@@ -26,7 +26,7 @@ class _FiveTuples(GymVectorEnv):
     def reset_wait(
         self, timeout: float | None = None, seed: Seeds = None, options: Any = None
     ) -> tuple[Any, Info]:
-        observations, infos = finish_reset(self._pool, timeout, self.copy)
+        observations, infos = self._finish_reset(timeout, seed, options)
         return observations, _as_columns(infos)
 
     def reset(self, *, seed: Seeds = None, options: Any = None) -> tuple[Any, Info]:

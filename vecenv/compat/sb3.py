@@ -106,6 +106,11 @@ class DummyVecEnv(_PoolVecEnv):
         super().__init__(local_pool(type(self).__name__, env_fns))
         self.envs = envs_of(self._pool)
 
+    def reset(self) -> Any:
+        # SB3 scripts often evaluate on a DummyVecEnv that they have closed, and SB3 lets them.
+        self._pool.machine.closed_because = None
+        return super().reset()
+
 
 class SubprocVecEnv(_PoolVecEnv):
     """Steps its envs in worker processes: one each, unless `num_workers` packs them into fewer."""

@@ -119,6 +119,8 @@ class _Inner:
     def __init__(self, env: Any) -> None:
         if isinstance(env, Env):
             env = SyncVectorEnv([functools.partial(_markov.itself, env)], autoreset_mode="SameStep")
+        if not hasattr(env, "num_envs"):
+            raise TypeError(f"{env!r} is no vector env. Games need `pettingzoo_env_to_vec_env_v1`.")
         self._env = env
         is_gymnasium = hasattr(env, "single_observation_space")
         if is_gymnasium and autoreset_mode_of(env.metadata) is not AutoresetMode.SAME_STEP:

@@ -152,8 +152,8 @@ class BaseVectorEnv:
         return self._pool.call(function, *arguments, members=self._ids(ids), setting=setting)
 
     def get_env_attr(self, key: str, id: _Ids = None) -> list[Any]:
-        """An attribute of these envs, or of all, from the outermost wrapper that has it."""
-        return self._call(read_attribute, key, ids=id)
+        """An attribute of these envs, or of all, from beneath their wrappers if it is there."""
+        return self._call(_read_unwrapped, key, ids=id)
 
     def set_env_attr(self, key: str, value: Any, id: _Ids = None) -> None:
         """Set an attribute of these envs, or of all, beneath their wrappers."""
@@ -310,6 +310,15 @@ def _stack(observations: list[Any]) -> Array:
 
 def _optional_attribute(env: Any, name: str) -> Any:
     return read_attribute(env, name) if has_attribute(env, name) else None
+
+
+def _read_unwrapped(env: Any, name: str) -> Any:
+    unwrapped = getattr(env, "unwrapped", env)
+    # Wrappers exist to change the spaces, so for those the outermost counts.
+    is_beneath = hasattr(unwrapped, name) and not isinstance(
+        vars(BaseVectorEnv).get(name), property
+    )
+    return read_attribute(unwrapped if is_beneath else env, name)
 
 
 def _set_unwrapped(env: Any, name: str, value: Any) -> None:

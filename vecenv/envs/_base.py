@@ -14,7 +14,7 @@ from vecenv._engine.infos import Info, Joiner
 from vecenv._engine.layout import Layout
 from vecenv._engine.pool import Pool
 from vecenv._engine.state import AsyncState, ResetRequired
-from vecenv._engine.values import Array
+from vecenv._engine.values import Array, snapshot
 from vecenv._wording import name_envs
 from vecenv.envs import _attributes, _spaces
 from vecenv.envs._arguments import (
@@ -183,7 +183,10 @@ class PoolVectorEnv(VectorEnv[ObsType, ActType, Array], Generic[ObsType, ActType
 
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""
-        return self.call("render")
+        frames = self.call("render")
+        return (
+            frames if self._pool.backend.isolates or not self.copy else tuple(map(snapshot, frames))
+        )
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]

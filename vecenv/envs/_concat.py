@@ -12,7 +12,7 @@ from vecenv._engine.block_shard import BlockShard
 from vecenv._engine.game import ALIVE
 from vecenv._engine.infos import Info
 from vecenv._engine.layout import Layout
-from vecenv._engine.pool import Pool
+from vecenv._engine.pool import Pool, checked_factories
 from vecenv._engine.values import Array
 from vecenv.envs import _attributes, _spaces
 from vecenv.envs._arguments import reset_keywords, values_per_env
@@ -57,7 +57,10 @@ class ConcatVectorEnv(PoolVectorEnv[Any, Any]):
         **options: Any,
     ) -> None:
         self.copy = copy
-        factories = [functools.partial(_build_vector_env, factory) for factory in vec_env_fns]
+        factories = [
+            functools.partial(_build_vector_env, factory)
+            for factory in checked_factories(vec_env_fns)
+        ]
         pool = block_pool(type(self).__name__, factories, num_workers, options)
         with pool.closing_on_error():
             inner = pool.descriptions

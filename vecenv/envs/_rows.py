@@ -35,7 +35,7 @@ class RowTracker:
     """
 
     def __init__(self, num_rows: int, mode: AutoresetMode, black_death: bool = False) -> None:
-        self.playing = np.zeros(num_rows, np.bool_)
+        self.playing = np.ones(num_rows, np.bool_)  # The envs may have been reset already.
         self.mode = mode
         self._black_death = black_death
 

@@ -14,7 +14,8 @@ from vecenv._engine.layout import Layout
 from vecenv._engine.values import Array, is_count
 from vecenv.envs._rows import RowTracker, as_numpy
 from vecenv.errors import ClosedEnvironmentError
-from vecenv.wrappers._either import EitherWrapper
+from vecenv.wrappers._either import EitherWrapper, layers
+from vecenv.wrappers._torch import torch_layer
 
 
 class _Usage(NamedTuple):
@@ -59,11 +60,7 @@ class _Budget(EitherWrapper):
         return any(budget._closed for budget in self._budgets())
 
     def _budgets(self) -> Iterator[_Budget]:
-        layer: Any = self
-        while layer is not None:
-            if isinstance(layer, _Budget):
-                yield layer
-            layer = vars(layer).get("env")
+        return (layer for layer in layers(self) if isinstance(layer, _Budget))
 
     def _require_open(self) -> None:
         if not self._closed:
@@ -117,15 +114,17 @@ class _Budget(EitherWrapper):
     def _with_finals(self, observations: Any, infos: Any) -> Any:
         """Under same-step autoreset, whoever sees an ending looks for its final observation."""
         layout, count = Layout(self.env.single_observation_space), self.env.num_envs
-        samples = layout.samples(layout.columns(observations, count, "observations"), count)
+        samples = layout.samples(
+            layout.columns(as_numpy(observations), count, "observations"), count
+        )
         rows = info_columns.split(as_numpy(infos), count)
         for row in np.flatnonzero(self._forced):
             rows[row] = {**rows[row], "final_obs": samples[row], "final_info": rows[row]}
-        if not isinstance(infos, dict):
-            return rows
-        joined = info_columns.Joiner(count).from_rows(rows)
+        is_dict, torch = isinstance(infos, dict), torch_layer(self)
+        updated: Any = info_columns.Joiner(count).from_rows(rows) if is_dict else rows
+        updated = torch._convert_infos(updated) if torch else updated
         keys = ("final_obs", "_final_obs", "final_info", "_final_info")
-        return {**infos, **{key: joined[key] for key in keys}}
+        return {**infos, **{key: updated[key] for key in keys}} if is_dict else updated
 
     def render(self) -> Any:
         self._require_open()

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 from gymnasium import Wrapper
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 _Self = TypeVar("_Self", bound="EitherWrapper")
+# What stays in reach however our wrappers are stacked.
+_FORWARDED = frozenset(
+    "action_count episode_count observation_count is_closed sample call get_attr set_attr".split()  # noqa: SIM905
+)
 
 
 class EitherWrapper(RecordConstructorArgs):
@@ -41,9 +46,17 @@ class EitherWrapper(RecordConstructorArgs):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    if TYPE_CHECKING:
+    def __getattr__(self, name: str) -> Any:
+        if name not in _FORWARDED:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.env, name)
 
-        def __getattr__(self, name: str) -> Any: ...
+
+def layers(env: Any) -> Iterator[Any]:
+    """A wrapper, and everything beneath it."""
+    while env is not None:
+        yield env
+        env = env.env if isinstance(env, Wrapper | VectorWrapper) else None
 
 
 def _instance(cls: Any, gymnasium_class: Any) -> Any:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from vecenv._engine.values import snapshot
 from vecenv._wording import import_extra
 from vecenv.envs._base import PoolVectorEnv
 from vecenv.envs._rows import as_numpy
-from vecenv.wrappers._either import EitherWrapper
+from vecenv.wrappers._either import EitherWrapper, layers
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
 
@@ -36,7 +37,7 @@ class TorchWrapper(EitherWrapper):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         observations, infos = self.env.reset(seed=seed, options=as_numpy(options))
-        return self._convert(observations), self._convert_infos(infos)
+        return self._observation(observations), self._convert_infos(infos)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
         actions = as_numpy(actions)
@@ -45,7 +46,7 @@ class TorchWrapper(EitherWrapper):
         observations, rewards, terminated, truncated, infos = self.env.step(actions)
         rewards = self._tensor(np.asarray(rewards)).to(self.reward_dtype)
         return (
-            self._convert(observations),
+            self._observation(observations),
             rewards if self._is_vector else rewards.reshape(()),
             self._tensor(np.asarray(terminated, np.bool_)),
             self._tensor(np.asarray(truncated, np.bool_)),
@@ -55,6 +56,10 @@ class TorchWrapper(EitherWrapper):
     def sample(self) -> Any:
         """A random action, as tensors."""
         return self._convert(self.action_space.sample())
+
+    def _observation(self, value: Any) -> Any:
+        space = self.single_observation_space if self._is_vector else self.observation_space
+        return self._convert(_with_float_dtypes(space, value))
 
     def _convert(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -72,11 +77,12 @@ class TorchWrapper(EitherWrapper):
         return {key: self._convert_info(key, value) for key, value in infos.items()}
 
     def _convert_info(self, key: Any, value: Any) -> Any:
-        if isinstance(value, dict) and key != "final_obs":
+        if key == "final_obs":
+            is_per_env = isinstance(value, np.ndarray) and value.dtype.hasobject
+            return [*map(self._observation, value)] if is_per_env else self._observation(value)
+        if isinstance(value, dict):
             return self._convert_infos(value)
-        if key == "final_obs" and isinstance(value, np.ndarray) and value.dtype.hasobject:
-            return [self._convert(observation) for observation in value]
-        return value if isinstance(value, tuple) and key != "final_obs" else self._convert(value)
+        return value if isinstance(value, tuple) else self._convert(value)
 
     def _tensor(self, array: Any) -> Any:
         import torch
@@ -91,3 +97,18 @@ class TorchWrapper(EitherWrapper):
             array = array.copy()
         tensor = torch.from_numpy(array)
         return tensor if self.device.type == "cpu" else tensor.to(self.device)
+
+
+def torch_layer(env: Any) -> TorchWrapper | None:
+    return next((layer for layer in layers(env) if isinstance(layer, TorchWrapper)), None)
+
+
+def _with_float_dtypes(space: Any, value: Any) -> Any:
+    """Envs often give float64 for a float32 space, which a float32 network would refuse."""
+    if isinstance(space, spaces.Dict) and isinstance(value, dict):
+        return {key: _with_float_dtypes(space.get(key), item) for key, item in value.items()}
+    if isinstance(space, spaces.Tuple) and isinstance(value, tuple):
+        return tuple(map(_with_float_dtypes, space.spaces, value))
+    if isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f" and value is not None:
+        return np.asarray(value, space.dtype)
+    return value

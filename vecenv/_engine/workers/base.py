@@ -39,6 +39,8 @@ class Worker(ABC):
 class Backend(ABC):
     """Starts workers of one type, and ends them."""
 
+    workers: dict[int, Any]
+    """The current worker of each index."""
     memory: Memory | None = None
     """The memory that shards share with the caller, if there is any."""
     isolates = True

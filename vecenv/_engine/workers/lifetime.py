@@ -67,9 +67,29 @@ def _die_with(lifeline: Connection) -> None:
     os._exit(1)
 
 
+def has_ended(process: BaseProcess) -> bool:
+    if process.exitcode is None and _POSIX and not _exists(process):
+        # With SIGCHLD ignored there is no exit status. A fork server reports it a moment late.
+        process.join(0.05)
+        return True
+    return process.exitcode is not None
+
+
+def _exists(process: BaseProcess) -> bool:
+    try:
+        os.kill(process.pid or 0, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True
+
+
 def end_group(process: BaseProcess, kill: bool) -> None:
     """Terminate or kill a worker, and whatever its envs have started."""
     if _POSIX and process.pid:
+        if process.exitcode is not None and _exists(process):
+            return  # Its id has passed to a stranger, so nothing was left of its group.
         try:
             os.killpg(process.pid, signal.SIGKILL if kill else signal.SIGTERM)
             return
@@ -80,7 +100,10 @@ def end_group(process: BaseProcess, kill: bool) -> None:
 
 def release_sentinel(process: BaseProcess) -> None:
     """`Process.close` would do, but makes `is_alive` and `exitcode` raise from then on."""
-    process._popen.close()  # type: ignore[attr-defined]
+    popen = process._popen  # type: ignore[attr-defined]
+    if popen.returncode is None:
+        popen.returncode = 255  # Unknown. Nothing may wait on the closed sentinel.
+    popen.close()
 
 
 def forget_child(process: BaseProcess) -> None:

@@ -13,7 +13,7 @@ from vecenv._engine.workers.base import Backend, Worker
 
 class LocalWorker(Worker):
     def __init__(self, shard: Shard) -> None:
-        self.shard = shard
+        self._shard = shard
         self._reply: Reply | None = QUIET
 
     @property
@@ -21,7 +21,8 @@ class LocalWorker(Worker):
         return self._reply is not None
 
     def send(self, message: Request) -> None:
-        self._reply = self.shard.handle(message)
+        self._shard.follow_replaced_envs()
+        self._reply = self._shard.handle(message)
 
     def receive(self, timeout: float) -> Reply | None:
         reply, self._reply = self._reply, None
@@ -33,6 +34,7 @@ class LocalBackend(Backend):
 
     def __init__(self) -> None:
         self.memory = PrivateMemory()
+        self.workers: dict[int, LocalWorker] = {}
         self.envs: list[Any] = []
 
     def prepare(self, num_members: int, num_workers: int | None) -> int:
@@ -41,7 +43,8 @@ class LocalBackend(Backend):
     def start(self, index: int, shard: Shard) -> Worker:
         shard.shared_memory, shard.in_callers_process = self.memory, True
         self.envs = shard.envs
-        return LocalWorker(shard)
+        self.workers = {index: LocalWorker(shard)}
+        return self.workers[index]
 
     def encode(self, request: Request) -> Request:
         return request

@@ -67,16 +67,16 @@ class ProcessWorker(Worker):
 
     def failure(self, env_ids: Sequence[int]) -> BaseException | None:
         # End-of-file would prove nothing: an env's own child may hold the worker's descriptors.
-        exitcode = self.process.exitcode if self.process else None
-        if exitcode is None:
+        if self.process and not lifetime.has_ended(self.process):
             return None
+        exitcode = self.process.exitcode if self.process else None
         return WorkerDiedError(env_ids, exitcode, self._hint if exitcode == 1 else "")
 
     def kill(self) -> None:
         if self.process:
             lifetime.end_group(self.process, kill=True)
             _await_exit([self.process], _TERMINATE_GRACE)
-            if self.process.exitcode is not None:
+            if lifetime.has_ended(self.process):
                 lifetime.release_sentinel(self.process)
         self.close_descriptors()
 
@@ -89,7 +89,7 @@ def _await_exit(processes: Sequence[BaseProcess], timeout: float) -> None:
     # Not `join`, which watches a pipe that an env's child may be keeping open.
     deadline = time.monotonic() + timeout
     for process in processes:
-        while process.exitcode is None and time.monotonic() < deadline:
+        while not lifetime.has_ended(process) and time.monotonic() < deadline:
             time.sleep(0.001)
 
 
@@ -111,13 +111,13 @@ class ProcessBackend(Backend):
         self._daemon = daemon
         self._per_core = per_core
         self._segment: Any = None
-        self._workers: dict[int, ProcessWorker] = {}
+        self.workers: dict[int, ProcessWorker] = {}
         self._started = 0
         self._forking: ProcessWorker | None = None
 
     @property
     def processes(self) -> list[BaseProcess]:
-        return [worker.process for worker in self._workers.values() if worker.process]
+        return [worker.process for worker in self.workers.values() if worker.process]
 
     def prepare(self, num_members: int, num_workers: int | None) -> int:
         cores = resources.usable_cores()
@@ -153,13 +153,13 @@ class ProcessBackend(Backend):
 
     def start(self, index: int, shard: Shard) -> Worker:
         with lifetime.interrupts_deferred(), clear_mpi_env_vars(), contextlib.ExitStack() as stack:
-            if index in self._workers:
-                self._workers[index].kill()
+            if index in self.workers:
+                self.workers[index].kill()
             client, server = self._channel_pair()
             stack.callback(server.close_in_caller)
             workers_lifeline, lifeline = self._context.Pipe(duplex=False)
             stack.callback(workers_lifeline.close)
-            worker = self._workers[index] = ProcessWorker(client, lifeline, not self._forks)
+            worker = self.workers[index] = ProcessWorker(client, lifeline, not self._forks)
 
             self._started += 1
             stream = (index, self._started)
@@ -194,19 +194,19 @@ class ProcessBackend(Backend):
         try:
             _await_exit(self.processes, patience)
             for process in self.processes:
-                if process.exitcode is None:
+                if not lifetime.has_ended(process):
                     lifetime.end_group(process, kill=False)
             _await_exit(self.processes, _TERMINATE_GRACE)
         finally:
             with lifetime.interrupts_deferred():
-                for worker in self._workers.values():
+                for worker in self.workers.values():
                     worker.kill()
                 if self._segment:
                     self._segment.close()
 
     def disown(self) -> None:
         # Above all the lifelines: a child that held one would keep a worker alive.
-        for worker in self._workers.values():
+        for worker in self.workers.values():
             if worker is self._forking:
                 worker.lifeline.close()  # Its mailbox is the new worker's too.
             else:

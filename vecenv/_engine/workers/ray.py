@@ -108,7 +108,7 @@ class RayBackend(Backend):
         self._options = {**_DEFAULT_OPTIONS, **(actor_options or {})}
         self._startup_timeout = startup_timeout
         self._per_core = per_core
-        self._workers: dict[int, RayWorker] = {}
+        self.workers: dict[int, RayWorker] = {}
         self._started = 0
 
     def prepare(self, num_members: int, num_workers: int | None) -> int:
@@ -128,14 +128,14 @@ class RayBackend(Backend):
 
     def start(self, index: int, shard: Shard) -> Worker:
         pickled = wire.pickle_shard(shard)
-        if index in self._workers:
-            self._workers[index].kill()
+        if index in self.workers:
+            self.workers[index].kill()
         self._started += 1
         actor = self._actor_class.remote()
         greeting = actor.load.remote(pickled, self._entropy, (index, self._started))
         needs = str({key: value for key, value in self._options.items() if key != "runtime_env"})
-        self._workers[index] = RayWorker(self._ray, actor, greeting, self._startup_timeout, needs)
-        return self._workers[index]
+        self.workers[index] = RayWorker(self._ray, actor, greeting, self._startup_timeout, needs)
+        return self.workers[index]
 
     def encode(self, request: Request) -> bytes:
         return wire.encode_request(request, forked=False)
@@ -151,5 +151,5 @@ class RayBackend(Backend):
         return [by_reference[reference] for reference in ready]
 
     def stop(self, patience: float) -> None:
-        for worker in self._workers.values():
+        for worker in self.workers.values():
             worker.kill()

@@ -87,6 +87,7 @@ class StreamClient:
         return b"".join(chunks)[_HEADER.size :]
 
     def close(self) -> None:
+        self._exchange = None
         self._socket.close()
 
 
