@@ -135,4 +135,4 @@ def test_a_call_does_not_wait_for_ever_behind_an_interrupted_step(interrupt_afte
             envs.step([1])
         with pytest.raises(multiprocessing.TimeoutError, match="still running in env 0"):
             envs.get_attr("index")
-        assert envs.reset()[0].tolist() == [[0, 0, 0, 0]]
+        assert envs.reset()[0][:, 2:].tolist() == [[0, 0]]

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecenv._engine import infos as info_columns
 from vecenv._engine.layout import Layout
 from vecenv._engine.values import Array, object_array, snapshot
 from vecenv.compat._any_api import as_gymnasium_space
-from vecenv.envs._rows import as_numpy
+from vecenv.envs._rows import as_numpy, autoreset_mode_of
 from vecenv.utils import concatenate, create_empty_array
 
 Results = dict[str, Any]
@@ -70,10 +70,10 @@ class Driver:
         return dict(zip(self._fields, map(_kept, self._venv.step(actions)), strict=True))
 
     def rows_to_reset(self, results: Results) -> Array | None:
-        mode = (getattr(self._venv, "metadata", None) or {}).get("autoreset_mode")
-        return (
-            results["terminated"] | results["truncated"] if mode is AutoresetMode.DISABLED else None
-        )
+        has_modes = isinstance(self._venv, VectorEnv) and self._has_batched_spaces
+        if has_modes and autoreset_mode_of(self._venv.metadata) is AutoresetMode.DISABLED:
+            return results["terminated"] | results["truncated"]  # type: ignore[no-any-return]
+        return None
 
     def reset_rows(self, done: Array) -> Results:
         return _reset_results(*self._venv.reset(options={"reset_mask": done.copy()}))
