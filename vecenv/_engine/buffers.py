@@ -110,8 +110,6 @@ class Buffers:
             value = leaf.pick(observation, "observation", env_id) if leaf.path else observation
             if not leaf.is_array:
                 column[row] = snapshot(value)
-            elif _is_exact(value, column):
-                column[row] = value
             else:
                 column[row] = fit(value, column.shape[1:], column.dtype, _title(leaf, env_id))
 
@@ -150,14 +148,6 @@ class Buffers:
                 array[rows] = object_array(data)
             elif data:
                 array[rows] = np.frombuffer(data, array.dtype).reshape(-1, *array.shape[1:])
-
-
-def _is_exact(value: Any, column: Array) -> bool:
-    """The quick test for the two common cases; `fit` decides the rest."""
-    if type(value) is int:
-        return column.ndim == 1 and column.dtype == np.int64 and abs(value) < 1 << 63
-    is_numpy = isinstance(value, (np.ndarray, np.generic))
-    return is_numpy and value.dtype == column.dtype and value.shape == column.shape[1:]
 
 
 def _title(leaf: Leaf, owner: Any) -> str:

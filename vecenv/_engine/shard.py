@@ -14,6 +14,7 @@ from vecenv._engine import infos as info_columns
 from vecenv._engine.buffers import Buffers, Memory, Rows
 from vecenv._engine.infos import Info
 from vecenv._engine.protocol import NO_ACTIONS, PLAIN_STEP, QUIET, Description, Plan, Reply, Request
+from vecenv._engine.row_writer import RowWriter
 from vecenv._engine.tables import TableWriter
 from vecenv._engine.values import as_reward, snapshot, snapshot_info
 
@@ -132,21 +133,18 @@ class Shard:
 
     def _make_views(self) -> None:
         """Find the shard's part of the buffers once, for the hot loop."""
-        plan = self._plan
         self._terminated: Any = self._buffers.terminated[self._span].data
         self._truncated: Any = self._buffers.truncated[self._span].data
         self._no_flags = np.zeros(len(self._terminated), np.bool_).data
         self._flags_are_clear = False
         self._rewards: Any = self._buffers.rewards[self._span].data
-        # A memoryview checks shape and dtype as it copies, and is no slower than NumPy.
-        self._vector_rows: list[Any] = []
-        if plan.observations.is_one_array and self._buffers.observations[0].ndim == 2:
-            self._vector_rows = [row.data for row in self._buffers.observations[0][self._span]]
+        self._writer = RowWriter(self._buffers, self._span)
+        self._vector_rows = self._writer.vectors
         plain = self._buffers.plain_actions
         self._plain_actions: Any = None if plain is None else plain[self._span]
 
     def __getstate__(self) -> dict[str, Any]:
-        views = ("_rewards", "_terminated", "_truncated", "_no_flags", "_vector_rows")
+        views = ("_rewards", "_terminated", "_truncated", "_no_flags", "_writer", "_vector_rows")
         return {name: value for name, value in vars(self).items() if name not in views}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -363,7 +361,8 @@ class Shard:
         return self._plan.actions.samples(columns, len(indices))  # type: ignore[no-any-return]
 
     def _store(self, index: int, observation: Any) -> None:
-        self._buffers.store(self._starts[index], observation, self._names[index])
+        if not self._writer.write(index, observation):
+            self._buffers.store(self._starts[index], observation, self._names[index])
 
     def _stored(self, index: int) -> Any:
         return self._buffers.sample(self._starts[index])

@@ -14,6 +14,7 @@ import ctypes
 import os
 import time
 
+from vecenv._engine.workers.placement import Home
 from vecenv._engine.workers.segment import Segment
 from vecenv._engine.workers.spin import Spinner
 
@@ -33,9 +34,9 @@ class _Timespec(ctypes.Structure):
     _fields_ = (("seconds", ctypes.c_long), ("nanoseconds", ctypes.c_long))
 
 
-def mailbox_pair(spin: bool) -> tuple[MailboxClient, MailboxServer]:
+def mailbox_pair(spin: bool, core: int | None) -> tuple[MailboxClient, MailboxServer]:
     segment = Segment()
-    return MailboxClient(segment, spin), MailboxServer(segment, spin)
+    return MailboxClient(segment, spin), MailboxServer(segment, spin, core)
 
 
 class _Mailbox:
@@ -120,11 +121,17 @@ class MailboxClient(_Mailbox):
 
 
 class MailboxServer(_Mailbox):
+    def __init__(self, segment: Segment, spin: bool, core: int | None) -> None:
+        super().__init__(segment, spin)
+        self._home = None if core is None else Home(core)
+
     def receive(self) -> bytes:
         semaphore = self._request_semaphore
         if not self._spinner.spin(_try_wait, semaphore):
             while _blocking.sem_wait(semaphore):
                 pass  # Woken by a signal.
+        if self._home:
+            self._home.go_back()
         return self._read() if self._words[_SIZE] else b""
 
     def send(self, message: bytes) -> None:

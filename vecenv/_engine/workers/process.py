@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import multiprocessing.connection
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -124,7 +125,7 @@ class ProcessBackend(Backend):
         count = num_workers or (min(cores, num_members) if self._per_core else num_members)
         resources.reserve_descriptors(count)
         self._threads = max(1, cores // count)
-        self._spins = count <= cores
+        self._count, self._spins = count, count <= cores
         self._entropy = resources.global_random_entropy()
         if self._shares_memory:
             from vecenv._engine.workers.segment import Segment
@@ -144,18 +145,20 @@ class ProcessBackend(Backend):
                 if self._context.get_start_method() == "forkserver":
                     forkserver.ensure_running()
 
-    def _channel_pair(self) -> tuple[Any, Any]:
+    def _channel_pair(self, index: int) -> tuple[Any, Any]:
         if not self._uses_mailboxes:
             return stream_pair()
         from vecenv._engine.workers.mailbox import mailbox_pair
 
-        return mailbox_pair(self._spins)
+        # With cores to spare, the kernel places workers well by itself.
+        cores = sorted(os.sched_getaffinity(0))
+        return mailbox_pair(self._spins, cores[index] if len(cores) == self._count > 1 else None)
 
     def start(self, index: int, shard: Shard) -> Worker:
         with lifetime.interrupts_deferred(), clear_mpi_env_vars(), contextlib.ExitStack() as stack:
             if index in self.workers:
                 self.workers[index].kill()
-            client, server = self._channel_pair()
+            client, server = self._channel_pair(index)
             stack.callback(server.close_in_caller)
             workers_lifeline, lifeline = self._context.Pipe(duplex=False)
             stack.callback(workers_lifeline.close)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-_LONGEST_SPIN = 0.001
+_LONGEST_SPIN = 0.002
 _LONGEST_REST = 4096
 _SPINS_TO_FORGIVE = 32
 

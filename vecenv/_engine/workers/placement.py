@@ -1,0 +1,31 @@
+"""Keeping workers on separate cores (Linux), without pinning them.
+
+With a worker per core the caller is one process too many, and the kernel often settles on two
+workers sharing a core while the caller has one to itself. A pin would cure that, but whatever an
+env starts would inherit it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+from time import monotonic
+
+_current_core = ctypes.PyDLL(None).sched_getcpu
+_SECONDS_BETWEEN_MOVES = 0.01
+
+
+class Home:
+    def __init__(self, core: int) -> None:
+        self._core = core
+        self._next_move = 0.0
+
+    def go_back(self) -> None:
+        if _current_core() != self._core and monotonic() > self._next_move:
+            self._next_move = monotonic() + _SECONDS_BETWEEN_MOVES
+            allowed = os.sched_getaffinity(0)
+            if self._core in allowed:  # Unless the user has placed this worker elsewhere.
+                with contextlib.suppress(OSError):
+                    os.sched_setaffinity(0, [self._core])
+                    os.sched_setaffinity(0, allowed)
