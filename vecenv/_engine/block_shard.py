@@ -26,7 +26,9 @@ class _Block:
     def __init__(self, env: Any, name: str) -> None:
         self.env = env
         self.outcome: list[Any] | None = None
-        self._name = name
+        self._shape = (env.num_envs,)
+        dtypes = {"rewards": float, "terminations": bool, "truncations": bool}
+        self._forms = [(f"The {what} of {name}", np.dtype(dtype)) for what, dtype in dtypes.items()]
 
     def reset(self, **keywords: Any) -> tuple[Any, Info]:
         observations, infos = self.env.reset(**keywords)
@@ -39,10 +41,9 @@ class _Block:
 
     def step(self, actions: Any) -> tuple[Any, float, bool, bool, Info]:
         observations, *outcome, infos = self.env.step(actions)
-        forms = (("rewards", np.float64), ("terminations", np.bool_), ("truncations", np.bool_))
         self.outcome = [
-            fit(values, (self.env.num_envs,), np.dtype(dtype), f"The {what} of {self._name}")
-            for values, (what, dtype) in zip(outcome, forms, strict=True)
+            fit(values, self._shape, dtype, what)
+            for values, (what, dtype) in zip(outcome, self._forms, strict=True)
         ]
         return observations, 0.0, False, False, self._as_dict(infos)
 

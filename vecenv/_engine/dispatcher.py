@@ -128,7 +128,7 @@ class Dispatcher:
             reply = lane.worker.receive(SLICE if patient else 0)
             if reply is QUIET:
                 continue
-            if not reply or reply.failures or reply.rows:
+            if not reply or reply.failures:
                 jobs = [Job(each, request, None) for each in self.lanes]
                 jobs[0].values = tuple(values)
                 for job in jobs:
@@ -137,6 +137,8 @@ class Dispatcher:
                 if reply:
                     self._finish(jobs[lane.index], reply)
                 return [], jobs
+            if reply.rows and self.plan:
+                self.buffers.absorb(self.plan.rows_of(lane.members), reply.rows)
             if reply.value:
                 values.append(reply.value)
         return values, []

@@ -7,29 +7,31 @@ every possible agent.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from vecenv._engine.buffers import Buffers
 from vecenv._engine.infos import Info
 from vecenv._engine.layout import Layout
+from vecenv._engine.row_writer import RowWriter
 from vecenv._engine.state import ResetRequired
-from vecenv._engine.values import Array, as_reward, snapshot
+from vecenv._engine.values import as_reward, snapshot, snapshot_info
 from vecenv.utils import create_empty_array
 
 ALIVE = "alive"
 """The info key that says, under `black_death`, which rows will act in the next step."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False)
 class Turn:
+    """Lists, because a game has too few agents for NumPy to pay."""
+
     observations: Any
-    rewards: Array
-    terminated: Array
-    truncated: Array
-    alive: Array
+    rewards: list[float]
+    terminated: list[bool]
+    truncated: list[bool]
+    alive: list[bool]
     infos: list[Info]
     last_observations: dict[int, Any]
     """Of the agents that ended in this turn, by row, as the game gave them."""
@@ -48,20 +50,27 @@ class Game:
         self.metadata = getattr(par_env, "metadata", {})
         self.render_mode = getattr(par_env.unwrapped, "render_mode", None)
         self._buffers = Buffers(Layout(self.observation_space), len(self._agents))
-        self._alive = np.zeros(len(self._agents), np.bool_)
-        self._ended = self._alive.copy()
+        self._alive = [False] * len(self._agents)
+        self._ended: set[int] = set()
+
+    @functools.cached_property
+    def _writer(self) -> RowWriter:
+        return RowWriter(self._buffers, slice(None))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_writer"}
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[Turn, Info]:
         observations, infos = self._env.reset(seed=seed, options=options)
-        self._alive, self._ended = np.zeros_like(self._alive), np.zeros_like(self._ended)
+        self._alive, self._ended = [False] * len(self._agents), set()
         return self._turn(observations, {}, {}, {}, infos), {}
 
     def step(self, actions: Sequence[Any]) -> tuple[Turn, float, bool, bool, Info]:
-        if not self._alive.any():
+        acting = {agent: actions[row] for row, agent in enumerate(self._agents) if self._alive[row]}
+        if not acting:
             raise ResetRequired("The game is not running. Call `reset()` before `step`.")
-        acting = {self._agents[row]: actions[row] for row in np.flatnonzero(self._alive).tolist()}
         turn = self._turn(*self._env.step(acting))
-        return turn, 0.0, not turn.alive.any(), False, {}
+        return turn, 0.0, not any(turn.alive), False, {}
 
     def _turn(
         self,
@@ -72,23 +81,23 @@ class Game:
         infos: Mapping[Any, Any],
     ) -> Turn:
         count, in_game = len(self._agents), set(self._env.agents)
-        flags = np.zeros((3, count), np.bool_)
-        turn = Turn(
-            None, np.zeros(count), flags[0], flags[1], flags[2], [{} for _ in range(count)], {}
-        )
+        infos_by_row: list[Info] = [{} for _ in range(count)]
+        no = [False] * count
+        turn = Turn(None, [0.0] * count, no.copy(), no.copy(), no.copy(), infos_by_row, {})
         for row, agent in enumerate(self._agents):
             name = f"agent {agent!r}"
             # A game may go on reporting an agent that has ended; its ending counts once.
-            takes_part = self._alive[row] or (agent in in_game and not self._ended[row])
+            takes_part = self._alive[row] or (agent in in_game and row not in self._ended)
             if takes_part:
                 turn.rewards[row] = as_reward(rewards.get(agent, 0.0), name)
-                turn.infos[row] = snapshot(dict(infos.get(agent, {})))
+                turn.infos[row] = snapshot_info(infos.get(agent, {}))
                 terminated = turn.terminated[row] = bool(terminations.get(agent))
                 left_silently = agent not in in_game and not terminated
                 truncated = turn.truncated[row] = bool(truncations.get(agent)) or left_silently
                 turn.alive[row] = not (terminated or truncated)
             if takes_part and agent in observations:
-                self._buffers.store(row, observations[agent], name)
+                if not self._writer.write(row, observations[agent]):
+                    self._buffers.store(row, observations[agent], name)
             elif turn.alive[row]:
                 raise ValueError(f"The game gave no observation for {name}, which is alive.")
             else:
@@ -96,15 +105,16 @@ class Game:
             if takes_part and not turn.alive[row]:
                 last = observations[agent] if agent in observations else self._buffers.sample(row)
                 turn.last_observations[row] = snapshot(last)
-                self._ended[row] = True
+                self._ended.add(row)
         self._alive = turn.alive.copy()
-        if not self._black_death and turn.alive.any() and not turn.alive.all():
+        if not self._black_death and any(turn.alive) and not all(turn.alive):
             absent = [agent for row, agent in enumerate(self._agents) if not turn.alive[row]]
             raise RuntimeError(
                 f"The game goes on without the agents {absent}. "
                 "Use MarkovVectorEnv with `black_death=True` to give absent agents zeros."
             )
-        return dataclasses.replace(turn, observations=self._buffers.batch())
+        turn.observations = self._buffers.batch()
+        return turn
 
     def _blank(self, row: int) -> None:
         for leaf, column in zip(

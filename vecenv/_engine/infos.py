@@ -117,7 +117,7 @@ class Joiner:
         return infos
 
     def from_rows(self, infos: Sequence[Info]) -> Info:
-        return self.join([pack(self._all_rows, infos)])
+        return self.join([pack(self._all_rows, infos)]) if any(infos) else {}
 
     def _join_column(self, key: Any, columns: list[Column]) -> tuple[Any, Array]:
         row_lists, kinds, chunks = zip(*columns, strict=True)

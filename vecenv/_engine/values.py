@@ -69,7 +69,7 @@ def fit(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], what: str) -> 
 
 
 def as_reward(value: Any, who: str) -> float:
-    if isinstance(value, (int, np.integer, np.floating)):
+    if isinstance(value, (float, int, np.floating, np.integer)):
         return float(value)
     try:
         number = np.asarray(value).item()

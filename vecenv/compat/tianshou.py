@@ -12,10 +12,11 @@ from gymnasium.vector import AutoresetMode
 from vecenv._engine.first_ready import FirstReadyPool
 from vecenv._engine.layout import Layout
 from vecenv._engine.state import AsyncState
-from vecenv._engine.values import Array, object_array, snapshot
+from vecenv._engine.values import Array, object_array
+from vecenv.compat import _tianshou_envs as envs
 from vecenv.compat._same_step import also, one_action_per_env
 from vecenv.envs._arguments import Seeds, expand_seeds
-from vecenv.envs._attributes import has_attribute, read_attribute
+from vecenv.envs._attributes import call_method
 from vecenv.envs._pools import local_pool, process_pool, ray_pool
 from vecenv.envs._rows import as_numpy
 from vecenv.errors import NoAsyncCallError
@@ -33,7 +34,6 @@ __all__ = [
 
 _EnvFns = Sequence[Callable[[], Any]]
 _Ids = int | Sequence[int] | Array | None
-_RAW_REWARD = "vecenv.reward"
 
 
 class DummyEnvWorker:
@@ -48,24 +48,8 @@ class RayEnvWorker:
     """As `BaseVectorEnv`'s second argument: run the envs in Ray actors."""
 
 
-class _AnyReward:
-    """Tianshou keeps a reward's own type, even a vector's. All but floats ride in the info."""
-
-    def __init__(self, env: Any) -> None:
-        self._env = env
-        self.reset = env.reset
-        self.observation_space, self.action_space = env.observation_space, env.action_space
-
-    def step(self, action: Any) -> tuple[Any, ...]:
-        result: tuple[Any, ...] = self._env.step(action)
-        if isinstance(result[1], float):
-            return result
-        observation, reward, terminated, truncated, info = result
-        return observation, 0.0, terminated, truncated, {**info, _RAW_REWARD: snapshot(reward)}
-
-
 def _env_attribute(name: str) -> Any:
-    return property(lambda self: self._call(_optional_attribute, name))
+    return property(lambda self: self._call(envs.optional_attribute, name))
 
 
 class BaseVectorEnv:
@@ -112,15 +96,22 @@ class BaseVectorEnv:
             if options or num_workers:
                 raise TypeError("Envs in the caller's process take no options for workers.")
             make_pool = local_pool
+        # A restart needs each last observation in the buffers.
+        loose = not share_memory and options.get("on_failure") != "restart"
+        adapter = functools.partial(envs.Untyped, loose=loose)
         pool = make_pool(
-            type(self).__name__, env_fns, adapter=_AnyReward, pool_class=FirstReadyPool, **options
+            type(self).__name__, env_fns, adapter=adapter, pool_class=FirstReadyPool, **options
         )
         self._pool: FirstReadyPool = pool
         pool.machine.error_class = _assertion
         with pool.closing_on_error():
             first = pool.descriptions[0]
-            # Without shared memory, Tianshou holds observations to no space: they may be ragged.
-            observations = Layout(first.observation_space) if share_memory else Layout.opaque()
+            observations = Layout(first.observation_space)
+            are_alike = all(
+                d.observation_space == first.observation_space for d in pool.descriptions
+            )
+            if not share_memory and not (loose and are_alike and observations.is_one_array):
+                observations = Layout.opaque()
             actions = one_action_per_env(first.action_space)
             pool.open(observations, actions, AutoresetMode.DISABLED, infos_by_row=True)
         self._everyone = list(range(self.env_num))
@@ -153,20 +144,20 @@ class BaseVectorEnv:
 
     def get_env_attr(self, key: str, id: _Ids = None) -> list[Any]:
         """An attribute of these envs, or of all, from beneath their wrappers if it is there."""
-        return self._call(_read_unwrapped, key, ids=id)
+        return self._call(envs.read_unwrapped, key, ids=id)
 
     def set_env_attr(self, key: str, value: Any, id: _Ids = None) -> None:
         """Set an attribute of these envs, or of all, beneath their wrappers."""
-        self._call(_set_unwrapped, key, value, ids=id, setting=key)
+        self._call(envs.set_unwrapped, key, value, ids=id, setting=key)
 
     def reset(self, env_id: _Ids = None, **kwargs: Any) -> tuple[Array, Array]:
         """Reset these envs, or all, passing `kwargs` to each."""
         pool, ids = self._pool, self._ids(env_id)
         with pool.machine.one_call():
             pool.reset_async(dict.fromkeys(ids, kwargs))
-            infos = pool.wait_for_infos(AsyncState.WAITING_RESET)
-        observations = self._observations(ids)
-        return observations, object_array([infos.get(row, {}) for row in ids])
+            by_row = pool.wait_for_infos(AsyncState.WAITING_RESET)
+        infos = [by_row.get(row, {}) for row in ids]
+        return self._observations(ids, infos), object_array(infos)
 
     def step(self, action: Any, id: _Ids = None) -> tuple[Array, Array, Array, Array, Array]:
         """Give `action[i]` to env `id[i]`. Each info's `env_id` says whose result it is.
@@ -188,14 +179,9 @@ class BaseVectorEnv:
         for row, info in zip(ids, infos, strict=True):
             info["env_id"] = row
         buffers, rows = pool.buffers, np.array(ids, np.intp)
-        rewards = buffers.rewards[rows]
-        if any(_RAW_REWARD in info for info in infos):
-            mixed = [
-                info.pop(_RAW_REWARD, plain) for info, plain in zip(infos, rewards, strict=True)
-            ]
-            rewards = np.stack(np.broadcast_arrays(*mixed))
+        rewards = envs.restored_rewards(buffers.rewards[rows], infos)
         flags = buffers.terminated[rows], buffers.truncated[rows]
-        return self._observations(ids), rewards, *flags, object_array(infos)
+        return self._observations(ids, infos), rewards, *flags, object_array(infos)
 
     def _step_first_ready(self, action: Any, ids: _Ids) -> tuple[list[int], list[dict[str, Any]]]:
         pool = self._pool
@@ -207,25 +193,27 @@ class BaseVectorEnv:
         ready = pool.gather(min(self.wait_num, len(pool.busy)), self.timeout)
         return pool.take(ready or pool.gather(1, None))
 
-    def _observations(self, ids: list[int]) -> Array:
+    def _observations(self, ids: list[int], infos: list[dict[str, Any]]) -> Array:
         buffers = self._pool.buffers
         if buffers.layout.is_one_array:
-            return buffers.batch(ids)  # type: ignore[no-any-return]
-        if buffers.layout.is_nested:
-            return _stack([buffers.sample(row) for row in ids])
-        return _stack(buffers.observations[0][ids].tolist())
+            rows = buffers.batch(ids)
+        elif buffers.layout.is_nested:
+            rows = [buffers.sample(row) for row in ids]
+        else:
+            rows = buffers.observations[0][ids].tolist()
+        return envs.restored_observations(rows, infos)
 
     def seed(self, seed: Seeds = None) -> list[Any]:
         """Seed each env, and its action space. A single seed counts upwards."""
         seeds = expand_seeds(seed, self.env_num)
-        results = self._pool.call_each(_seed, {row: (seeds[row],) for row in self._ids(None)})
+        results = self._pool.call_each(envs.seed, {row: (seeds[row],) for row in self._ids(None)})
         self._pool.recovery.seeds.update(enumerate(seeds))
         return results
 
     def render(self, **kwargs: Any) -> list[Any]:
         if self.waiting_id:
             raise RuntimeError(f"Envs {self.waiting_id} are still stepping, and cannot render now.")
-        return self._call(_render, kwargs)
+        return self._call(call_method, "render", (), kwargs)
 
     def close(self) -> None:
         self._pool.close()
@@ -295,43 +283,3 @@ def _worker_class(worker_fn: Any) -> type:
         f"vecenv has workers of its own, and cannot use the custom worker {worker_fn!r}. "
         "Pass DummyEnvWorker, SubprocEnvWorker or RayEnvWorker."
     )
-
-
-def _stack(observations: list[Any]) -> Array:
-    """One array; of objects if the observations are dicts, or of different shapes."""
-    if observations and isinstance(observations[0], tuple):
-        raise TypeError("Tianshou takes no Tuple observations. Use a Dict or an array.")
-    try:
-        stacked = np.array(observations)
-    except ValueError:
-        stacked = object_array(observations)
-    return snapshot(stacked) if stacked.dtype.hasobject else stacked
-
-
-def _optional_attribute(env: Any, name: str) -> Any:
-    return read_attribute(env, name) if has_attribute(env, name) else None
-
-
-def _read_unwrapped(env: Any, name: str) -> Any:
-    unwrapped = getattr(env, "unwrapped", env)
-    # Wrappers exist to change the spaces, so for those the outermost counts.
-    is_beneath = hasattr(unwrapped, name) and not isinstance(
-        vars(BaseVectorEnv).get(name), property
-    )
-    return read_attribute(unwrapped if is_beneath else env, name)
-
-
-def _set_unwrapped(env: Any, name: str, value: Any) -> None:
-    setattr(getattr(env, "unwrapped", env), name, value)
-
-
-def _seed(env: Any, seed: int | None) -> Any:
-    env.action_space.seed(seed)
-    if hasattr(env, "seed"):
-        return env.seed(seed)
-    env.reset(seed=seed)
-    return [seed]
-
-
-def _render(env: Any, keywords: dict[str, Any]) -> Any:
-    return env.render(**keywords)

@@ -111,7 +111,7 @@ class AsyncPool:
         if pool.gather(self.batch_size, timeout) < self.batch_size:
             raise multiprocessing.TimeoutError(f"`recv` has timed out after {timeout} second(s).")
         rows, row_infos = pool.take(self.batch_size)
-        infos = self._joiner.from_rows(row_infos) if any(row_infos) else {}
+        infos = self._joiner.from_rows(row_infos)
         infos["env_id"], infos["_env_id"] = np.array(rows, np.int32), np.ones(len(rows), np.bool_)
         buffers = pool.buffers
         flags = buffers.terminated[rows], buffers.truncated[rows]

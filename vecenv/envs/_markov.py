@@ -49,7 +49,9 @@ class MarkovVectorEnv(PoolVectorEnv[Any, Any]):
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self._set_action_space(pool.descriptions[0].action_space)
         self._actions = Layout(self.single_action_space)
-        self._open(pool, Layout.opaque(), Layout.opaque(), by_row=True)
+        # To the pool the game is one env, and the whole batch is its action.
+        whole = Layout(self.action_space) if self._actions.is_one_array else Layout.opaque()
+        self._open(pool, Layout.opaque(), whole, by_row=True)
         self.metadata["black_death"] = black_death
         self._game_is_reset = True
 
@@ -69,8 +71,8 @@ class MarkovVectorEnv(PoolVectorEnv[Any, Any]):
         """The usual `reset_mask=terminated | truncated` lets an early death wait for the end."""
         turn = self._turn
         if turn is not None:
-            is_running = turn.alive.any()
-            playing = turn.alive if is_running else turn.terminated | turn.truncated
+            is_running = any(turn.alive)
+            playing = turn.alive if is_running else np.logical_or(turn.terminated, turn.truncated)
             if mask[playing].all():
                 return True
             if is_running and not mask[playing].any():
@@ -93,9 +95,12 @@ class MarkovVectorEnv(PoolVectorEnv[Any, Any]):
         return snapshot(turn.observations), self._with_alive(infos, turn)
 
     def step_async(self, actions: Any) -> None:
-        self._pool.require_idle("step_async")
-        columns = self._actions.columns(actions, self.num_envs)
-        super().step_async([self._actions.samples(columns, self.num_envs)])
+        if type(actions) is np.ndarray and actions.shape == self.action_space.shape:
+            super().step_async(actions[None])
+        else:
+            self._pool.require_idle("step_async")
+            columns = self._actions.columns(actions, self.num_envs)
+            super().step_async([self._actions.samples(columns, self.num_envs)])
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Array, Array, Array, Info]:
         observations, rewards, terminated, truncated, infos = self._step_rows()
@@ -111,17 +116,15 @@ class MarkovVectorEnv(PoolVectorEnv[Any, Any]):
             final_infos = self._with_alive(played.infos, played)
             for row, last in played.last_observations.items():
                 infos[row] = {"final_obs": last, "final_info": final_infos[row], **infos[row]}
-        if self._tracks_ends and not shown.alive.any():
+        if self._tracks_ends and not any(shown.alive):
             self._note_ends(np.ones(self.num_envs, np.bool_))
-        flags = played.terminated.copy(), played.truncated.copy()
-        return snapshot(shown.observations), played.rewards.copy(), *flags, infos
+        flags = np.array(played.terminated), np.array(played.truncated)
+        return snapshot(shown.observations), np.array(played.rewards), *flags, infos
 
     def _with_alive(self, infos: list[Info], turn: Turn) -> list[Info]:
         if not self.black_death:
             return list(infos)
-        return [
-            {**info, ALIVE: alive} for info, alive in zip(infos, turn.alive.tolist(), strict=True)
-        ]
+        return [{**info, ALIVE: alive} for info, alive in zip(infos, turn.alive, strict=True)]
 
     @staticmethod
     def _call_member(env: Any, name: str, arguments: Any, keywords: Any) -> Any:

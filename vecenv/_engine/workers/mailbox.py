@@ -130,7 +130,7 @@ class MailboxServer(_Mailbox):
         if not self._spinner.spin(_try_wait, semaphore):
             while _blocking.sem_wait(semaphore):
                 pass  # Woken by a signal.
-        if self._home:
+        elif self._home:  # A worker that slept has been placed well by its wake-up.
             self._home.go_back()
         return self._read() if self._words[_SIZE] else b""
 
