@@ -11,8 +11,9 @@ import numpy as np
 from vecenv._engine import infos as info_columns
 from vecenv._engine.buffers import Buffers
 from vecenv._engine.infos import Info
+from vecenv._engine.members import Adapter, EnvFn, Failures
 from vecenv._engine.protocol import Description, Plan, Reply
-from vecenv._engine.shard import Adapter, EnvFn, Failures, Shard
+from vecenv._engine.shard import Shard
 from vecenv._engine.values import fit, object_array
 
 

@@ -21,11 +21,13 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv._engine.buffers import Buffers
 from vecenv._engine.dispatcher import Dispatcher
-from vecenv._engine.lanes import Job, Lane, split_evenly
+from vecenv._engine.job_maker import JobMaker
+from vecenv._engine.lanes import Job, split_evenly
 from vecenv._engine.layout import Layout
+from vecenv._engine.members import Adapter, EnvFn
 from vecenv._engine.protocol import PLAIN_STEP, Description, Plan
 from vecenv._engine.recovery import Recovery
-from vecenv._engine.shard import Adapter, EnvFn, Shard
+from vecenv._engine.shard import Shard
 from vecenv._engine.shutdown import CLOSE_GRACE, shut_down, shut_down_quietly
 from vecenv._engine.state import AsyncState, ResetRequired, StateMachine
 from vecenv._engine.values import is_count
@@ -81,10 +83,10 @@ class Pool:
         make_shard = functools.partial(_make_shard, shard_class, factories, adapter)
         self.num_workers = backend.prepare(self.num_members, num_workers and int(num_workers))
         self._lanes = split_evenly(self.num_members, self.num_workers)
-        self._lane_of = [lane for lane in self._lanes for _ in lane.members]
         self._dispatcher = Dispatcher(
             backend, self._lanes, make_shard, self.recovery, max_concurrency
         )
+        self._maker = JobMaker(self._dispatcher)
         self._finalizer: Any = None
         if backend.isolates:
             _isolating_pools.add(self)
@@ -170,7 +172,7 @@ class Pool:
         self._note_resets(keywords)
 
     def _reset_jobs(self, keywords: Mapping[int, dict[str, Any]]) -> list[Job]:
-        return self._jobs_for("reset", keywords, lambda members: [keywords[m] for m in members])
+        return self._maker.jobs("reset", keywords, lambda members: [keywords[m] for m in members])
 
     def _note_resets(self, keywords: Mapping[int, dict[str, Any]]) -> None:
         self._dispatcher.hurry_abandoned()
@@ -211,25 +213,7 @@ class Pool:
                 f"The last call to {name_envs(sorted(stale))} failed or was interrupted, and its "
                 "result is lost. Call `reset()` before stepping on."
             )
-        rows = self.plan.rows_of(chosen)
-        count = self.num_rows if members is None else len(members)
-        columns = self.plan.actions.columns(actions, count)
-        # Views of different dtypes overlap, which only a step of the whole batch can afford.
-        shared = self.buffers.actions(columns[0].dtype)
-        fits = shared is not None and shared.shape[1:] == columns[0].shape[1:]
-        if (
-            shared is not None
-            and fits
-            and (members is None or shared is self.buffers.plain_actions)
-        ):
-            shared[rows] = columns[0]
-            return self._jobs_for("step", chosen, lambda _: columns[0].dtype.str)
-        if members is None:
-            return self._jobs_for(
-                "step", chosen, lambda m: [c[self.plan.rows_of(m)] for c in columns]
-            )
-        place = {member: position for position, member in enumerate(members)}
-        return self._jobs_for("step", chosen, lambda m: [c[[place[i] for i in m]] for c in columns])
+        return self._maker.step_jobs(actions, members)
 
     def call_async(
         self, function: Callable[..., Any], arguments: Mapping[int, Any], setting: Any = None
@@ -239,28 +223,12 @@ class Pool:
         A call with a `setting` is repeated on rebuilt envs, until one of that name replaces it.
         """
         self.require_idle("set_attr" if setting else "call_async")
-        jobs = self._jobs_for("call", arguments, lambda m: (function, [arguments[i] for i in m]))
+        jobs = self._maker.jobs("call", arguments, lambda m: (function, [arguments[i] for i in m]))
         self._setting = (
             (setting, function, arguments) if setting and self.backend.isolates else None
         )
         self._begin(AsyncState.WAITING_CALL, jobs)
         self._dispatcher.hurry_abandoned()
-
-    def _jobs_for(
-        self, command: str, members: Iterable[int], argument: Callable[[Sequence[int]], Any]
-    ) -> list[Job]:
-        make_job = self._dispatcher.job
-        if members == range(self.num_members):
-            return [make_job(lane, (command, None, argument(lane.members))) for lane in self._lanes]
-        by_lane: dict[Lane, list[int]] = {}
-        for member in sorted(members):
-            by_lane.setdefault(self._lane_of[member], []).append(member)
-        return [
-            make_job(
-                lane, (command, None if len(some) == len(lane.members) else some, argument(some))
-            )
-            for lane, some in by_lane.items()
-        ]
 
     def _begin(self, state: AsyncState, jobs: list[Job]) -> None:
         machine = self.machine

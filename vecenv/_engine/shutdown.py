@@ -11,7 +11,7 @@ import math
 from time import monotonic
 
 from vecenv._engine.dispatcher import SLICE
-from vecenv._engine.shard import Failures
+from vecenv._engine.members import Failures
 from vecenv._engine.workers.base import Backend
 
 CLOSE_GRACE = 20.0

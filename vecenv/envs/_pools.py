@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from vecenv._engine.members import Adapter
 from vecenv._engine.pool import Pool
 from vecenv._engine.recovery import DEFAULT_MAX_RESTARTS, Recovery
-from vecenv._engine.shard import Adapter, Shard
+from vecenv._engine.shard import Shard
 from vecenv._engine.workers.base import Backend
 from vecenv._engine.workers.local import LocalBackend
 from vecenv._engine.workers.process import ProcessBackend
