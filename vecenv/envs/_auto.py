@@ -56,5 +56,6 @@ def _sync_wins(env_fns: Sequence[Callable[[], Any]], keywords: dict[str, Any]) -
         SyncVectorEnv[Any, Any](env_fns, **keywords) as serial,
     ):
         contenders = {"serial": Stepper(serial), "parallel": Stepper(parallel)}
-        rates = interleave(contenders, rounds=5, seconds=_PROBE_SECONDS / 3)
+        contenders["parallel"].steps_per_second(2 * _PROBE_SECONDS)  # New workers start slowly.
+        rates = interleave(contenders, rounds=7, seconds=_PROBE_SECONDS / 3)
     return statistics.median(rates["serial"]) > statistics.median(rates["parallel"])

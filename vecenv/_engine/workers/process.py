@@ -124,7 +124,7 @@ class ProcessBackend(Backend):
         cores = resources.usable_cores()
         count = num_workers or (min(cores, num_members) if self._per_core else num_members)
         resources.reserve_descriptors(count)
-        self._threads = max(1, cores // count)
+        self._threads = resources.ThreadCap(max(1, cores // count), self._forks)
         self._count, self._spins = count, count <= cores
         self._entropy = resources.global_random_entropy()
         if self._shares_memory:
@@ -178,7 +178,8 @@ class ProcessBackend(Backend):
             )
             self._forking = worker
             stack.callback(setattr, self, "_forking", None)
-            process.start()
+            with self._threads.inherited():
+                process.start()
             worker.process = process
             worker.send(parcel.pickled)
         return worker

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import functools
 import hashlib
 import os
 import pickle
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import threadpoolctl
@@ -29,14 +33,35 @@ def usable_cores() -> int:
     return int(loky.cpu_count())
 
 
-def cap_threads(limit: int) -> None:
-    """Hold BLAS and OpenMP to `limit` threads, unless the user has chosen a number."""
-    if any(name in os.environ for name in _THREAD_VARIABLES):
-        return
-    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(limit)))  # For libraries yet to load.
-    for library in threadpoolctl.ThreadpoolController().lib_controllers:
-        if library.num_threads > limit:
-            library.set_num_threads(limit)
+class ThreadCap:
+    """Holds BLAS and OpenMP to `limit` threads in workers, unless the user has chosen a number."""
+
+    def __init__(self, limit: int, forks: bool) -> None:
+        self._limit, self._forks = limit, forks
+        self._applies = not any(name in os.environ for name in _THREAD_VARIABLES)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ThreadCap, (self._limit, self._forks)
+
+    @functools.cached_property
+    def _excessive(self) -> list[tuple[Any, int]]:
+        libraries = threadpoolctl.ThreadpoolController().lib_controllers if self._applies else []
+        return [(lib, lib.num_threads) for lib in libraries if lib.num_threads > self._limit]
+
+    @contextlib.contextmanager
+    def inherited(self) -> Iterator[None]:
+        """Around a fork. Capped afterwards, each worker's OpenBLAS would start a busy thread."""
+        with contextlib.ExitStack() as stack:
+            for library, threads in self._excessive if self._forks else ():
+                stack.callback(library.set_num_threads, threads)
+                library.set_num_threads(self._limit)
+            yield
+
+    def apply_in_worker(self) -> None:
+        if self._applies:  # For libraries yet to load.
+            os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(self._limit)))
+        for library, _ in () if self._forks else self._excessive:
+            library.set_num_threads(self._limit)
 
 
 def reserve_descriptors(num_workers: int) -> None:

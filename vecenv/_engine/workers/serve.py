@@ -16,7 +16,7 @@ class Setup(NamedTuple):
     lifeline: Connection
     segment: Any
     """The shared batch buffers, or None."""
-    threads: int
+    threads: resources.ThreadCap
     entropy: int
     random_stream: tuple[int, ...]
 
@@ -24,7 +24,7 @@ class Setup(NamedTuple):
 def serve(setup: Setup, shard: Shard | None) -> None:
     """Answer requests until the shard closes. Unless forked, the first message is the shard."""
     lifetime.bind_to_caller(setup.lifeline)
-    resources.cap_threads(setup.threads)
+    setup.threads.apply_in_worker()
     resources.seed_global_random(setup.entropy, setup.random_stream)
     channel = setup.channel
     channel.open()

@@ -17,7 +17,7 @@ _SPINS_TO_FORGIVE = 32
 
 
 class Spinner:
-    """After a spin that took too long it rests for some waits, twice as many each time."""
+    """After a spin that found its message late, it rests for twice as many waits as before."""
 
     def __init__(self, enabled: bool) -> None:
         self._resting = 0 if enabled else float("inf")
@@ -34,9 +34,11 @@ class Spinner:
             os.sched_yield()
             failed = fails(argument)
             if perf_counter() > deadline:
+                if failed:
+                    return False  # The other side is just slow, as in a learner's update.
                 self._resting, self._good_spins = self._next_rest, 0
                 self._next_rest = min(2 * self._next_rest + 1, _LONGEST_REST)
-                return not failed
+                return True
             if not failed:
                 if self._next_rest:
                     self._good_spins += 1
