@@ -73,7 +73,8 @@ _CAUSES = {
 
 
 @pytest.mark.parametrize("fault", _CAUSES)
-def test_check_names_the_cause_and_no_other(fault):
+def test_check_names_the_cause_and_no_other(fault, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)  # tox sets it, which hides one fault.
     result = _run("check", f"tests.cli.odd_envs:{fault}-v0", "--steps", "10")
     assert result.returncode == 1
     assert [name for name, cause in _CAUSES.items() if cause in result.stdout] == [fault]
