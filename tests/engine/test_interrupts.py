@@ -1,5 +1,6 @@
 """Ctrl-C, with real signals."""
 
+import gc
 import multiprocessing
 import os
 import random
@@ -28,8 +29,12 @@ class Chatty(Counter):
 def interrupt_after():
     """Raises KeyboardInterrupt from a signal handler as SIGINT does, but on a timer."""
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    # Python drops an exception raised during a collection, where hypothesis has a callback and
+    # earlier tests' garbage has finalizers.
+    gc.disable()
     yield lambda seconds: signal.setitimer(signal.ITIMER_REAL, seconds)
     signal.setitimer(signal.ITIMER_REAL, 0)
+    gc.enable()
     signal.signal(signal.SIGALRM, previous)
 
 
@@ -52,7 +57,7 @@ def test_an_interrupt_at_any_moment(options, interrupt_after, caplog):
             actions = np.full(4, trial % 9)
             with pytest.raises(KeyboardInterrupt):
                 interrupt_after(moments.uniform(1e-5, 2e-3))
-                while True:
+                for _ in range(10_000):
                     envs.step(actions)
                     if trial % 5 == 0:
                         envs.set_attr("blob", bytes(300_000))
