@@ -78,11 +78,16 @@ def test_an_envs_own_underscore_key_is_not_overwritten_by_a_mask():
 @settings(max_examples=300)
 @given(st.lists(st.dictionaries(st.sampled_from("ab"), _numbers), min_size=2, max_size=4))
 def test_a_table_does_not_depend_on_the_one_before(steps):
-    writer = TableWriter(0)
+    writer, joiner, results = TableWriter(0), Joiner(2), []
     for info in steps:
         table = writer.write([info, info])
         assert table == TableWriter(0).write([info, info])
-        assert_identical(
-            Joiner(2).join([table or pack([0, 1], [info, info])]),
-            Joiner(2).from_rows([info, info]),
-        )
+        results.append(joiner.join([table or pack([0, 1], [info, info])]))
+    assert_identical(results, [Joiner(2).from_rows([info, info]) for info in steps])
+
+
+def test_a_joiner_that_knows_a_whole_batch_is_not_misled_by_a_part_of_it():
+    joiner, halves = Joiner(4), [TableWriter(row).write([{"x": row}] * 2) for row in (0, 2)]
+    assert joiner.join(halves)["x"].tolist() == [0, 0, 2, 2]
+    assert_identical(joiner.join(halves[1:]), Joiner(4).join([pack([2, 3], [{"x": 2}] * 2)]))
+    assert joiner.join(halves)["_x"].all()

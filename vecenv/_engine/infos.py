@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from vecenv._engine.columns import DTYPES, KINDS, PYTHON_KINDS, merge, spread
-from vecenv._engine.tables import as_columns, join_tables
+from vecenv._engine.tables import TableJoiner, as_columns
 from vecenv._engine.values import Array, object_array
 
 Info = dict[Any, Any]
@@ -101,9 +101,10 @@ class Joiner:
     def __init__(self, num_rows: int) -> None:
         self._all_rows = list(range(num_rows))
         self._full_mask = np.ones(num_rows, np.bool_)
+        self._tables = TableJoiner(num_rows)
 
     def join(self, parts: Sequence[Columns | bytes]) -> Info:
-        if parts and (joined := join_tables(parts, self._full_mask)):
+        if parts and (joined := self._tables.join(parts)):
             return joined
         gathered: dict[Any, list[Column]] = {}
         for part in parts:

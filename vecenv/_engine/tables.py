@@ -10,15 +10,16 @@ import functools
 import pickle
 import struct
 from collections.abc import Collection, Sequence
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vecenv._engine.columns import DTYPES, KINDS
+from vecenv._engine.values import Array
 
-_PREFIX = struct.Struct("=II")
-"""The table's first row, and where its records start."""
+_PREFIX = struct.Struct("=III")
+"""The table's first row, its number of rows, and where its records start."""
 
 
 class _Form(NamedTuple):
@@ -63,7 +64,7 @@ class TableWriter:
             return None
         codes = [KINDS[kind] for kind in kinds]
         heading = pickle.dumps(list(zip(names, codes, strict=True)))
-        prefix = _PREFIX.pack(self._first_row, _PREFIX.size + len(heading))
+        prefix = _PREFIX.pack(self._first_row, count, _PREFIX.size + len(heading))
         records = struct.Struct("=" + "".join(map(_standard_code, codes)) * count)
         return _Form(keys, types, prefix + heading, records)
 
@@ -80,30 +81,49 @@ def _read_heading(heading: bytes) -> tuple[np.dtype[Any], list[tuple[str, str, s
     return np.dtype([(field, DTYPES[kind]) for field, _, kind in columns]), columns
 
 
-def join_tables(tables: Sequence[Any], full_mask: Any) -> dict[Any, Any] | None:
-    """Gymnasium's infos, if these are all tables, alike, and hold every row in order."""
-    if type(tables[0]) is not bytes:
-        return None
-    start = _PREFIX.unpack_from(tables[0])[1]
-    heading, records = tables[0][_PREFIX.size : start], b""
-    for table in tables:
-        if type(table) is not bytes or not table.startswith(heading, _PREFIX.size):
+class TableJoiner:
+    """Copies tables into one array of records, whose columns it has found beforehand."""
+
+    def __init__(self, num_rows: int) -> None:
+        self._num_rows = num_rows
+        self._slots: list[tuple[bytes, int, memoryview]] = []
+        self._columns: dict[str, Array] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TableJoiner, (self._num_rows,)
+
+    def join(self, tables: Sequence[Any]) -> dict[str, Array] | None:
+        """Gymnasium's infos, if these are all tables, alike, and hold every row in order."""
+        if len(tables) != len(self._slots):
+            return self._join_anew(tables)
+        for table, (heading, start, room) in zip(tables, self._slots, strict=True):
+            if type(table) is not bytes or table[:start] != heading:
+                return self._join_anew(tables)
+            room[:] = table[start:]
+        return {key: column.copy() for key, column in self._columns.items()}
+
+    def _join_anew(self, tables: Sequence[Any]) -> dict[str, Array] | None:
+        if not all(type(table) is bytes for table in tables):
             return None
-        records += table[start:]
-    dtype, columns = _read_heading(heading)
-    rows = np.frombuffer(records, dtype)
-    if len(rows) != len(full_mask):
-        return None
-    infos = {}
-    for field, key, _ in columns:
-        infos[key], infos["_" + key] = rows[field].copy(), full_mask.copy()
-    return infos
+        starts = [_PREFIX.unpack_from(table)[2] for table in tables]
+        headings = [table[:start] for table, start in zip(tables, starts, strict=True)]
+        dtype, columns = _read_heading(headings[0][_PREFIX.size :])
+        bounds = [*accumulate((_PREFIX.unpack_from(table)[1] for table in tables), initial=0)]
+        if bounds[-1] != self._num_rows or len({h[_PREFIX.size :] for h in headings}) > 1:
+            return None
+        records, mask = np.empty(self._num_rows, dtype), np.ones(self._num_rows, np.bool_)
+        rooms = [records[low:high].view(np.uint8).data for low, high in pairwise(bounds)]
+        named = {}
+        for field, key, _ in columns:
+            named[key], named["_" + key] = records[field], mask
+        self._slots, self._columns = list(zip(headings, starts, rooms, strict=True)), named
+        return self.join(tables)
 
 
 def as_columns(table: bytes) -> dict[Any, tuple[list[int], Any, Any]]:
     """The table in the general form of `infos.pack`."""
-    first_row, start = _PREFIX.unpack_from(table)
+    first_row, count, start = _PREFIX.unpack_from(table)
     dtype, columns = _read_heading(table[_PREFIX.size : start])
     records = np.frombuffer(table, dtype, offset=start)
-    rows = list(range(first_row, first_row + len(records)))
+    rows = list(range(first_row, first_row + count))
     return {key: (rows, kind, records[field].tobytes()) for field, key, kind in columns}

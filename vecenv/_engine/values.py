@@ -33,9 +33,11 @@ def snapshot(value: Any) -> Any:
 
 
 def snapshot_info(info: Any) -> dict[Any, Any]:
-    if _IMMUTABLE.issuperset(map(type, info.values())):
-        return {**info}
-    return {key: snapshot(value) for key, value in info.items()}
+    # Plain bytecode beats `all` or `issuperset` here: an env's step has left their code cold.
+    for value in info.values():
+        if type(value) not in _IMMUTABLE:
+            return {key: snapshot(item) for key, item in info.items()}
+    return {**info}
 
 
 def is_count(value: Any, least: int = 1) -> bool:
