@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from vecenv._engine import infos as info_columns
-from vecenv._engine.buffers import Buffers
 from vecenv._engine.infos import Info
-from vecenv._engine.members import Adapter, EnvFn, Failures
+from vecenv._engine.members import Adapter, EnvFn
 from vecenv._engine.protocol import Description, Plan, Reply
 from vecenv._engine.shard import Shard
 from vecenv._engine.values import fit, object_array
@@ -21,12 +21,12 @@ class _Block:
     """Shows a vector env to the shard's loop as one env that never ends.
 
     A vector env autoresets itself, so the shard need only see its observations and infos. Its
-    rewards and flags wait here until the reply is made.
+    rewards and flags go to `store_outcome`.
     """
 
-    def __init__(self, env: Any, name: str) -> None:
+    def __init__(self, env: Any, name: str, store_outcome: Callable[..., None]) -> None:
         self.env = env
-        self.outcome: list[Any] | None = None
+        self._store_outcome = store_outcome
         self._shape = (env.num_envs,)
         dtypes = {"rewards": float, "terminations": bool, "truncations": bool}
         self._forms = [(f"The {what} of {name}", np.dtype(dtype)) for what, dtype in dtypes.items()]
@@ -42,10 +42,10 @@ class _Block:
 
     def step(self, actions: Any) -> tuple[Any, float, bool, bool, Info]:
         observations, *outcome, infos = self.env.step(actions)
-        self.outcome = [
-            fit(values, self._shape, dtype, what)
-            for values, (what, dtype) in zip(outcome, self._forms, strict=True)
-        ]
+        forms = zip(outcome, self._forms, strict=True)
+        self._store_outcome(
+            *[fit(values, self._shape, dtype, what) for values, (what, dtype) in forms]
+        )
         return observations, 0.0, False, False, self._as_dict(infos)
 
 
@@ -53,7 +53,6 @@ class BlockShard(Shard):
     def __init__(self, env_fns: Sequence[EnvFn], first: int, adapter: Adapter | None) -> None:
         super().__init__(env_fns, first, adapter)
         self._adapted = list(self.envs)
-        self._stepped: Sequence[int] = ()
 
     def _adopt(self, index: int, env: Any) -> None:
         super()._adopt(index, env)
@@ -61,7 +60,7 @@ class BlockShard(Shard):
         name = f"inner env {self._first + index}"
         if not hasattr(inner, "single_observation_space"):
             raise TypeError(f"The factory of {name} returned {env!r}, which is not a vector env.")
-        self._adapted[index] = _Block(inner, name)
+        self._adapted[index] = _Block(inner, name, functools.partial(self._store_outcome, index))
 
     def _describe(self, env: Any) -> Description:
         inner = env.env
@@ -81,30 +80,12 @@ class BlockShard(Shard):
         self._vector_rows, self._tables = [], None
 
     def step(self, indices: Sequence[int], actions: Any) -> Reply:
-        self._stepped = indices
-        if actions is None:
-            actions = self._plain_actions.dtype.str
-        self._flags_are_clear = False
-        reply = super().step(indices, actions)
-        self._write_outcomes()
-        return reply
+        return super().step(indices, self._plain_actions.dtype.str if actions is None else actions)
 
-    def _reply(self, indices: Sequence[int], infos: dict[int, Info], failures: Failures) -> Reply:
-        self._write_outcomes()
-        return super()._reply(indices, infos, failures)
-
-    def _write_outcomes(self) -> None:
-        buffers: Buffers = self._buffers
-        for index in self._stepped:
-            block, rows = self._adapted[index], self._blocks[index]
-            if block.outcome is None:
-                buffers.rewards[rows] = 0.0
-            else:
-                buffers.rewards[rows], buffers.terminated[rows], buffers.truncated[rows] = (
-                    block.outcome
-                )
-            block.outcome = None
-        self._stepped = ()
+    def _store_outcome(self, index: int, rewards: Any, terminated: Any, truncated: Any) -> None:
+        buffers, rows = self._buffers, self._blocks[index]
+        buffers.rewards[rows] = rewards
+        buffers.terminated[rows], buffers.truncated[rows] = terminated, truncated
 
     def _reset(self, index: int, keywords: dict[str, Any]) -> tuple[Any, Info]:
         observations, infos = super()._reset(index, keywords)
@@ -146,8 +127,7 @@ class BlockShard(Shard):
         return object_array(self._plan.observations.samples(columns, self._size(index)))
 
     def _flag(self, index: int, terminated: bool, truncated: bool) -> None:
-        rows = self._blocks[index]
-        self._buffers.terminated[rows], self._buffers.truncated[rows] = terminated, truncated
+        self._store_outcome(index, 0.0, terminated, truncated)  # Only a restart ends a block.
 
     def _row_infos(self, infos: dict[int, Info]) -> tuple[list[int], list[Info]]:
         by_row = {
