@@ -54,11 +54,14 @@ class Dispatcher:
     def job(self, lane: Lane, request: Request) -> Job:
         return Job(lane, request, self.backend.encode(request))
 
-    def launch(self, lane: Lane) -> Job:
-        """Start the lane's worker. The job is done when the worker is up."""
-        lane.worker = self.backend.start(lane.index, self._make_shard(lane.members))
-        lane.job, lane.deadline = Job(lane, _GREETING, None), math.inf
-        return lane.job
+    def launch(self, lanes: Sequence[Lane]) -> list[Job]:
+        """Start these lanes' workers. Each job is done when its worker is up."""
+        greetings = [Job(lane, _GREETING, None) for lane in lanes]
+        with self.backend.starting():
+            for lane, greeting in zip(lanes, greetings, strict=True):
+                lane.worker = self.backend.start(lane.index, self._make_shard(lane.members))
+                lane.job, lane.deadline = greeting, math.inf
+        return greetings
 
     # Sending
 
@@ -252,7 +255,7 @@ class Dispatcher:
         # Repairs under way are superseded.
         for job in [job for job in lane.queue if job.is_repair]:
             lane.queue.remove(job)
-        greeting = self.launch(lane)
+        (greeting,) = self.launch([lane])
         greeting.is_repair = True
         lane.deadline = monotonic() + self._allowance(greeting)
         opening = self.job(lane, ("open", None, self.plan))

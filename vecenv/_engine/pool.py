@@ -97,7 +97,7 @@ class Pool:
             )
         with self.closing_on_error():
             start = monotonic()
-            greetings = [self._dispatcher.launch(lane) for lane in self._lanes]
+            greetings = self._dispatcher.launch(self._lanes)
             builds = self._set_up("build", None, greetings)
             self.descriptions = [description for job in builds for description in job.values[0]]
             self._dispatcher.startup_seconds = monotonic() - start

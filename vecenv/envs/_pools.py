@@ -12,7 +12,7 @@ from vecenv._engine.recovery import DEFAULT_MAX_RESTARTS, Recovery
 from vecenv._engine.shard import Shard
 from vecenv._engine.workers.base import Backend
 from vecenv._engine.workers.local import LocalBackend
-from vecenv._engine.workers.process import ProcessBackend
+from vecenv._engine.workers.process_backend import ProcessBackend
 from vecenv._engine.workers.ray import DEFAULT_STARTUP_TIMEOUT, RayBackend
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -49,6 +50,10 @@ class Backend(ABC):
     @abstractmethod
     def prepare(self, num_members: int, num_workers: int | None) -> int:
         """Get ready for this many workers, or for the backend's default. Returns the number."""
+
+    def starting(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds calls to `start`, for what is cheaper to arrange once for all of them."""
+        return contextlib.nullcontext()
 
     @abstractmethod
     def start(self, index: int, shard: Shard) -> Worker:

@@ -14,7 +14,10 @@ import ctypes
 import os
 import time
 
+from vecenv._engine.protocol import QUIET, Reply
+from vecenv._engine.wire import decode_reply
 from vecenv._engine.workers.placement import Home
+from vecenv._engine.workers.process import ProcessWorker
 from vecenv._engine.workers.segment import Segment
 from vecenv._engine.workers.spin import Spinner
 
@@ -28,15 +31,16 @@ _SIZE, _ANSWERED = range(2)
 _MAPPED = 1 << 16
 """Longer messages are written to the segment's file, which grows to hold them."""
 _LONGEST_KEPT = 1 << 26
+_REQUESTS_BETWEEN_LOOKS = 4
 
 
 class _Timespec(ctypes.Structure):
     _fields_ = (("seconds", ctypes.c_long), ("nanoseconds", ctypes.c_long))
 
 
-def mailbox_pair(spin: bool, core: int | None) -> tuple[MailboxClient, MailboxServer]:
+def mailbox_pair(spin: bool, core: int | None) -> tuple[MailboxWorker, MailboxServer]:
     segment = Segment()
-    return MailboxClient(segment, spin), MailboxServer(segment, spin, core)
+    return MailboxWorker(segment, spin), MailboxServer(segment, spin, core)
 
 
 class _Mailbox:
@@ -74,13 +78,14 @@ class _Mailbox:
         return message
 
 
-class MailboxClient(_Mailbox):
+class MailboxWorker(_Mailbox, ProcessWorker):
+    busy = False
+
     def __init__(self, segment: Segment, spin: bool) -> None:
         super().__init__(segment, spin)
         self.open()
         for semaphore in (self._request_semaphore, self._reply_semaphore):
             _instant.sem_init(semaphore, 1, 0)
-        self.busy = False
         self._asked = 0
 
     def send(self, message: bytes) -> None:
@@ -91,7 +96,7 @@ class MailboxClient(_Mailbox):
         self.busy = True
         _post(self._request_semaphore)
 
-    def receive(self, timeout: float) -> bytes | None:
+    def receive(self, timeout: float) -> Reply | None:
         semaphore = self._reply_semaphore
         if (
             _try_wait(semaphore)
@@ -99,8 +104,8 @@ class MailboxClient(_Mailbox):
             and not self._block(timeout)
         ):
             return None
-        self.busy = False
-        return self._read() if self._words[_SIZE] else b""
+        self.busy, self._has_replied = False, True
+        return decode_reply(self._read()) if self._words[_SIZE] else QUIET
 
     def wait(self, timeout: float) -> None:
         """Sleep until the reply is there, and leave it for `receive`."""
@@ -116,8 +121,9 @@ class MailboxClient(_Mailbox):
         deadline = _Timespec(*divmod(time.time_ns() + int(timeout * 1e9), 10**9))
         return not _blocking.sem_timedwait(self._reply_semaphore, ctypes.byref(deadline))
 
-    def close(self) -> None:
+    def close_descriptors(self) -> None:
         self._segment.close()
+        super().close_descriptors()
 
 
 class MailboxServer(_Mailbox):
@@ -130,8 +136,8 @@ class MailboxServer(_Mailbox):
         if not self._spinner.spin(_try_wait, semaphore):
             while _blocking.sem_wait(semaphore):
                 pass  # Woken by a signal.
-        elif self._home:  # A worker that slept has been placed well by its wake-up.
-            self._home.go_back()
+        elif self._home and not self._words[_ANSWERED] % _REQUESTS_BETWEEN_LOOKS:
+            self._home.go_back()  # A worker that slept has been placed well by its wake-up.
         return self._read() if self._words[_SIZE] else b""
 
     def send(self, message: bytes) -> None:
@@ -141,4 +147,4 @@ class MailboxServer(_Mailbox):
         self._words[_ANSWERED] += 1
 
     def close_in_caller(self) -> None:
-        """The segment is the client's too, and stays open."""
+        """The segment is the caller's too, and stays open."""

@@ -50,7 +50,7 @@ class ThreadCap:
 
     @contextlib.contextmanager
     def inherited(self) -> Iterator[None]:
-        """Around a fork. Capped afterwards, each worker's OpenBLAS would start a busy thread."""
+        """Around forks. Capped afterwards, each worker's OpenBLAS would start a busy thread."""
         with contextlib.ExitStack() as stack:
             for library, threads in self._excessive if self._forks else ():
                 stack.callback(library.set_num_threads, threads)

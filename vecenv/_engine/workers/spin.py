@@ -6,14 +6,15 @@ a busy stranger loses it for a whole time slice, where a sleeper would be woken 
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
+from os import sched_yield
 from time import perf_counter
 from typing import Any
 
 _LONGEST_SPIN = 0.002
 _LONGEST_REST = 4096
 _SPINS_TO_FORGIVE = 32
+_SPINS_PER_TIMED_ONE = 8
 
 
 class Spinner:
@@ -23,15 +24,22 @@ class Spinner:
         self._resting = 0 if enabled else float("inf")
         self._next_rest = 0
         self._good_spins = 0
+        self._spins = 0
 
     def spin(self, fails: Callable[[Any], int], argument: Any) -> bool:
         """Try `fails(argument)` until it returns zero. Returns whether it did."""
         if self._resting:
             self._resting -= 1
             return False
+        self._spins += 1
+        if self._spins % _SPINS_PER_TIMED_ONE and not self._next_rest:
+            # One yield is mostly enough, and timing it would add 4% to a step of a few cheap envs.
+            sched_yield()
+            if not fails(argument):
+                return True
         deadline = perf_counter() + _LONGEST_SPIN
         while True:
-            os.sched_yield()
+            sched_yield()
             failed = fails(argument)
             if perf_counter() > deadline:
                 if failed:

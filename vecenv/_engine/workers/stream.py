@@ -13,6 +13,10 @@ import struct
 import time
 from multiprocessing.connection import wait
 
+from vecenv._engine.protocol import Reply
+from vecenv._engine.wire import decode_reply
+from vecenv._engine.workers.process import ProcessWorker
+
 _HEADER = struct.Struct("Q")
 _CHUNK = 1 << 16
 _LARGEST_CHUNK = 1 << 20
@@ -20,9 +24,9 @@ _PATIENCE = 0.01
 """Seconds to wait for the other side to go on with a message that is under way."""
 
 
-def stream_pair() -> tuple[StreamClient, StreamServer]:
+def stream_pair() -> tuple[StreamWorker, StreamServer]:
     callers_end, workers_end = socket.socketpair()
-    return StreamClient(callers_end), StreamServer(workers_end)
+    return StreamWorker(callers_end), StreamServer(workers_end)
 
 
 class _Exchange:
@@ -34,7 +38,7 @@ class _Exchange:
         self.received: list[bytes] = []
 
 
-class StreamClient:
+class StreamWorker(ProcessWorker):
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(False)
         self._socket = end
@@ -63,7 +67,7 @@ class StreamClient:
                 return True  # The worker is gone, and its exit status will say why.
         return True
 
-    def receive(self, timeout: float) -> bytes | None:
+    def receive(self, timeout: float) -> Reply | None:
         exchange = self._exchange
         assert exchange is not None
         if not self._flush(exchange):
@@ -83,12 +87,13 @@ class StreamClient:
                 chunks.clear()
                 time.sleep(min(timeout, _PATIENCE))
                 return None
-        self._exchange = None
-        return b"".join(chunks)[_HEADER.size :]
+        self._exchange, self._has_replied = None, True
+        return decode_reply(b"".join(chunks)[_HEADER.size :])
 
-    def close(self) -> None:
+    def close_descriptors(self) -> None:
         self._exchange = None
         self._socket.close()
+        super().close_descriptors()
 
 
 def _missing(chunks: list[bytes]) -> int:
