@@ -4,6 +4,7 @@ import argparse
 import collections
 import faulthandler
 import functools
+import gc
 import logging
 import os
 import random
@@ -108,12 +109,15 @@ def suffer(checked, fault, chance):
         "interrupt": (os.getpid(), signal.SIGINT),
     }
     timer = threading.Timer(chance.uniform(0.002, 0.01), os.kill, target[fault])
+    gc.disable()  # Python drops an interrupt that lands in a collection's callback or finalizer.
     try:
         timer.start()
         while not checked.step() or fault == "interrupt":
             pass
     except KeyboardInterrupt:
         checked.reset()
+    finally:
+        gc.enable()
     timer.join()
 
 
