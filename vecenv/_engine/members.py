@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from vecenv._engine.buffers import Memory
@@ -13,6 +13,20 @@ EnvFn = Callable[[], Any]
 Adapter = Callable[[Any], Any]
 """Gives Gymnasium's API to an env that has another."""
 Failures = dict[int | None, BaseException]
+
+
+def checked_factories(env_fns: Iterable[EnvFn]) -> list[EnvFn]:
+    if not isinstance(env_fns, Iterable):
+        raise TypeError(f"Expected a list of functions that each build an env, got {env_fns!r}.")
+    factories = list(env_fns)
+    if not factories:
+        raise ValueError("A vector env needs at least one env, but the list of factories is empty.")
+    for index, factory in enumerate(factories):
+        if not callable(factory):
+            raise TypeError(
+                f"The factory of env {index} must be a function that builds it, got {factory!r}."
+            )
+    return factories
 
 
 class Members:

@@ -24,7 +24,7 @@ from vecenv._engine.dispatcher import Dispatcher
 from vecenv._engine.job_maker import JobMaker
 from vecenv._engine.lanes import Job, split_evenly
 from vecenv._engine.layout import Layout
-from vecenv._engine.members import Adapter, EnvFn
+from vecenv._engine.members import Adapter, EnvFn, checked_factories
 from vecenv._engine.protocol import PLAIN_STEP, Description, Plan
 from vecenv._engine.recovery import Recovery
 from vecenv._engine.shard import Shard
@@ -355,20 +355,6 @@ def _make_shard(
     shard_class: type[Shard], factories: list[EnvFn], adapter: Adapter | None, members: range
 ) -> Shard:
     return shard_class(factories[members.start : members.stop], members.start, adapter)
-
-
-def checked_factories(env_fns: Iterable[EnvFn]) -> list[EnvFn]:
-    if not isinstance(env_fns, Iterable):
-        raise TypeError(f"Expected a list of functions that each build an env, got {env_fns!r}.")
-    factories = list(env_fns)
-    if not factories:
-        raise ValueError("A vector env needs at least one env, but the list of factories is empty.")
-    for index, factory in enumerate(factories):
-        if not callable(factory):
-            raise TypeError(
-                f"The factory of env {index} must be a function that builds it, got {factory!r}."
-            )
-    return factories
 
 
 def _check_count(name: str, value: Any) -> None:

@@ -14,8 +14,8 @@ from vecenv._engine.pool import Pool
 from vecenv._engine.state import AsyncState
 from vecenv.compat._any_api import AnyApi, seed_env
 from vecenv.compat._same_step import also, finish_reset, open_same_step
-from vecenv.envs import _attributes
-from vecenv.envs._arguments import Seeds, expand_seeds, values_per_env
+from vecenv.envs._arguments import Seeds, expand_seeds
+from vecenv.envs._calls import PoolCalls
 from vecenv.envs._pools import envs_of, local_pool, process_pool, processes_of
 from vecenv.utils import batch_space
 
@@ -33,7 +33,7 @@ def _gym_error(error_class: Any) -> type[Exception]:
     return also(error_class, getattr(gym.error, error_class.__name__)) if gym else error_class
 
 
-class GymVectorEnv(_Base):  # type: ignore[misc]
+class GymVectorEnv(PoolCalls, _Base):  # type: ignore[misc]
     is_vector_env = True
     spec = None
     viewer = None
@@ -65,10 +65,6 @@ class GymVectorEnv(_Base):  # type: ignore[misc]
     def unwrapped(self) -> GymVectorEnv:
         return self
 
-    @property
-    def _state(self) -> AsyncState:
-        return self._pool.machine.state
-
     def seed(self, seed: Seeds = None) -> None:
         """Seed the envs. One with no `seed` method gets its seed at the next `reset`."""
         seeds = expand_seeds(seed, self.num_envs)
@@ -99,28 +95,6 @@ class GymVectorEnv(_Base):  # type: ignore[misc]
         with self._pool.machine.one_call():
             self.step_async(actions)
             return self.step_wait()
-
-    def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
-        if self._pool.backend.isolates:
-            _attributes.refuse_reserved(name)
-        arguments = dict.fromkeys(range(self.num_envs), (name, args, kwargs))
-        self._pool.call_async(_attributes.call_attribute, arguments)
-
-    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        return tuple(self._pool.call_wait(timeout).values())
-
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        with self._pool.machine.one_call():
-            self.call_async(name, *args, **kwargs)
-            return self.call_wait()
-
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        return self.call(name)
-
-    def set_attr(self, name: str, values: Any) -> None:
-        per_env = enumerate(values_per_env(values, self.num_envs))
-        arguments = {index: (name, value) for index, value in per_env}
-        self._pool.call_each(_attributes.write_attribute, arguments, setting=name)
 
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:
         if not self.closed:

@@ -52,10 +52,3 @@ def only_value(name: str, values: Sequence[Any]) -> Any:
     if any(value is not values[0] and not np.array_equal(value, values[0]) for value in values):
         raise ValueError(f"These rows are one env, so {name!r} can take only one value for them.")
     return values[0]
-
-
-def refuse_reserved(name: str) -> None:
-    if name in ("reset", "step", "close"):
-        raise ValueError(
-            f"Trying to call function `{name}` with `call`, use `{name}` directly instead."
-        )

@@ -57,5 +57,6 @@ def _sync_wins(env_fns: Sequence[Callable[[], Any]], keywords: dict[str, Any]) -
     ):
         contenders = {"serial": Stepper(serial), "parallel": Stepper(parallel)}
         contenders["parallel"].steps_per_second(2 * _PROBE_SECONDS)  # New workers start slowly.
-        rates = interleave(contenders, rounds=7, seconds=_PROBE_SECONDS / 3)
-    return statistics.median(rates["serial"]) > statistics.median(rates["parallel"])
+        rates = interleave(contenders, rounds=13, seconds=_PROBE_SECONDS / 4)
+    pairs = zip(rates["serial"], rates["parallel"], strict=True)
+    return statistics.median(alone / shared for alone, shared in pairs) > 1

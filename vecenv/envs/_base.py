@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -16,26 +15,25 @@ from vecenv._engine.pool import Pool
 from vecenv._engine.state import AsyncState, ResetRequired
 from vecenv._engine.values import Array, snapshot
 from vecenv._wording import name_envs
-from vecenv.envs import _attributes, _spaces
+from vecenv.envs import _spaces
 from vecenv.envs._arguments import (
     Seeds,
     expand_seeds,
     reset_keywords,
     split_reset_mask,
-    values_per_env,
 )
+from vecenv.envs._calls import PoolCalls
 from vecenv.utils import batch_space
 
 _Self = TypeVar("_Self", bound="PoolVectorEnv[Any, Any]")
 _WAITING_STEP = AsyncState.WAITING_STEP
 
 
-class PoolVectorEnv(VectorEnv[ObsType, ActType, Array], Generic[ObsType, ActType]):
+class PoolVectorEnv(PoolCalls, VectorEnv[ObsType, ActType, Array], Generic[ObsType, ActType]):
     """What every Gymnasium-style front has in common. Subclasses choose the pool."""
 
     autoreset_mode: AutoresetMode
     copy: bool = True
-    _pool: Pool
 
     def _open_single_envs(self, pool: Pool, observation_mode: _spaces.ObservationMode) -> None:
         with pool.closing_on_error():
@@ -66,11 +64,6 @@ class PoolVectorEnv(VectorEnv[ObsType, ActType, Array], Generic[ObsType, ActType
         self._joiner = Joiner(self.num_envs)
         self._tracks_ends = self.autoreset_mode is AutoresetMode.DISABLED
         self._ended: Array | None = None
-
-    @property
-    def _state(self) -> AsyncState:
-        # The name that Gymnasium's class has, and that its users read.
-        return self._pool.machine.state
 
     # Episodes
 
@@ -147,39 +140,6 @@ class PoolVectorEnv(VectorEnv[ObsType, ActType, Array], Generic[ObsType, ActType
         self._ended = ended if ended is not None and ended.any() else None
 
     # Attributes
-
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each env's result for this method, or its value if the attribute is not callable."""
-        with self._pool.machine.one_call():
-            self.call_async(name, *args, **kwargs)
-            return self.call_wait()
-
-    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        """Start a `call`."""
-        if self._pool.backend.isolates:
-            _attributes.refuse_reserved(name)
-        arguments = dict.fromkeys(range(self._pool.num_members), (name, args, kwargs))
-        self._pool.call_async(self._call_member, arguments)
-
-    _call_member = staticmethod(_attributes.call_attribute)
-
-    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        """Finish a `call`."""
-        return self._per_row(list(self._pool.call_wait(timeout).values()))
-
-    def _per_row(self, results: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(results)
-
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        """The same as `call(name)`."""
-        return self.call(name)
-
-    def set_attr(self, name: str, values: Any) -> None:
-        """Set an attribute: to one value per env if `values` is a list or tuple, or else to it."""
-        self._pool.settle()
-        per_env = values_per_env(values, self.num_envs)
-        arguments = {index: (name, value) for index, value in enumerate(per_env)}
-        self._pool.call_each(_attributes.write_attribute, arguments, setting=name)
 
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""

@@ -12,7 +12,8 @@ from vecenv._engine.block_shard import BlockShard
 from vecenv._engine.game import ALIVE
 from vecenv._engine.infos import Info
 from vecenv._engine.layout import Layout
-from vecenv._engine.pool import Pool, checked_factories
+from vecenv._engine.members import checked_factories
+from vecenv._engine.pool import Pool
 from vecenv._engine.values import Array
 from vecenv.envs import _attributes, _spaces
 from vecenv.envs._arguments import reset_keywords, values_per_env

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
@@ -18,18 +18,28 @@ def sample_actions(space: Any) -> list[Any]:
     return [space.sample() for _ in range(_SAMPLED_ACTIONS)]
 
 
-def calls_per_second(step: Callable[[Any], Any], actions: list[Any], seconds: float) -> float:
-    """Call `step` for about `seconds`, and at least once, reading the clock only now and then."""
-    upcoming, calls, burst = itertools.cycle(actions), 0, 1
+def _rate(run: Callable[[Iterable[Any]], int], actions: list[Any], seconds: float) -> float:
+    """Steps per second over about `seconds`, in bursts, so that the clock is read only seldom.
+
+    `run` takes a step for each action of a burst, and returns how many more it took.
+    """
+    upcoming, steps, burst = itertools.cycle(actions), 0, 1
     start = perf_counter()
     while True:
-        for action in itertools.islice(upcoming, burst):
-            step(action)
-        calls += burst
+        steps += burst + run(itertools.islice(upcoming, burst))
         elapsed = perf_counter() - start
         if elapsed >= seconds:
-            return calls / elapsed
-        burst = max(1, min(calls, int(calls / elapsed * seconds / 10)))
+            return steps / elapsed
+        burst = max(1, min(steps, int(steps / elapsed * seconds / 10)))
+
+
+def calls_per_second(step: Callable[[Any], Any], actions: list[Any], seconds: float) -> float:
+    def run(burst: Iterable[Any]) -> int:
+        for action in burst:
+            step(action)
+        return 0
+
+    return _rate(run, actions, seconds)
 
 
 class Pace(NamedTuple):
@@ -40,21 +50,21 @@ class Pace(NamedTuple):
 
 def run_freely(env: Any, seconds: float) -> Pace:
     """A bare `env.step` loop. A reset counts as a step, as it does under next-step autoreset."""
-    actions = sample_actions(env.action_space)
-    env.reset()
-    steps, burst, upcoming = 0, 1, itertools.cycle(actions)
-    start, cpu_start = perf_counter(), process_time()
-    while True:
-        for action in itertools.islice(upcoming, burst):
+
+    def run(burst: Iterable[Any]) -> int:
+        resets = 0
+        for action in burst:
             _, _, terminated, truncated, _ = env.step(action)
             if terminated or truncated:
                 env.reset()
-                steps += 1
-        steps += burst
-        elapsed = perf_counter() - start
-        if elapsed >= seconds:
-            return Pace(steps / elapsed, (process_time() - cpu_start) / elapsed)
-        burst = max(1, min(steps, int(steps / elapsed * seconds / 10)))
+                resets += 1
+        return resets
+
+    actions = sample_actions(env.action_space)
+    env.reset()
+    start, cpu_start = perf_counter(), process_time()
+    rate = _rate(run, actions, seconds)
+    return Pace(rate, (process_time() - cpu_start) / (perf_counter() - start))
 
 
 class FreeLoops:
