@@ -9,11 +9,13 @@ from matplotlib.figure import Figure
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 import vecenv
+from benchmarks.bare import BareLockStep
 from benchmarks.harness import Dialect, Race, sb3_dialect, show, tianshou_dialect
 from benchmarks.workloads import WORKLOADS, factories
 from vecenv.envs._timing import FreeLoops, Stepper
 
 SHARED, ASYNC, SYNC = "SharedMemoryVectorEnv", "AsyncVectorEnv", "SyncVectorEnv"
+BARE = "bare lock-step"
 RAW_FRAMES = {
     "img_height": 210,
     "img_width": 160,
@@ -28,6 +30,8 @@ ENVPOOL = {
 }
 RATIOS = [
     (SHARED, "limit"),
+    (BARE, "limit"),
+    ("EnvPool", "limit"),
     (SHARED, "Gymnasium async"),
     (SHARED, "Gymnasium sync"),
     (SHARED, "EnvPool"),
@@ -57,8 +61,9 @@ def race(env_id, count):
         "Tianshou subprocess": lambda: tianshou_dialect(tianshou.env.SubprocVectorEnv(env_fns)),
     }
     if env_id in ENVPOOL:
+        builders[BARE] = lambda: Stepper(BareLockStep(env_fns))
         builders["EnvPool"] = lambda: envpool_dialect(env_id, count)
-    return Race(builders, rounds=31)
+    return Race(builders, rounds=61)
 
 
 def natively_batched():
@@ -116,7 +121,7 @@ if __name__ == "__main__":
         (
             f"{ours} / {theirs}",
             *(
-                f"{r.ratio(ours, theirs):.2f}" if theirs in r.rates else "n/a"
+                f"{r.ratio(ours, theirs):.2f}" if {ours, theirs} <= r.rates.keys() else "n/a"
                 for r in races.values()
             ),
         )

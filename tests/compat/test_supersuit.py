@@ -1,6 +1,8 @@
 """The oracle is SuperSuit 3.11, on real games."""
 
 import contextlib
+import os
+import signal
 
 import gymnasium
 import numpy as np
@@ -120,3 +122,19 @@ def test_seeded_ppo_does_not_depend_on_the_workers():
         return [episode["r"] for episode in model.ep_info_buffer]
 
     assert train(0) == train(2) != []
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_a_lost_workers_games_are_restarted(shared_memory):
+    options = {"on_failure": "restart", "shared_memory": shared_memory}
+    with contextlib.closing(ours.concat_vec_envs_v1(_spread(ours), 2, 2, **options)) as envs:
+        envs.reset(seed=0)
+        actions = np.zeros(6, int)
+        last_good = envs.step(actions)[0]
+        os.kill(envs._pool.backend.processes[1].pid, signal.SIGKILL)
+        _, rewards, _, truncated, infos = envs.step(actions)
+        assert truncated.tolist() == ["restarted" in info for info in infos] == [0] * 3 + [1] * 3
+        assert rewards[:3].all() and not rewards[3:].any()
+        finals = np.stack([info["terminal_observation"] for info in infos[3:]])
+        assert_identical(finals, last_good[3:])
+        assert not envs.step(actions)[3].any()
