@@ -161,6 +161,14 @@ def test_workers_cap_their_threads(processes, monkeypatch):
     assert _blas_threads() == ours and "OMP_NUM_THREADS" not in os.environ
 
 
+def test_a_restart_leaves_the_callers_threads_as_they_are_by_then():
+    with vecenv.AsyncVectorEnv(toy_envs.one_faulty(toy_envs.kill), on_failure="restart") as envs:
+        envs.reset()
+        with threadpoolctl.threadpool_limits(1):
+            assert envs.step([9, 9, 9])[4]["restarted"][2]
+            assert _blas_threads() == {1}
+
+
 def test_the_users_thread_count_is_respected(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     with vecenv.AsyncVectorEnv(counters(2), context="spawn") as envs:

@@ -6,7 +6,7 @@ import pytest
 from gymnasium.wrappers import TimeAwareObservation
 
 import vecenv
-from tests.support import assert_same_rollout, run_script
+from tests.support import assert_same_rollout
 
 gymnasium.register("Sleeper-v0", "tests.toy_envs:Counter", kwargs={"delay": 0.01})
 
@@ -78,16 +78,3 @@ def test_auto_gives_envs_that_wait_a_worker_each():
 def test_auto_uses_a_worker_for_one_env_only_if_asked_for_what_workers_offer(keywords, cls):
     with contextlib.closing(vecenv.make_vec("CartPole-v1", 1, "auto", keywords)) as envs:
         assert type(envs) is cls
-
-
-def test_forked_workers_inherit_the_envs_module_instead_of_importing_it(tmp_path):
-    simulator = "import os\nfrom tests.toy_envs import Counter\n"
-    simulator += "class Simulator(Counter):\n    importer = os.getpid()\n"
-    (tmp_path / "simulator.py").write_text(simulator)
-    body = """
-        import gymnasium
-        gymnasium.register("Simulator-v0", "simulator:Simulator")
-        with vecenv.make_vec("Simulator-v0", 2, "async", {"context": "fork"}) as envs:
-            print(envs.get_attr("importer") == (os.getpid(),) * 2)
-    """
-    assert run_script(tmp_path, body).stdout == "True\n"

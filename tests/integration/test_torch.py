@@ -147,3 +147,13 @@ def test_tensors_can_be_compared():
     pair = [TorchWrapper(vecenv.SyncVectorEnv(counters(2, length=n))) for n in (3, 4)]
     with pytest.raises(AssertionError, match="step 2, env 0 differs in terminated"):
         assert_venvs_equal(*pair, 9)
+
+
+def test_an_env_can_use_torch_in_a_worker_forked_after_the_caller_did():
+    def compute():
+        return float(torch.ones(2_000_000).mul(2).sum())
+
+    assert compute() == 4e6  # Starts OpenMP's threads, which a fork leaves behind.
+    with vecenv.AsyncVectorEnv(counters(1), context="fork") as envs:
+        envs.call_async("run", compute)
+        assert envs.call_wait(timeout=15) == (4e6,)

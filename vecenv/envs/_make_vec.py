@@ -61,9 +61,6 @@ def make_vec(
     if spec.entry_point is None:
         raise gymnasium.error.Error(f"Cannot vectorize {spec.id}: it has no entry point.")
 
-    if mode != "ray" and isinstance(spec.entry_point, str):
-        # Forked workers then share the simulator's modules, instead of each importing them.
-        registration.load_env_creator(spec.entry_point)
     env_fns = [functools.partial(_make_env, spec, env_kwargs, wrappers)] * num_envs
     if mode == "auto":
         mode, vector_kwargs = choose_backend(env_fns, vector_kwargs)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import hashlib
 import os
 import pickle
@@ -40,28 +39,30 @@ class ThreadCap:
         self._limit, self._forks = limit, forks
         self._applies = not any(name in os.environ for name in _THREAD_VARIABLES)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ThreadCap, (self._limit, self._forks)
-
-    @functools.cached_property
-    def _excessive(self) -> list[tuple[Any, int]]:
-        libraries = threadpoolctl.ThreadpoolController().lib_controllers if self._applies else []
-        return [(lib, lib.num_threads) for lib in libraries if lib.num_threads > self._limit]
+    def _caps(self) -> Iterator[tuple[Any, int]]:
+        """Each loaded library that has too many threads, and how many it may have."""
+        for library in (
+            threadpoolctl.ThreadpoolController().lib_controllers if self._applies else ()
+        ):
+            # In a forked child, GNU OpenMP would wait for ever for the parent's threads.
+            cap = 1 if self._forks and library.prefix == "libgomp" else self._limit
+            if library.num_threads > cap:
+                yield library, cap
 
     @contextlib.contextmanager
     def inherited(self) -> Iterator[None]:
         """Around forks. Capped afterwards, each worker's OpenBLAS would start a busy thread."""
         with contextlib.ExitStack() as stack:
-            for library, threads in self._excessive if self._forks else ():
-                stack.callback(library.set_num_threads, threads)
-                library.set_num_threads(self._limit)
+            for library, cap in self._caps() if self._forks else ():
+                stack.callback(library.set_num_threads, library.num_threads)
+                library.set_num_threads(cap)
             yield
 
     def apply_in_worker(self) -> None:
         if self._applies:  # For libraries yet to load.
             os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(self._limit)))
-        for library, _ in () if self._forks else self._excessive:
-            library.set_num_threads(self._limit)
+        for library, cap in () if self._forks else self._caps():
+            library.set_num_threads(cap)
 
 
 def reserve_descriptors(num_workers: int) -> None:
