@@ -1,5 +1,6 @@
 import collections
 import functools
+import pickle
 
 import gymnasium
 import pytest
@@ -60,7 +61,7 @@ def test_nested_spaces_in_every_mode_and_joined():
         )
         episodes = vecenv.collect(envs, lambda observations: observations, n_episode=6, seed=0)
         joined.append(vecenv.join_episodes(sorted(episodes, key=lambda episode: episode.env_id)))
-        assert_identical(joined[-1], joined[0])
+        assert_identical(vars(joined[-1]), vars(joined[0]))
     assert_identical(joined[0].actions, joined[0].observations)
     assert (
         len(joined[0].observations["pair"][1]) == len(joined[0].rewards) == sum(map(len, episodes))
@@ -76,6 +77,15 @@ def test_transitions():
     assert batch.next_observations[:, 2].tolist() == batch.actions.tolist() == [1, 1, 2]
     assert (batch.terminated.tolist(), batch.truncated.any()) == ([True, False, True], False)
     assert batch.env_ids.tolist() == [0, 1, 1]
+
+
+def test_stored_episodes_name_only_public_classes():
+    (episode,) = vecenv.collect(Counter(), _next_step_number, n_episode=1)
+    stored = pickle.dumps((episode, vecenv.join_episodes([episode])), protocol=0)
+    assert b"vecenv." not in stored
+    loaded, batch = pickle.loads(stored)
+    assert len(batch) == len(episode)
+    assert_identical(vars(vecenv.join_episodes([vecenv.Episode(**vars(loaded))])), vars(batch))
 
 
 def test_a_restart_truncates_an_episode():

@@ -10,9 +10,9 @@ from gymnasium import Wrapper
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecenv._engine.layout import Layout
-from vecenv._engine.values import Array, is_count, object_array, snapshot
+from vecenv._engine.values import Array, as_numpy, is_count, object_array, snapshot
 from vecenv._episodes import Episode
-from vecenv.envs._rows import RowTracker, as_numpy
+from vecenv.envs._rows import RowTracker
 from vecenv.envs._sync import SyncVectorEnv
 from vecenv.wrappers._torch import TorchWrapper, torch_layer
 
@@ -103,7 +103,8 @@ class _Recorder:
 
     def __init__(self, envs: Any) -> None:
         self._count = envs.num_envs
-        self._layouts = Layout(envs.single_observation_space), Layout(envs.single_action_space)
+        self._spaces = envs.single_observation_space, envs.single_action_space
+        self._layouts = [Layout(space) for space in self._spaces]
         self._same_step = RowTracker.of(envs).mode is AutoresetMode.SAME_STEP
         self._running: dict[int, tuple[list[Any], list[Any], list[float]]] = {}
 
@@ -137,7 +138,7 @@ class _Recorder:
                 del self._running[row]
                 batches = map(_stack, self._layouts, (seen, taken))
                 flags = bool(terminated[row]), bool(truncated[row])
-                finished.append(Episode(*batches, np.array(earned), *flags, row, self._layouts))  # type: ignore[call-arg]
+                finished.append(Episode(*batches, np.array(earned), *flags, row, *self._spaces))  # type: ignore[call-arg]
         return finished
 
     def _final(self, infos: Any, row: int, columns: list[Array]) -> list[Any]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
 from vecenv._engine.layout import Layout
 from vecenv._engine.values import Array
@@ -22,13 +23,15 @@ class Episode:
     terminated: bool
     truncated: bool
     env_id: int
-    _layouts: tuple[Layout, Layout] = dataclasses.field(repr=False)
+    observation_space: Space[Any] = dataclasses.field(repr=False)
+    action_space: Space[Any] = dataclasses.field(repr=False)
 
     def __len__(self) -> int:
         return len(self.rewards)
 
 
-class Transitions(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Transitions:
     """One row per step. The flags are set only on the last step of an episode."""
 
     observations: Any
@@ -39,12 +42,20 @@ class Transitions(NamedTuple):
     truncated: Array
     env_ids: Array
 
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+
+# Users pickle these as data sets, which must not name a private module.
+Episode.__module__ = Transitions.__module__ = "vecenv"
+
 
 def join_episodes(episodes: Sequence[Episode]) -> Transitions:
     """The steps of these episodes, in order, as one flat batch."""
     if not episodes:
         raise ValueError("There are no episodes to join.")
-    observation_layout, action_layout = episodes[0]._layouts
+    observation_layout = Layout(episodes[0].observation_space)
+    action_layout = Layout(episodes[0].action_space)
     seen = [
         observation_layout.columns(e.observations, len(e) + 1, "observations") for e in episodes
     ]

@@ -106,3 +106,11 @@ def test_a_closed_dummy_can_be_reset_as_sb3s_can():
     envs.close()
     envs.reset()
     assert envs.step(np.array([4]))[1].tolist() == [4]
+
+
+def test_the_start_method_can_be_given_as_context():
+    envs = sb3.SubprocVecEnv(counters(1), context="fork")
+    assert type(envs.processes[0]).__name__ == "ForkProcess"
+    envs.close()
+    with pytest.raises(ValueError, match="only one"):
+        sb3.SubprocVecEnv(counters(1), "fork", context="spawn")

@@ -245,3 +245,13 @@ def test_a_sync_vector_env_can_be_copied(clone, space):
     for _ in range(20):
         actions = envs.action_space.sample()
         assert_identical(twin.step(actions), envs.step(actions))
+
+
+def test_close_refuses_a_misspelt_keyword_where_gymnasium_does():
+    for module in (gymnasium.vector, vecenv):
+        module.SyncVectorEnv(counters(1)).close(terminat=True)
+        envs = module.AsyncVectorEnv(counters(1))
+        with pytest.raises(TypeError, match="terminat"):
+            envs.close(terminat=True)
+        envs.close()
+        assert envs.closed

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 import vecenv
 from tests import toy_envs
-from tests.support import MODES, assert_identical, assert_same_rollout
+from tests.support import MODES, assert_identical, assert_same_rollout, is_gone
 from tests.toy_envs import Counter, Sampler, counters, one_faulty, throw
 
 _NESTED = spaces.Dict({"position": spaces.Box(0, 1, (2,)), "name": spaces.Text(4)})
@@ -106,3 +106,18 @@ def test_restart(mode, fault, shared_memory):
         observations, _, _, truncated, _ = envs.step(np.ones(5, int))
         assert observations[:, 2].tolist() == [3, 3] + [mode is not MODES[0]] * 3
         assert not truncated.any()
+
+
+def test_dropping_it_ends_the_inner_envs_workers_without_a_collection():
+    envs = vecenv.ConcatVectorEnv([lambda: vecenv.AsyncVectorEnv(counters(2))])
+    pids = envs.call("pid")
+    del envs
+    assert all(map(is_gone, pids))
+
+
+@pytest.mark.parametrize("keyword", ["adapter", "first_ready", "per_core", "pool_class"])
+def test_the_engines_keywords_are_not_accepted(keyword):
+    with pytest.raises(
+        TypeError, match=f"ConcatVectorEnv.*unexpected keyword argument '{keyword}'"
+    ):
+        vecenv.ConcatVectorEnv([_native(2)], 1, **{keyword: None})

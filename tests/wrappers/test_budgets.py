@@ -125,6 +125,7 @@ def test_a_bad_limit(limit):
 def test_gymnasiums_tools_accept_them():
     env = ActionLimit(gymnasium.make("CartPole-v1"), 5)
     assert gymnasium.make(env.spec).max_steps == copy.deepcopy(env).max_steps == 5
+    assert env.spec.additional_wrappers[-1].entry_point.startswith("vecenv.wrappers:")
     envs = gymnasium.wrappers.vector.RecordEpisodeStatistics(
         ActionLimit(vecenv.SyncVectorEnv(counters(2)), 2)
     )

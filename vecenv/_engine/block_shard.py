@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from vecenv._engine import infos as info_columns
+from vecenv._engine.buffers import Buffers
 from vecenv._engine.infos import Info
 from vecenv._engine.members import Adapter, EnvFn
 from vecenv._engine.protocol import Description, Plan, Reply
@@ -21,12 +21,13 @@ class _Block:
     """Shows a vector env to the shard's loop as one env that never ends.
 
     A vector env autoresets itself, so the shard need only see its observations and infos. Its
-    rewards and flags go to `store_outcome`.
+    rewards and flags go straight to its rows.
     """
 
-    def __init__(self, env: Any, name: str, store_outcome: Callable[..., None]) -> None:
+    place: tuple[Buffers, slice]
+
+    def __init__(self, env: Any, name: str) -> None:
         self.env = env
-        self._store_outcome = store_outcome
         self._shape = (env.num_envs,)
         dtypes = {"rewards": float, "terminations": bool, "truncations": bool}
         self._forms = [(f"The {what} of {name}", np.dtype(dtype)) for what, dtype in dtypes.items()]
@@ -43,16 +44,22 @@ class _Block:
     def step(self, actions: Any) -> tuple[Any, float, bool, bool, Info]:
         observations, *outcome, infos = self.env.step(actions)
         forms = zip(outcome, self._forms, strict=True)
-        self._store_outcome(
+        self.store_outcome(
             *[fit(values, self._shape, dtype, what) for values, (what, dtype) in forms]
         )
         return observations, 0.0, False, False, self._as_dict(infos)
+
+    def store_outcome(self, rewards: Any, terminated: Any, truncated: Any) -> None:
+        buffers, rows = self.place
+        buffers.rewards[rows] = rewards
+        buffers.terminated[rows], buffers.truncated[rows] = terminated, truncated
 
 
 class BlockShard(Shard):
     def __init__(self, env_fns: Sequence[EnvFn], first: int, adapter: Adapter | None) -> None:
         super().__init__(env_fns, first, adapter)
         self._adapted = list(self.envs)
+        self._blocks: list[slice] = []
 
     def _adopt(self, index: int, env: Any) -> None:
         super()._adopt(index, env)
@@ -60,7 +67,9 @@ class BlockShard(Shard):
         name = f"inner env {self._first + index}"
         if not hasattr(inner, "single_observation_space"):
             raise TypeError(f"The factory of {name} returned {env!r}, which is not a vector env.")
-        self._adapted[index] = _Block(inner, name, functools.partial(self._store_outcome, index))
+        self._adapted[index] = _Block(inner, name)
+        if self._blocks:
+            self._adapted[index].place = self._buffers, self._blocks[index]
 
     def _describe(self, env: Any) -> Description:
         inner = env.env
@@ -71,6 +80,9 @@ class BlockShard(Shard):
         reply = super().open(indices, plan)
         self._names = [f"inner {name}" for name in self._names]
         self._blocks = [slice(*bounds) for bounds in itertools.pairwise(self._starts)]
+        for block, rows in zip(self._adapted, self._blocks, strict=True):
+            if block:  # A worker that replaces another is opened first, and then built.
+                block.place = self._buffers, rows
         return reply
 
     def _make_views(self) -> None:
@@ -81,11 +93,6 @@ class BlockShard(Shard):
 
     def step(self, indices: Sequence[int], actions: Any) -> Reply:
         return super().step(indices, self._plain_actions.dtype.str if actions is None else actions)
-
-    def _store_outcome(self, index: int, rewards: Any, terminated: Any, truncated: Any) -> None:
-        buffers, rows = self._buffers, self._blocks[index]
-        buffers.rewards[rows] = rewards
-        buffers.terminated[rows], buffers.truncated[rows] = terminated, truncated
 
     def _reset(self, index: int, keywords: dict[str, Any]) -> tuple[Any, Info]:
         observations, infos = super()._reset(index, keywords)
@@ -103,7 +110,10 @@ class BlockShard(Shard):
             if leaf.is_array:
                 new = np.asarray(leaf.pick(observations, "observation", name), column.dtype)
                 if new[kept].tobytes() != column[rows][kept].tobytes():
-                    raise ValueError(f"{name} ignored `reset_mask` and reset other rows too.")
+                    raise ValueError(
+                        f"{name} ignored `reset_mask` and reset other rows too, or it has just "
+                        "been restarted. Either way, it can only be reset as a whole."
+                    )
 
     def _unpack_actions(self, indices: Sequence[int], actions: Any) -> Iterable[Any]:
         columns = self._action_columns(indices, actions)
@@ -127,7 +137,9 @@ class BlockShard(Shard):
         return object_array(self._plan.observations.samples(columns, self._size(index)))
 
     def _flag(self, index: int, terminated: bool, truncated: bool) -> None:
-        self._store_outcome(index, 0.0, terminated, truncated)  # Only a restart ends a block.
+        self._adapted[index].store_outcome(
+            0.0, terminated, truncated
+        )  # Only a restart ends a block.
 
     def _row_infos(self, infos: dict[int, Info]) -> tuple[list[int], list[Info]]:
         by_row = {

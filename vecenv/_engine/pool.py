@@ -326,6 +326,10 @@ class Pool:
 
     # The end
 
+    @property
+    def closed(self) -> bool:
+        return self.machine.closed_because is not None
+
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:
         machine = self.machine
         if machine.closed_because:

@@ -1,4 +1,4 @@
-"""Checking and copying the values that envs return."""
+"""Checking and copying the values that pass between envs and their callers."""
 
 from __future__ import annotations
 
@@ -38,6 +38,19 @@ def snapshot_info(info: Any) -> dict[Any, Any]:
         if type(value) not in _IMMUTABLE:
             return {key: snapshot(item) for key, item in info.items()}
     return {**info}
+
+
+def as_numpy(value: Any) -> Any:
+    """Tensors as arrays, at any depth, without importing torch."""
+    if isinstance(value, dict):
+        return {key: as_numpy(item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(as_numpy, value))
+    if not hasattr(value, "detach"):
+        return value
+    tensor = value.detach().cpu()
+    array = (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()
+    return array if array.ndim else array[()]
 
 
 def is_count(value: Any, least: int = 1) -> bool:

@@ -111,7 +111,7 @@ def _causes(
 
 def _trial(env_fn: Any, seed: int, steps: int, context: str | None = None, **change: Any) -> Any:
     subject = functools.partial(_Subject, env_fn, **change)
-    pool = process_pool("check", [subject], None, context=context, daemon=False)
+    pool = process_pool("check", [subject], None, {"context": context, "daemon": False})
     try:
         return pool.call(_Subject.play, seed, steps)[0]
     finally:

@@ -59,7 +59,7 @@ class GymVectorEnv(PoolCalls, _Base):  # type: ignore[misc]
 
     @property
     def closed(self) -> bool:
-        return self._pool.machine.closed_because is not None
+        return self._pool.closed
 
     @property
     def unwrapped(self) -> GymVectorEnv:
@@ -158,7 +158,7 @@ class GymAsync(GymVectorEnv):
             )
         self.env_fns, self.shared_memory = env_fns, shared_memory
         options.update(shared_memory=shared_memory, context=context, daemon=daemon)
-        pool = process_pool(type(self).__name__, env_fns, num_workers, adapter=AnyApi, **options)
+        pool = process_pool(type(self).__name__, env_fns, num_workers, options, adapter=AnyApi)
         self._open(pool, observation_space, action_space, copy)
 
     @property

@@ -193,7 +193,7 @@ class SubprocVecEnv(_PoolVecEnv):
                 raise ValueError(f"in_series={in_series} does not divide {len(env_fns)} envs.")
             num_workers = len(env_fns) // in_series
         options = {"shared_memory": False, "context": context, **options}
-        pool = process_pool(type(self).__name__, env_fns, num_workers, adapter=AnyApi, **options)
+        pool = process_pool(type(self).__name__, env_fns, num_workers, options, adapter=AnyApi)
         super().__init__(pool, spaces)
 
 
@@ -209,6 +209,6 @@ class ShmemVecEnv(_PoolVecEnv):
         num_workers: int | None = None,
         **options: Any,
     ) -> None:
-        name = type(self).__name__
-        pool = process_pool(name, env_fns, num_workers, context=context, adapter=AnyApi, **options)
+        options["context"] = context
+        pool = process_pool(type(self).__name__, env_fns, num_workers, options, adapter=AnyApi)
         super().__init__(pool, spaces)

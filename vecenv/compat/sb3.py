@@ -93,7 +93,7 @@ class _PoolVecEnv(VecEnv):
 
     @property
     def closed(self) -> bool:
-        return self._pool.machine.closed_because is not None
+        return self._pool.closed
 
     def close(self) -> None:
         self._pool.close()
@@ -124,10 +124,11 @@ class SubprocVecEnv(_PoolVecEnv):
         **options: Any,
     ) -> None:
         has_forkserver = "forkserver" in multiprocessing.get_all_start_methods()
-        context = start_method or ("forkserver" if has_forkserver else "spawn")
-        super().__init__(
-            process_pool(type(self).__name__, env_fns, num_workers, context=context, **options)
-        )
+        if start_method and options.get("context"):
+            raise ValueError("`start_method` and `context` mean the same. Pass only one.")
+        default = "forkserver" if has_forkserver else "spawn"
+        options["context"] = start_method or options.get("context") or default
+        super().__init__(process_pool(type(self).__name__, env_fns, num_workers, options))
 
     @property
     def processes(self) -> list[BaseProcess]:

@@ -24,8 +24,10 @@ from vecenv._engine.layout import Layout
 from vecenv._engine.state import AsyncState
 from vecenv._engine.values import Array, object_array
 from vecenv.compat._same_step import open_same_step
-from vecenv.envs import _concat, _markov
-from vecenv.envs._arguments import reset_keywords, values_per_env
+from vecenv.envs import _markov
+from vecenv.envs._arguments import reset_keywords
+from vecenv.envs._calls import BlockCalls
+from vecenv.envs._pools import block_pool
 from vecenv.envs._rows import autoreset_mode_of
 from vecenv.envs._sync import SyncVectorEnv
 
@@ -47,14 +49,10 @@ class _SuperSuitEnv(VectorEnv[Any, Any, Any]):
     _seeds_used = 1
     step_async: Callable[[Any], None]
     step_wait: Callable[[], _Step]
-    call: Callable[..., tuple[Any, ...]]
 
     def _result(self, observations: Any, rewards: Array, *flags: Array, infos: list[Info]) -> _Step:
         terminated, truncated = (flag.astype(self._flag_dtype) for flag in flags)
         return observations, rewards.astype(np.float32), terminated, truncated, infos
-
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        return self.call(name)
 
     def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
         return [False] * self.num_envs
@@ -86,7 +84,8 @@ class MarkovVectorEnv(_SuperSuitEnv):
             game.metadata,
             game.render_mode,
         )
-        self.call, self.set_attr, self.step_async = game.call, game.set_attr, game.step_async
+        self.call, self.get_attr, self.set_attr = game.call, game.get_attr, game.set_attr
+        self.step_async = game.step_async
 
     def __reduce__(self) -> tuple[Any, ...]:
         # PettingZoo games pickle as their constructor's arguments, so a copy starts afresh.
@@ -145,7 +144,7 @@ class _Inner:
         return {_ROW: object_array([_flattened(info) for info in rows])}
 
 
-class ConcatVecEnv(_SuperSuitEnv):
+class ConcatVecEnv(BlockCalls, _SuperSuitEnv):
     """Joins vector envs in the caller's process, or with `num_workers` in that many processes.
 
     Game `i` is seeded with `seed + i`, however the games are split over workers.
@@ -162,7 +161,7 @@ class ConcatVecEnv(_SuperSuitEnv):
         num_workers: int | None = 0,
         **options: Any,
     ) -> None:
-        self._pool = pool = _concat.block_pool(
+        self._pool = pool = block_pool(
             type(self).__name__, vec_env_fns, num_workers, options, _Inner
         )
         seeds_used = [description.metadata.pop(_SEEDS_USED) for description in pool.descriptions]
@@ -201,13 +200,6 @@ class ConcatVecEnv(_SuperSuitEnv):
         return [
             _flattened({**by_row[row].pop(_ROW, {}), **by_row[row]}) for row in range(self.num_envs)
         ]
-
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        results = self._pool.call(_concat.call_rows, name, args, kwargs)
-        return tuple(itertools.chain.from_iterable(results))
-
-    def set_attr(self, name: str, values: Any) -> None:
-        _concat.write_blocks(self._pool, name, values_per_env(values, self.num_envs))
 
     def render(self) -> Any:
         """The first inner env's frame."""

@@ -12,13 +12,12 @@ from gymnasium.vector import AutoresetMode
 from vecenv._engine.first_ready import FirstReadyPool
 from vecenv._engine.layout import Layout
 from vecenv._engine.state import AsyncState
-from vecenv._engine.values import Array, object_array
+from vecenv._engine.values import Array, as_numpy, object_array
 from vecenv.compat import _tianshou_envs as envs
 from vecenv.compat._same_step import also, one_action_per_env
 from vecenv.envs._arguments import Seeds, expand_seeds
 from vecenv.envs._attributes import call_method
 from vecenv.envs._pools import local_pool, process_pool, ray_pool
-from vecenv.envs._rows import as_numpy
 from vecenv.errors import NoAsyncCallError
 
 __all__ = [
@@ -87,21 +86,23 @@ class BaseVectorEnv:
             raise _assertion(ValueError)(f"`timeout` must be positive or None, got {timeout}.")
         self.is_async = self.wait_num != self.env_num or timeout is not None
 
-        make_pool: Any = functools.partial(ray_pool, num_workers=num_workers, per_core=False)
-        if self.worker_class is SubprocEnvWorker:
-            make_pool = functools.partial(
-                process_pool, num_workers=num_workers, first_ready=self.is_async
-            )
-        elif self.worker_class is DummyEnvWorker:
-            if options or num_workers:
-                raise TypeError("Envs in the caller's process take no options for workers.")
-            make_pool = local_pool
         # A restart needs each last observation in the buffers.
         loose = not share_memory and options.get("on_failure") != "restart"
-        adapter = functools.partial(envs.Untyped, loose=loose)
-        pool = make_pool(
-            type(self).__name__, env_fns, adapter=adapter, pool_class=FirstReadyPool, **options
-        )
+        engine: dict[str, Any] = {
+            "adapter": functools.partial(envs.Untyped, loose=loose),
+            "pool_class": FirstReadyPool,
+        }
+        owner = type(self).__name__
+        if self.worker_class is SubprocEnvWorker:
+            pool = process_pool(
+                owner, env_fns, num_workers, options, first_ready=self.is_async, **engine
+            )
+        elif self.worker_class is RayEnvWorker:
+            pool = ray_pool(owner, env_fns, num_workers, options, per_core=False, **engine)
+        elif options or num_workers:
+            raise TypeError("Envs in the caller's process take no options for workers.")
+        else:
+            pool = local_pool(owner, env_fns, **engine)
         self._pool: FirstReadyPool = pool
         pool.machine.error_class = _assertion
         with pool.closing_on_error():
@@ -121,7 +122,7 @@ class BaseVectorEnv:
 
     @property
     def is_closed(self) -> bool:
-        return self._pool.machine.closed_because is not None
+        return self._pool.closed
 
     @property
     def waiting_id(self) -> list[int]:

@@ -65,18 +65,17 @@ class AsyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
         self.observation_mode = observation_mode
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self.max_concurrency = max_concurrency
+        options = {
+            "shared_memory": shared_memory,
+            "context": context,
+            "daemon": daemon,
+            "max_concurrency": max_concurrency,
+            "on_failure": on_failure,
+            "step_timeout": step_timeout,
+            "max_restarts": max_restarts,
+        }
         pool = process_pool(
-            type(self).__name__,
-            env_fns,
-            num_workers,
-            per_core=self._per_core,
-            shared_memory=shared_memory,
-            context=context,
-            daemon=daemon,
-            max_concurrency=max_concurrency,
-            on_failure=on_failure,
-            step_timeout=step_timeout,
-            max_restarts=max_restarts,
+            type(self).__name__, env_fns, num_workers, options, per_core=self._per_core
         )
         self._open_single_envs(pool, observation_mode)
 

@@ -53,12 +53,12 @@ class AsyncPool:
             raise ValueError("AsyncPool cannot reset single envs, so autoreset cannot be disabled.")
         if backend not in ("process", "ray"):
             raise ValueError(f"`backend` must be 'process' or 'ray', got {backend!r}.")
-        arguments = (type(self).__name__, env_fns, num_workers)
+        arguments = (type(self).__name__, env_fns, num_workers, options)
         self._pool: FirstReadyPool = (
-            ray_pool(*arguments, pool_class=FirstReadyPool, **options)
+            ray_pool(*arguments, pool_class=FirstReadyPool)
             if backend == "ray"
             else process_pool(
-                *arguments, per_core=True, first_ready=True, pool_class=FirstReadyPool, **options
+                *arguments, per_core=True, first_ready=True, pool_class=FirstReadyPool
             )
         )
         with self._pool.closing_on_error():
@@ -80,7 +80,7 @@ class AsyncPool:
 
     @property
     def closed(self) -> bool:
-        return self._pool.machine.closed_because is not None
+        return self._pool.closed
 
     def async_reset(self, seed: Seeds = None, options: dict[str, Any] | None = None) -> None:
         """Start a reset of every env, dropping whatever is under way. Env `i` gets `seed + i`."""

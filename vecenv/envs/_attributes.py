@@ -52,3 +52,20 @@ def only_value(name: str, values: Sequence[Any]) -> Any:
     if any(value is not values[0] and not np.array_equal(value, values[0]) for value in values):
         raise ValueError(f"These rows are one env, so {name!r} can take only one value for them.")
     return values[0]
+
+
+def call_rows(env: Any, name: str, arguments: Any, keywords: Any) -> tuple[Any, ...]:
+    """One result per row of an inner vector env."""
+    holder = env if hasattr(env, "call") or hasattr(env, name) else env.unwrapped
+    if hasattr(holder, "call"):
+        return tuple(holder.call(name, *arguments, **keywords))
+    result = call_attribute(holder, name, arguments, keywords)
+    return tuple(result) if name == "render" and result is not None else (result,) * env.num_envs
+
+
+def write_rows(env: Any, name: str, values: list[Any]) -> None:
+    holder = env if hasattr(env, "set_attr") or name in vars(env) else env.unwrapped
+    if hasattr(holder, "set_attr"):
+        holder.set_attr(name, values)
+    else:
+        setattr(holder, name, only_value(name, values))

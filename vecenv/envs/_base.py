@@ -168,9 +168,9 @@ class PoolVectorEnv(PoolCalls, VectorEnv[ObsType, ActType, Array], Generic[ObsTy
             try:
                 self.close_extras(timeout=timeout, terminate=terminate, **kwargs)
             finally:
-                self.closed = self._pool.machine.closed_because is not None
+                self.closed = self._pool.closed
 
-    def close_extras(self, timeout: float | None = None, terminate: bool = False, **_: Any) -> None:
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         self._pool.close(timeout, terminate)
 
     def __enter__(self: _Self) -> _Self:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from vecenv._engine.pool import Pool
 from vecenv._engine.state import AsyncState
 from vecenv.envs._arguments import values_per_env
-from vecenv.envs._attributes import call_attribute, write_attribute
+from vecenv.envs._attributes import call_attribute, call_rows, write_attribute, write_rows
 
 
 class PoolCalls:
@@ -54,3 +55,18 @@ class PoolCalls:
         per_env = values_per_env(values, self._pool.num_members)
         arguments = {index: (name, value) for index, value in enumerate(per_env)}
         self._pool.call_each(write_attribute, arguments, setting=name)
+
+
+class BlockCalls(PoolCalls):
+    """The same for members that are vector envs, with one result and one value per row."""
+
+    _call_member = staticmethod(call_rows)
+
+    def _per_row(self, results: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(itertools.chain.from_iterable(results))
+
+    def set_attr(self, name: str, values: Any) -> None:
+        per_row = values_per_env(values, self._pool.num_rows)
+        blocks = enumerate(itertools.pairwise(self._pool.plan.row_starts))
+        arguments = {member: (name, list(per_row[start:stop])) for member, (start, stop) in blocks}
+        self._pool.call_each(write_rows, arguments, setting=name)

@@ -8,40 +8,22 @@ from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from vecenv._engine.block_shard import BlockShard
 from vecenv._engine.game import ALIVE
 from vecenv._engine.infos import Info
 from vecenv._engine.layout import Layout
 from vecenv._engine.members import checked_factories
-from vecenv._engine.pool import Pool
 from vecenv._engine.values import Array
-from vecenv.envs import _attributes, _spaces
-from vecenv.envs._arguments import reset_keywords, values_per_env
+from vecenv.envs import _spaces
+from vecenv.envs._arguments import reset_keywords
 from vecenv.envs._base import PoolVectorEnv
+from vecenv.envs._calls import BlockCalls
 from vecenv.envs._markov import MarkovVectorEnv
-from vecenv.envs._pools import local_pool, process_pool, processes_of
+from vecenv.envs._pools import block_pool, processes_of
 from vecenv.envs._rows import autoreset_mode_of
 from vecenv.utils import batch_space
 
 
-def call_rows(env: Any, name: str, arguments: Any, keywords: Any) -> tuple[Any, ...]:
-    """One result per row of an inner vector env."""
-    holder = env if hasattr(env, "call") or hasattr(env, name) else env.unwrapped
-    if hasattr(holder, "call"):
-        return tuple(holder.call(name, *arguments, **keywords))
-    result = _attributes.call_attribute(holder, name, arguments, keywords)
-    return tuple(result) if name == "render" and result is not None else (result,) * env.num_envs
-
-
-def _write_rows(env: Any, name: str, values: list[Any]) -> None:
-    holder = env if hasattr(env, "set_attr") or name in vars(env) else env.unwrapped
-    if hasattr(holder, "set_attr"):
-        holder.set_attr(name, values)
-    else:
-        setattr(holder, name, _attributes.only_value(name, values))
-
-
-class ConcatVectorEnv(PoolVectorEnv[Any, Any]):
+class ConcatVectorEnv(BlockCalls, PoolVectorEnv[Any, Any]):
     """Joins vector envs of any sizes into one; with `num_workers`, in that many processes.
 
     A factory may also return a PettingZoo parallel env. An inner env whose first row is `r` is
@@ -106,36 +88,6 @@ class ConcatVectorEnv(PoolVectorEnv[Any, Any]):
             if ALIVE in infos and infos[ALIVE][block].any():
                 done[block] = False
         return done
-
-    _call_member = staticmethod(call_rows)
-
-    def _per_row(self, results: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(itertools.chain.from_iterable(results))
-
-    def set_attr(self, name: str, values: Any) -> None:
-        write_blocks(self._pool, name, values_per_env(values, self.num_envs))
-
-
-def write_blocks(pool: Pool, name: str, per_row: Sequence[Any]) -> None:
-    blocks = enumerate(itertools.pairwise(pool.plan.row_starts))
-    arguments = {member: (name, list(per_row[start:stop])) for member, (start, stop) in blocks}
-    pool.call_each(_write_rows, arguments, setting=name)
-
-
-def block_pool(
-    owner: str,
-    factories: Any,
-    num_workers: int | None,
-    options: dict[str, Any],
-    adapter: Any = None,
-) -> Any:
-    engine = {"shard_class": BlockShard, "adapter": adapter}
-    if num_workers != 0:
-        options = {"daemon": False, **options}
-        return process_pool(owner, factories, num_workers, per_core=True, **options, **engine)
-    if options:
-        raise ValueError(f"{sorted(options)} apply only to workers, but `num_workers` is 0.")
-    return local_pool(owner, factories, **engine)
 
 
 def _build_vector_env(factory: Callable[[], Any]) -> Any:

@@ -2,54 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from vecenv._engine.members import Adapter
+from vecenv._engine.block_shard import BlockShard
 from vecenv._engine.pool import Pool
-from vecenv._engine.recovery import DEFAULT_MAX_RESTARTS, Recovery
-from vecenv._engine.shard import Shard
+from vecenv._engine.recovery import Recovery
 from vecenv._engine.workers.base import Backend
 from vecenv._engine.workers.local import LocalBackend
 from vecenv._engine.workers.process_backend import ProcessBackend
-from vecenv._engine.workers.ray import DEFAULT_STARTUP_TIMEOUT, RayBackend
+from vecenv._engine.workers.ray import RayBackend
+
+Options = Mapping[str, Any]
+"""Keywords from the user. Those of the engine are kept apart, so that no front lets them in."""
+
+_RECOVERY_KEYWORDS = ("on_failure", "step_timeout", "max_restarts")
 
 
 def local_pool(owner: str, env_fns: Any, **engine: Any) -> Any:
-    return _pool(owner, env_fns, LocalBackend(), None, **engine)
+    return _pool(owner, env_fns, LocalBackend(), None, {}, **engine)
 
 
 def process_pool(
     owner: str,
     env_fns: Any,
     num_workers: int | None,
+    options: Options,
     *,
     per_core: bool = False,
-    shared_memory: bool = True,
-    context: str | None = None,
-    daemon: bool = True,
     first_ready: bool = False,
     **engine: Any,
 ) -> Any:
     """`first_ready` says that the front will wait for the first few envs rather than for all."""
-    waits_on_many = bool(first_ready or engine.get("max_concurrency"))
-    backend = ProcessBackend(shared_memory, context, daemon, waits_on_many, per_core)
-    return _pool(owner, env_fns, backend, num_workers, **engine)
+    own, others = _split(options, ("shared_memory", "context", "daemon"))
+    waits_on_many = bool(first_ready or options.get("max_concurrency"))
+    backend = ProcessBackend(**own, first_ready=waits_on_many, per_core=per_core)
+    return _pool(owner, env_fns, backend, num_workers, others, **engine)
 
 
 def ray_pool(
     owner: str,
     env_fns: Any,
     num_workers: int | None,
+    options: Options,
     *,
     per_core: bool = True,
-    actor_options: Mapping[str, Any] | None = None,
-    startup_timeout: float = DEFAULT_STARTUP_TIMEOUT,
     **engine: Any,
 ) -> Any:
-    backend = RayBackend(actor_options, startup_timeout, per_core)
-    return _pool(owner, env_fns, backend, num_workers, **engine)
+    own, others = _split(options, ("actor_options", "startup_timeout"))
+    return _pool(
+        owner, env_fns, RayBackend(**own, per_core=per_core), num_workers, others, **engine
+    )
+
+
+def block_pool(
+    owner: str, vec_env_fns: Any, num_workers: int | None, options: Options, adapter: Any = None
+) -> Any:
+    """A pool of vector envs: in the caller's process if `num_workers` is 0."""
+    engine = {"shard_class": BlockShard, "adapter": adapter}
+    if num_workers != 0:
+        options = {"daemon": False, **options}
+        return process_pool(owner, vec_env_fns, num_workers, options, per_core=True, **engine)
+    if options:
+        raise ValueError(f"{sorted(options)} apply only to workers, but `num_workers` is 0.")
+    return local_pool(owner, vec_env_fns, **engine)
 
 
 def _pool(
@@ -57,28 +74,22 @@ def _pool(
     env_fns: Any,
     backend: Backend,
     num_workers: int | None,
-    *,
+    options: Options,
     pool_class: type[Pool] = Pool,
-    adapter: Adapter | None = None,
-    shard_class: type[Shard] = Shard,
-    max_concurrency: int | None = None,
-    on_failure: str = "raise",
-    step_timeout: float | None = None,
-    max_restarts: int | None = DEFAULT_MAX_RESTARTS,
-    **unknown: Any,
+    **engine: Any,
 ) -> Pool:
+    recovery, others = _split(options, _RECOVERY_KEYWORDS)
+    concurrency, unknown = _split(others, ("max_concurrency",))
     if unknown:
         raise TypeError(f"{owner}() got an unexpected keyword argument {next(iter(unknown))!r}")
     return pool_class(
-        owner,
-        env_fns,
-        backend,
-        num_workers,
-        recovery=Recovery(on_failure, step_timeout, max_restarts),
-        max_concurrency=max_concurrency,
-        adapter=adapter,
-        shard_class=shard_class,
+        owner, env_fns, backend, num_workers, recovery=Recovery(**recovery), **concurrency, **engine
     )
+
+
+def _split(options: Options, names: Collection[str]) -> tuple[Options, Options]:
+    named = {name: value for name, value in options.items() if name in names}
+    return named, {name: value for name, value in options.items() if name not in names}
 
 
 def processes_of(pool: Pool) -> list[BaseProcess]:

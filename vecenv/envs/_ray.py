@@ -43,17 +43,15 @@ class RayVectorEnv(PoolVectorEnv[ObsType, ActType]):
         self.copy = copy
         self.observation_mode = observation_mode
         self.autoreset_mode = AutoresetMode(autoreset_mode)
-        pool = ray_pool(
-            type(self).__name__,
-            env_fns,
-            num_workers,
-            actor_options=actor_options,
-            startup_timeout=startup_timeout,
-            on_failure=on_failure,
-            step_timeout=step_timeout,
-            max_restarts=max_restarts,
-            max_concurrency=max_concurrency,
-        )
+        options = {
+            "actor_options": actor_options,
+            "startup_timeout": startup_timeout,
+            "max_concurrency": max_concurrency,
+            "on_failure": on_failure,
+            "step_timeout": step_timeout,
+            "max_restarts": max_restarts,
+        }
+        pool = ray_pool(type(self).__name__, env_fns, num_workers, options)
         self._open_single_envs(pool, observation_mode)
 
     @property

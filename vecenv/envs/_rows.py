@@ -8,20 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv._engine.game import ALIVE
-from vecenv._engine.values import Array
-
-
-def as_numpy(value: Any) -> Any:
-    """Tensors as arrays, at any depth, without importing torch."""
-    if isinstance(value, dict):
-        return {key: as_numpy(item) for key, item in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)(map(as_numpy, value))
-    if not hasattr(value, "detach"):
-        return value
-    tensor = value.detach().cpu()
-    array = (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()
-    return array if array.ndim else array[()]
+from vecenv._engine.values import Array, as_numpy
 
 
 def autoreset_mode_of(metadata: dict[str, Any]) -> AutoresetMode:

@@ -31,6 +31,10 @@ class SyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self._open_single_envs(local_pool(type(self).__name__, env_fns), observation_mode)
 
+    def close_extras(self, *args: Any, **kwargs: Any) -> None:
+        """Takes any keyword, as Gymnasium's class does."""
+        super().close_extras()
+
     @property
     def envs(self) -> list[Any]:
         return envs_of(self._pool)

@@ -71,9 +71,7 @@ class FreeLoops:
     """The limit: one env per core, each in a process of its own, with no batching or messages."""
 
     def __init__(self, env_fn: Callable[[], Any], count: int | None = None, **options: Any) -> None:
-        self._pool = process_pool(
-            "FreeLoops", [env_fn] * (count or usable_cores()), None, **options
-        )
+        self._pool = process_pool("FreeLoops", [env_fn] * (count or usable_cores()), None, options)
 
     def paces(self, seconds: float) -> list[Pace]:
         return self._pool.call(run_freely, seconds)  # type: ignore[no-any-return]

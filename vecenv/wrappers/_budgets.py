@@ -11,8 +11,8 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv._engine import infos as info_columns
 from vecenv._engine.layout import Layout
-from vecenv._engine.values import Array, is_count
-from vecenv.envs._rows import RowTracker, as_numpy
+from vecenv._engine.values import Array, as_numpy, is_count
+from vecenv.envs._rows import RowTracker
 from vecenv.errors import ClosedEnvironmentError
 from vecenv.wrappers._either import EitherWrapper, layers
 from vecenv.wrappers._torch import torch_layer
@@ -143,7 +143,10 @@ class EpisodeLimit(_Budget):
 
     def __init__(self, env: Any, max_episodes: int) -> None:
         super().__init__(env, max_episodes=max_episodes)
-        self.max_episodes = max_episodes
+
+    @property
+    def max_episodes(self) -> int:
+        return self._limit
 
     @property
     def episode_count(self) -> int:
@@ -157,7 +160,10 @@ class ObservationLimit(_Budget):
 
     def __init__(self, env: Any, max_steps: int) -> None:
         super().__init__(env, max_steps=max_steps)
-        self.max_steps = max_steps
+
+    @property
+    def max_steps(self) -> int:
+        return self._limit
 
     @property
     def observation_count(self) -> int:
@@ -171,7 +177,10 @@ class ActionLimit(_Budget):
 
     def __init__(self, env: Any, max_steps: int) -> None:
         super().__init__(env, max_steps=max_steps)
-        self.max_steps = max_steps
+
+    @property
+    def max_steps(self) -> int:
+        return self._limit
 
     @property
     def action_count(self) -> int:

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecenv._engine.values import snapshot
+from vecenv._engine.values import as_numpy, snapshot
 from vecenv._wording import import_extra
 from vecenv.envs._base import PoolVectorEnv
-from vecenv.envs._rows import as_numpy
 from vecenv.wrappers._either import EitherWrapper, layers
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
