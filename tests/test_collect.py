@@ -1,5 +1,6 @@
 import collections
 import functools
+import itertools
 import pickle
 
 import gymnasium
@@ -88,12 +89,23 @@ def test_stored_episodes_name_only_public_classes():
     assert_identical(vars(vecenv.join_episodes([vecenv.Episode(**vars(loaded))])), vars(batch))
 
 
-def test_a_restart_truncates_an_episode():
-    with vecenv.AsyncVectorEnv(
-        one_faulty(toy_envs.kill, count=1, at=0), on_failure="restart"
-    ) as envs:
+@pytest.mark.parametrize("mode", MODES)
+def test_a_restart_truncates_an_episode_at_its_last_real_step(mode):
+    env_fns = one_faulty(toy_envs.kill, count=1, at=0)
+    with vecenv.AsyncVectorEnv(env_fns, on_failure="restart", autoreset_mode=mode) as envs:
         episodes = vecenv.collect(envs, _next_step_number, n_episode=2)
-    assert [(len(episode), episode.truncated) for episode in episodes] == [(9, True)] * 2
+    assert [(episode.truncated, episode.restarted) for episode in episodes] == [(True, True)] * 2
+    for episode in episodes:
+        assert episode.observations[:, 2].tolist() == list(range(9))
+        assert episode.actions.tolist() == episode.rewards.tolist() == list(range(1, 9))
+
+
+def test_an_episode_lost_in_its_first_step_is_not_one():
+    actions = itertools.chain([9], itertools.repeat(1))
+    env_fns = one_faulty(toy_envs.kill, count=1, at=0)
+    with vecenv.AsyncVectorEnv(env_fns, on_failure="restart") as envs:
+        (episode,) = vecenv.collect(envs, lambda _: [next(actions)], n_episode=1)
+    assert (len(episode), episode.restarted) == (100, False)
 
 
 @pytest.mark.parametrize(

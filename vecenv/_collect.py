@@ -81,7 +81,7 @@ def collect(
 def _as_vector(env: Any) -> Any:
     if isinstance(env, VectorEnv) and hasattr(env, "single_observation_space"):
         return env
-    if not hasattr(env, "step") or hasattr(env, "num_envs"):
+    if not hasattr(env, "step") or hasattr(env, "num_envs") or hasattr(env, "env_num"):
         kind = f"{type(env).__module__}.{type(env).__name__}"
         raise TypeError(f"`collect` needs an env or a vector env with Gymnasium's API, not {kind}.")
     torch = torch_layer(env)
@@ -127,28 +127,38 @@ class _Recorder:
         columns, rewards, finished = self._observed(observations), as_numpy(rewards), []
         for row in sorted(self._running):
             seen, taken, earned = self._running[row]
-            earned.append(float(rewards[row]))
             done = terminated[row] or truncated[row]
-            seen.append(
-                self._final(infos, row, columns)
-                if done and self._same_step
-                else _leaves(columns, row)
-            )
+            restarted = bool(truncated[row] and _info(infos, row, "restarted"))
+            if restarted:
+                taken.pop()  # That step never finished: its result only reports the loss.
+            else:
+                earned.append(float(rewards[row]))
+                is_reset = done and self._same_step
+                seen.append(self._final(infos, row, columns) if is_reset else _leaves(columns, row))
             if done:
                 del self._running[row]
-                batches = map(_stack, self._layouts, (seen, taken))
-                flags = bool(terminated[row]), bool(truncated[row])
-                finished.append(Episode(*batches, np.array(earned), *flags, row, *self._spaces))  # type: ignore[call-arg]
+            if done and taken:
+                observed, acted = map(_stack, self._layouts, (seen, taken))
+                ending = bool(terminated[row]), bool(truncated[row]), restarted
+                finished.append(
+                    Episode(observed, acted, np.array(earned), *ending, row, *self._spaces)
+                )
         return finished
 
     def _final(self, infos: Any, row: int, columns: list[Array]) -> list[Any]:
-        final = infos["final_obs"][row] if isinstance(infos, dict) else infos[row]["final_obs"]
+        final = _info(infos, row, "final_obs")
         leaves = self._layouts[0].leaves
         parts = [leaf.pick(as_numpy(final), "final_obs", f"env {row}") for leaf in leaves]
         return [
             np.array(part, column.dtype) if leaf.is_array else snapshot(part)
             for leaf, part, column in zip(leaves, parts, columns, strict=True)
         ]
+
+
+def _info(infos: Any, row: int, key: str) -> Any:
+    if not isinstance(infos, dict):  # Behind Gymnasium's DictInfoToList.
+        return infos[row].get(key)
+    return infos[key][row] if key in infos else None
 
 
 def _leaves(columns: list[Array], row: int) -> list[Any]:

@@ -22,6 +22,8 @@ class Episode:
     rewards: Array
     terminated: bool
     truncated: bool
+    restarted: bool
+    """Whether it was truncated because its env was lost."""
     env_id: int
     observation_space: Space[Any] = dataclasses.field(repr=False)
     action_space: Space[Any] = dataclasses.field(repr=False)
