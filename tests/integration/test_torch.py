@@ -157,3 +157,10 @@ def test_an_env_can_use_torch_in_a_worker_forked_after_the_caller_did():
     with vecenv.AsyncVectorEnv(counters(1), context="fork") as envs:
         envs.call_async("run", compute)
         assert envs.call_wait(timeout=15) == (4e6,)
+
+
+def test_infos_at_the_edge_of_what_torch_holds():
+    info = {"hash": 2**63 + 1, "precise": np.longdouble(1)}
+    infos = TorchWrapper(vecenv.SyncVectorEnv([lambda: Fixed(info)] * 2)).reset()[1]
+    assert infos["hash"].dtype == torch.uint64 and infos["hash"].tolist() == [2**63 + 1] * 2
+    assert_identical(infos["precise"].tolist(), [np.longdouble(1)] * 2)

@@ -13,6 +13,7 @@ from vecenv.envs._base import PoolVectorEnv
 from vecenv.wrappers._either import EitherWrapper, layers
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
+_TENSOR_CODES = "?bhilqBHILefdFD"
 
 
 class TorchWrapper(EitherWrapper):
@@ -66,8 +67,12 @@ class TorchWrapper(EitherWrapper):
         if isinstance(value, tuple):
             items = [self._convert(item) for item in value]
             return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-        if isinstance(value, (np.ndarray, *_NUMBERS)) and np.asarray(value).dtype.kind in "biufc":
-            return self._tensor(np.asarray(value))
+        if isinstance(value, (np.ndarray, *_NUMBERS)):
+            array = np.asarray(value)
+            if array.dtype.char in _TENSOR_CODES:
+                return self._tensor(array)
+            if array.dtype.kind == "u":  # NumPy has two types of uint64, and torch knows one.
+                return self._tensor(array.view(np.uint64))
         return value
 
     def _convert_infos(self, infos: Any) -> Any:
