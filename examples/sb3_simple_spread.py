@@ -28,6 +28,7 @@ if __name__ == "__main__":
     envs = supersuit.concat_vec_envs_v1(game, 8, num_cpus=2, base_class="stable_baselines3")
     model = PPO("MlpPolicy", envs, n_steps=100, batch_size=600, gamma=0.9, seed=0, device="cpu")
     print(f"mean return before: {mean_return(model):.1f}")
+    print(f"training for {steps:,} steps; the default takes a few minutes", flush=True)
     model.learn(steps)
     envs.close()
     print(f"mean return after: {mean_return(model):.1f}")

@@ -1,5 +1,7 @@
 """Envs with one fault each, registered for `module:id`."""
 
+import time
+
 import gymnasium
 import numpy as np
 import threadpoolctl
@@ -24,11 +26,24 @@ class Odd(Counter):
             "SetOrder": lambda: hash("any text") % 10**6,
             "Threads": lambda: threadpoolctl.threadpool_info()[0]["num_threads"],
         }
+        if self.fault == "Raises":
+            raise KeyError("boom")
+        if self.fault == "Timed":
+            info = {"wall": time.time()}
         shift = -5 if self.fault == "OutOfSpace" else 0
         return state + shift, rewards.get(self.fault, float)(), terminated, truncated, info
 
 
-for _fault in ("Unseeded", "GlobalRandom", "ClassState", "SetOrder", "Threads", "OutOfSpace"):
+for _fault in (
+    "Unseeded",
+    "GlobalRandom",
+    "ClassState",
+    "SetOrder",
+    "Threads",
+    "OutOfSpace",
+    "Raises",
+    "Timed",
+):
     gymnasium.register(f"{_fault}-v0", Odd, kwargs={"fault": _fault}, disable_env_checker=True)
 
 gymnasium.register("Statistics-v0", lambda: gymnasium.wrappers.RecordEpisodeStatistics(Odd(None)))

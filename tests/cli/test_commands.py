@@ -78,3 +78,14 @@ def test_check_names_the_cause_and_no_other(fault, monkeypatch):
     result = _run("check", f"tests.cli.odd_envs:{fault}-v0", "--steps", "10")
     assert result.returncode == 1
     assert [name for name, cause in _CAUSES.items() if cause in result.stdout] == [fault]
+
+
+def test_check_shows_where_an_env_raises():
+    result = _run("check", "tests.cli.odd_envs:Raises-v0")
+    assert result.returncode == 1 and 'raise KeyError("boom")' in result.stdout
+
+
+def test_check_points_to_the_flag_for_an_info_that_differs():
+    command = ("check", "tests.cli.odd_envs:Timed-v0", "--steps", "3")
+    assert "--ignore-info-key" in _run(*command).stdout
+    assert _run(*command, "--ignore-info-key", "wall").returncode == 0

@@ -255,3 +255,10 @@ def test_close_refuses_a_misspelt_keyword_where_gymnasium_does():
             envs.close(terminat=True)
         envs.close()
         assert envs.closed
+
+
+def test_a_misspelt_mode_or_an_id_for_factories_is_explained():
+    with pytest.raises(ValueError, match=r"SameStep.*got 'same_step'"):
+        vecenv.SyncVectorEnv(counters(1), autoreset_mode="same_step")
+    with pytest.raises(TypeError, match=r"list of functions.*'CartPole-v1'"):
+        vecenv.SharedMemoryVectorEnv("CartPole-v1", 4)

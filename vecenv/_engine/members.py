@@ -16,7 +16,7 @@ Failures = dict[int | None, BaseException]
 
 
 def checked_factories(env_fns: Iterable[EnvFn]) -> list[EnvFn]:
-    if not isinstance(env_fns, Iterable):
+    if isinstance(env_fns, str) or not isinstance(env_fns, Iterable):
         raise TypeError(f"Expected a list of functions that each build an env, got {env_fns!r}.")
     factories = list(env_fns)
     if not factories:

@@ -14,6 +14,7 @@ import threadpoolctl
 from vecenv import AsyncVectorEnv, SharedMemoryVectorEnv, SyncVectorEnv
 from vecenv._differences import Comparison
 from vecenv._engine.buffers import Buffers
+from vecenv._engine.exceptions import RemoteTraceback
 from vecenv._engine.layout import Layout
 from vecenv._engine.values import snapshot
 from vecenv.cli._options import env_factory, positive
@@ -44,10 +45,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    env_fn = env_factory(arguments.env_id)
+    # Gymnasium's checker would repeat its warnings for every env of every trial.
+    env_fn = functools.partial(env_factory(arguments.env_id), disable_env_checker=True)
     ignored = arguments.ignore_info_key
     trial = functools.partial(_trial, env_fn, arguments.seed, arguments.steps)
-    causes = list(_causes(trial, Comparison(ignore_info_keys=ignored)))
+    try:
+        causes = list(_causes(trial, Comparison(ignore_info_keys=ignored)))
+    except Exception as error:
+        if isinstance(error.__cause__, RemoteTraceback):
+            print(f"FAIL  Running alone, the env raised: {error.__cause__}")
+        raise
     all_equal = True
     for name, build in _BACKENDS.items():
         try:
@@ -76,8 +83,8 @@ def _causes(
 
     def difference(**change: Any) -> str | None:
         pairs = enumerate(zip(baseline, trial(**change)[0], strict=True))
-        found = ((step, comparison.first_difference(*pair)) for step, pair in pairs)
-        return next((f"call {step}, {where}" for step, where in found if where), None)
+        found = ((call, comparison.first_difference(*pair)) for call, pair in pairs)
+        return next((f"{_name_call(call)}, {where}" for call, where in found if where), None)
 
     if outside:
         yield f"the env returns values outside its space ({outside})."
@@ -85,6 +92,7 @@ def _causes(
         yield (
             f"the env ignores its seed: two runs with one seed differ ({where}). Call "
             "`super().reset(seed=seed)`, draw only from `self.np_random`, and read no clock."
+            + (" If that info may differ, pass --ignore-info-key." if ", info[" in where else "")
         )
         return
     if where := difference(global_seed=1):
@@ -107,6 +115,11 @@ def _causes(
             f"the env depends on the BLAS thread count ({where}). "
             "Set OMP_NUM_THREADS=1 for the whole program."
         )
+
+
+def _name_call(call: int) -> str:
+    """As `assert_venvs_equal` names it."""
+    return f"step {call - 1}" if call else "the first reset"
 
 
 def _trial(env_fn: Any, seed: int, steps: int, context: str | None = None, **change: Any) -> Any:
@@ -141,7 +154,7 @@ class _Subject:
         for call, result in enumerate(results):
             if not self._contains(result["observation"]):
                 shown = " ".join(repr(result["observation"]).split())
-                return results, f"call {call} gave {shown}, not in {self.observation_space}"
+                return results, f"{_name_call(call)} gave {shown}, not in {self.observation_space}"
         return results, None
 
     def _contains(self, observation: Any) -> bool:

@@ -26,5 +26,5 @@ def positive(kind: type[int] | type[float]) -> Callable[[str], Any]:
     return parse
 
 
-def env_factory(env_id: str) -> Callable[[], Any]:
+def env_factory(env_id: str) -> Callable[..., Any]:
     return functools.partial(gymnasium.make, find_spec(env_id))

@@ -8,10 +8,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from vecenv._engine.values import Array
 
 Seeds = int | np.integer[Any] | Sequence[int | None] | Array | None
+
+
+def checked_autoreset_mode(mode: str | AutoresetMode) -> AutoresetMode:
+    try:
+        return AutoresetMode(mode)
+    except ValueError:
+        choices = [known.value for known in AutoresetMode]
+        raise ValueError(f"`autoreset_mode` must be one of {choices}, got {mode!r}.") from None
 
 
 def expand_seeds(seed: Seeds, num_envs: int) -> list[int | None]:

@@ -13,6 +13,7 @@ from gymnasium.core import ActType, ObsType
 from gymnasium.vector import AutoresetMode
 
 from vecenv._engine.recovery import DEFAULT_MAX_RESTARTS
+from vecenv.envs._arguments import checked_autoreset_mode
 from vecenv.envs._base import PoolVectorEnv
 from vecenv.envs._pools import process_pool, processes_of
 from vecenv.envs._spaces import ObservationMode, check_observation_mode
@@ -63,7 +64,7 @@ class AsyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
         self.daemon = daemon
         self.worker = worker
         self.observation_mode = observation_mode
-        self.autoreset_mode = AutoresetMode(autoreset_mode)
+        self.autoreset_mode = checked_autoreset_mode(autoreset_mode)
         self.max_concurrency = max_concurrency
         options = {
             "shared_memory": shared_memory,

@@ -17,7 +17,7 @@ from vecenv._engine.layout import Layout
 from vecenv._engine.state import ResetRequired
 from vecenv._engine.values import Array, is_count
 from vecenv._wording import name_envs
-from vecenv.envs._arguments import Seeds, expand_seeds, reset_keywords
+from vecenv.envs._arguments import Seeds, checked_autoreset_mode, expand_seeds, reset_keywords
 from vecenv.envs._pools import process_pool, processes_of, ray_pool
 from vecenv.envs._spaces import common_spaces
 from vecenv.errors import NoAsyncCallError
@@ -48,7 +48,7 @@ class AsyncPool:
         env_fns = list(env_fns)
         if env_fns and not (is_count(batch_size) and batch_size <= len(env_fns)):
             raise ValueError(f"`batch_size` must be from 1 to {len(env_fns)}, got {batch_size!r}.")
-        self.autoreset_mode = AutoresetMode(autoreset_mode)
+        self.autoreset_mode = checked_autoreset_mode(autoreset_mode)
         if self.autoreset_mode is AutoresetMode.DISABLED:
             raise ValueError("AsyncPool cannot reset single envs, so autoreset cannot be disabled.")
         if backend not in ("process", "ray"):

@@ -15,7 +15,7 @@ from vecenv._engine.layout import Layout
 from vecenv._engine.state import AsyncState
 from vecenv._engine.values import Array, snapshot
 from vecenv._wording import import_extra
-from vecenv.envs._arguments import reset_keywords, values_per_env
+from vecenv.envs._arguments import checked_autoreset_mode, reset_keywords, values_per_env
 from vecenv.envs._attributes import call_attribute, only_value, write_attribute
 from vecenv.envs._base import PoolVectorEnv
 from vecenv.envs._pools import local_pool
@@ -38,7 +38,7 @@ class MarkovVectorEnv(PoolVectorEnv[Any, Any]):
         _check_game(par_env)
         self.par_env = par_env
         self.black_death = black_death
-        self.autoreset_mode = AutoresetMode(autoreset_mode)
+        self.autoreset_mode = checked_autoreset_mode(autoreset_mode)
         self.num_envs = len(par_env.possible_agents)
         pool = local_pool(
             type(self).__name__,
@@ -155,7 +155,7 @@ def _check_game(par_env: Any) -> None:
     if isinstance(par_env, pettingzoo.AECEnv) or not getattr(par_env, "possible_agents", None):
         raise TypeError(
             f"Expected a PettingZoo parallel env with `possible_agents`, got {par_env!r}. "
-            "Build it with `parallel_env()`, not `env()`."
+            "Pass the result of calling the game's `parallel_env()`."
         )
     first, *others = par_env.possible_agents
     for kind, space_of in (

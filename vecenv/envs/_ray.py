@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv._engine.recovery import DEFAULT_MAX_RESTARTS
 from vecenv._engine.workers.ray import DEFAULT_STARTUP_TIMEOUT
+from vecenv.envs._arguments import checked_autoreset_mode
 from vecenv.envs._base import PoolVectorEnv
 from vecenv.envs._pools import ray_pool
 from vecenv.envs._spaces import ObservationMode, check_observation_mode
@@ -42,7 +43,7 @@ class RayVectorEnv(PoolVectorEnv[ObsType, ActType]):
         self.env_fns = env_fns
         self.copy = copy
         self.observation_mode = observation_mode
-        self.autoreset_mode = AutoresetMode(autoreset_mode)
+        self.autoreset_mode = checked_autoreset_mode(autoreset_mode)
         options = {
             "actor_options": actor_options,
             "startup_timeout": startup_timeout,

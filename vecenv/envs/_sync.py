@@ -9,6 +9,7 @@ from gymnasium import Env
 from gymnasium.core import ActType, ObsType
 from gymnasium.vector import AutoresetMode
 
+from vecenv.envs._arguments import checked_autoreset_mode
 from vecenv.envs._base import PoolVectorEnv
 from vecenv.envs._pools import envs_of, local_pool
 from vecenv.envs._spaces import ObservationMode, check_observation_mode
@@ -28,7 +29,7 @@ class SyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
         self.env_fns = env_fns
         self.copy = copy
         self.observation_mode = observation_mode
-        self.autoreset_mode = AutoresetMode(autoreset_mode)
+        self.autoreset_mode = checked_autoreset_mode(autoreset_mode)
         self._open_single_envs(local_pool(type(self).__name__, env_fns), observation_mode)
 
     def close_extras(self, *args: Any, **kwargs: Any) -> None:
