@@ -1,11 +1,12 @@
 """Memory, start-up time and time per env as the number of envs grows."""
 
 import concurrent.futures
+import importlib
 import multiprocessing
-import statistics
 import time
 
 import gymnasium
+import numpy as np
 import psutil
 
 import vecenv
@@ -16,11 +17,13 @@ from vecenv.envs._timing import Stepper
 COUNTS = (64, 640, 6400)
 
 
-def footprint(vector_class, count):
+def footprint(vector_class, count, env_id="CartPole-v1", import_first=None):
     """Seconds until the first observations, and megabytes (PSS) of the caller and its workers."""
     multiprocessing.set_start_method("fork", force=True)
     start = time.perf_counter()
-    envs = vector_class(factories("CartPole-v1", count))
+    if import_first:
+        importlib.import_module(import_first)
+    envs = vector_class(factories(env_id, count))
     envs.reset()
     seconds = time.perf_counter() - start
     for _ in range(100):
@@ -36,13 +39,30 @@ def in_fresh_process(*arguments):
         return process.submit(footprint, *arguments).result()
 
 
+def footprints(cases):
+    """The medians of three interleaved runs."""
+    runs = [[in_fresh_process(*case) for case in cases.values()] for _ in range(3)]
+    return dict(zip(cases, np.median(runs, axis=0), strict=True))
+
+
+def heavy_import():
+    ours = (vecenv.AsyncVectorEnv, 16, "HalfCheetah-v5")
+    cases = {
+        "Gymnasium async": (gymnasium.vector.AsyncVectorEnv, *ours[1:]),
+        "AsyncVectorEnv": ours,
+        "AsyncVectorEnv, MuJoCo imported first": (*ours, "gymnasium.envs.mujoco"),
+    }
+    rows = [(name, f"{s:.2f}", f"{mb:.0f}") for name, (s, mb) in footprints(cases).items()]
+    show("HalfCheetah-v5 x16", ("class", "start-up s", "PSS MB"), rows)
+
+
 if __name__ == "__main__":
     cases = {
         "Gymnasium async x64": (gymnasium.vector.AsyncVectorEnv, 64),
         "AsyncVectorEnv x64": (vecenv.AsyncVectorEnv, 64),
         **{f"SharedMemoryVectorEnv x{n}": (vecenv.SharedMemoryVectorEnv, n) for n in COUNTS},
     }
-    runs = [{name: in_fresh_process(*case) for name, case in cases.items()} for _ in range(3)]
+    medians = footprints(cases)
     timed = Race(
         {
             name: lambda c=cls, n=n: Stepper(c(factories("CartPole-v1", n)))
@@ -53,7 +73,7 @@ if __name__ == "__main__":
     )
     rows = []
     for name, (_, count) in cases.items():
-        seconds, megabytes = (statistics.median(run[name][part] for run in runs) for part in (0, 1))
+        seconds, megabytes = medians[name]
         per_step = 1e6 / timed.rate(name)
         rows.append(
             (
@@ -65,3 +85,4 @@ if __name__ == "__main__":
             )
         )
     show("CartPole-v1", ("class", "start-up s", "PSS MB", "MB per env", "µs per env step"), rows)
+    heavy_import()
