@@ -13,6 +13,7 @@ import vecenv
 from benchmarks.harness import Race, show
 from benchmarks.workloads import factories
 from vecenv.envs._timing import Stepper
+from vecenv.utils import batch_space
 
 COUNTS = (64, 640, 6400)
 
@@ -45,6 +46,28 @@ def footprints(cases):
     return dict(zip(cases, np.median(runs, axis=0), strict=True))
 
 
+class PlainLoop:
+    """The same envs with no vector env, to show what their number costs in cache misses alone."""
+
+    def __init__(self, count):
+        self.num_envs, self._envs = count, [build() for build in factories("CartPole-v1", count)]
+        self.action_space = batch_space(self._envs[0].action_space, count)
+
+    def reset(self, seed):
+        for env in self._envs:
+            env.reset()
+
+    def step(self, actions):
+        for env, action in zip(self._envs, actions, strict=True):
+            _, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                env.reset()
+
+    def close(self):
+        for env in self._envs:
+            env.close()
+
+
 def heavy_import():
     ours = (vecenv.AsyncVectorEnv, 16, "HalfCheetah-v5")
     cases = {
@@ -67,8 +90,9 @@ if __name__ == "__main__":
         {
             name: lambda c=cls, n=n: Stepper(c(factories("CartPole-v1", n)))
             for name, (cls, n) in cases.items()
-        },
-        21,
+        }
+        | {f"plain loop x{n}": lambda n=n: Stepper(PlainLoop(n)) for n in COUNTS},
+        41,
         0.15,
     )
     rows = []
@@ -85,4 +109,9 @@ if __name__ == "__main__":
             )
         )
     show("CartPole-v1", ("class", "start-up s", "PSS MB", "MB per env", "µs per env step"), rows)
+    growth = [
+        (name, *(f"{timed.ratio(f'{name} x64', f'{name} x{n}'):.2f}" for n in COUNTS[1:]))
+        for name in ("SharedMemoryVectorEnv", "plain loop")
+    ]
+    show("Time per env step, against 64 envs", ("class", "640 envs", "6,400 envs"), growth)
     heavy_import()
