@@ -12,8 +12,9 @@ import pytest
 from gymnasium.error import ResetNeeded
 
 import vecenv
-from tests.support import script
+from tests.support import run_script, script
 from tests.toy_envs import Counter, counters
+from vecenv._engine.workers import resources
 
 
 class Chatty(Counter):
@@ -141,3 +142,27 @@ def test_a_call_does_not_wait_for_ever_behind_an_interrupted_step(interrupt_afte
         with pytest.raises(multiprocessing.TimeoutError, match="still running in env 0"):
             envs.get_attr("index")
         assert envs.reset()[0][:, 2:].tolist() == [[0, 0]]
+
+
+def test_ctrl_c_while_workers_start_leaves_the_callers_threads_uncapped(tmp_path, monkeypatch):
+    for name in resources._THREAD_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    body = """
+        import threadpoolctl
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threadpoolctl.threadpool_limits(os.cpu_count() + 1)
+        before = threadpoolctl.threadpool_info()
+
+        def interrupt_the_restoring(frame, event, argument):
+            if "set_num_threads" in frame.f_code.co_name and multiprocessing.active_children():
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
+
+        sys.setprofile(interrupt_the_restoring)
+        try:
+            vecenv.AsyncVectorEnv(counters(2), context="fork")
+        except KeyboardInterrupt:
+            print(threadpoolctl.threadpool_info() == before, multiprocessing.active_children())
+    """
+    result = run_script(tmp_path, body)
+    assert (result.stdout, result.stderr) == ("True []\n", "")

@@ -137,9 +137,8 @@ class BlockShard(Shard):
         return object_array(self._plan.observations.samples(columns, self._size(index)))
 
     def _flag(self, index: int, terminated: bool, truncated: bool) -> None:
-        self._adapted[index].store_outcome(
-            0.0, terminated, truncated
-        )  # Only a restart ends a block.
+        # Only a restart ends a block, and that earns no reward.
+        self._adapted[index].store_outcome(0.0, terminated, truncated)
 
     def _row_infos(self, infos: dict[int, Info]) -> tuple[list[int], list[Info]]:
         by_row = {

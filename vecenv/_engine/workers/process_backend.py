@@ -7,7 +7,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -98,8 +98,17 @@ class ProcessBackend(Backend):
         cores = sorted(os.sched_getaffinity(0))
         return mailbox_pair(self._spins, cores[index] if len(cores) == self._count > 1 else None)
 
-    def starting(self) -> contextlib.AbstractContextManager[None]:
-        return self._threads.inherited()
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        # Ctrl-C at either end could leave the caller's own threads capped.
+        capped = contextlib.ExitStack()
+        try:
+            with lifetime.interrupts_deferred():
+                capped.enter_context(self._threads.inherited())
+            yield
+        finally:
+            with lifetime.interrupts_deferred():
+                capped.close()
 
     def start(self, index: int, shard: Shard) -> Worker:
         with lifetime.interrupts_deferred(), clear_mpi_env_vars(), contextlib.ExitStack() as stack:
