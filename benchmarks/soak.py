@@ -96,6 +96,12 @@ class Checked:
         return lost.any()
 
 
+def step_until_struck(checked, fault):
+    # A function, because Python 3.12 and 3.13 let an interrupt in this loop skip a `try` around it.
+    while not checked.step() or fault == "interrupt":
+        pass
+
+
 def suffer(checked, fault, chance):
     """Step on while a real signal arrives at a random moment, until it has had its effect."""
     if fault == "hang":
@@ -112,8 +118,7 @@ def suffer(checked, fault, chance):
     gc.disable()  # Python drops an interrupt that lands in a collection's callback or finalizer.
     try:
         timer.start()
-        while not checked.step() or fault == "interrupt":
-            pass
+        step_until_struck(checked, fault)
     except KeyboardInterrupt:
         checked.reset()
     finally:

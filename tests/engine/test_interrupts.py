@@ -26,6 +26,16 @@ class Chatty(Counter):
         }
 
 
+def _keep_busy(envs, actions, also_calls):
+    # A function, because Python 3.12 and 3.13 let an interrupt at the end of such a loop skip the
+    # `with` or `try` that is directly around it.
+    for _ in range(10_000):
+        envs.step(actions)
+        if also_calls:
+            envs.set_attr("blob", bytes(300_000))
+            envs.reset()
+
+
 @pytest.fixture
 def interrupt_after():
     """Raises KeyboardInterrupt from a signal handler as SIGINT does, but on a timer."""
@@ -58,11 +68,7 @@ def test_an_interrupt_at_any_moment(options, interrupt_after, caplog):
             actions = np.full(4, trial % 9)
             with pytest.raises(KeyboardInterrupt):
                 interrupt_after(moments.uniform(1e-5, 2e-3))
-                for _ in range(10_000):
-                    envs.step(actions)
-                    if trial % 5 == 0:
-                        envs.set_attr("blob", bytes(300_000))
-                        envs.reset()
+                _keep_busy(envs, actions, also_calls=trial % 5 == 0)
             observations, infos = envs.reset()
             assert observations[:, 2:].tolist() == [[0, 0]] * 4 and list(infos) == [
                 "start",

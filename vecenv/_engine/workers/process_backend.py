@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -152,9 +153,9 @@ class ProcessBackend(Backend):
     def stop(self, patience: float) -> None:
         try:
             await_exit(self.processes, patience)
-            for process in self.processes:
-                if not lifetime.has_ended(process):
-                    lifetime.end_group(process, kill=False)
+            # No `if` in the loop: there, Python 3.12 and 3.13 let Ctrl-C skip the `finally`.
+            for process in itertools.filterfalse(lifetime.has_ended, self.processes):
+                lifetime.end_group(process, kill=False)
             await_exit(self.processes, TERMINATE_GRACE)
         finally:
             with lifetime.interrupts_deferred():
