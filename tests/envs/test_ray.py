@@ -82,7 +82,7 @@ def test_a_removed_nodes_envs_restart_on_the_other(ray, ray_cluster):
     with vecenv.RayVectorEnv(counters(4, length=99), 4, on_failure="restart") as envs:
         envs.reset(seed=0)
         lost = np.array(_nodes(envs, ray)) == doomed.node_id
-        assert 0 < lost.sum() < 4
+        assert lost.sum() == 2
         envs.set_attr("delay", 3)
         envs.step_async([1, 1, 1, 1])
         ray_cluster.cluster.remove_node(doomed, allow_graceful=False)

@@ -106,6 +106,7 @@ class RayBackend(Backend):
             raise ValueError(f"`startup_timeout` must be positive, got {startup_timeout!r}.")
         self._ray: Any = import_extra("ray", "ray")
         self._options = {**_DEFAULT_OPTIONS, **(actor_options or {})}
+        self._deals_out = (actor_options or {}).keys() <= {"runtime_env"}
         self._startup_timeout = startup_timeout
         self._per_core = per_core
         self.workers: dict[int, RayWorker] = {}
@@ -131,11 +132,27 @@ class RayBackend(Backend):
         if index in self.workers:
             self.workers[index].kill()
         self._started += 1
-        actor = self._actor_class.remote()
+        actor = self._placed_actor_class().remote()
         greeting = actor.load.remote(pickled, self._entropy, (index, self._started))
         needs = str({key: value for key, value in self._options.items() if key != "runtime_env"})
         self.workers[index] = RayWorker(self._ray, actor, greeting, self._startup_timeout, needs)
         return self.workers[index]
+
+    def _placed_actor_class(self) -> Any:
+        """Ray's SPREAD may put all on one node if they reserve nothing, so deal those out here."""
+        if not self._deals_out:
+            return self._actor_class
+        cpus = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in self._ray.nodes() if n["Alive"]}
+        turns = sorted(
+            (at / count, node) for node, count in cpus.items() for at in range(int(count))
+        )
+        if not turns:
+            return self._actor_class
+        _, node = turns[(self._started - 1) % len(turns)]
+        strategy = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+            node, soft=True
+        )
+        return self._actor_class.options(scheduling_strategy=strategy)
 
     def encode(self, request: Request) -> bytes:
         return wire.encode_request(request, forked=False)
