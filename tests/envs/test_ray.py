@@ -1,5 +1,6 @@
 """What is particular to Ray. The tests that every backend shares run on it too."""
 
+import collections
 import multiprocessing
 
 import numpy as np
@@ -29,7 +30,7 @@ def _nodes(envs, ray):
 def test_shards_spread_over_the_nodes(ray):
     with vecenv.RayVectorEnv(counters(8)) as envs:
         assert envs.num_workers == len(set(envs.call("pid"))) == 4
-        assert len(set(_nodes(envs, ray))) == 2
+        assert sorted(collections.Counter(_nodes(envs, ray)).values()) == [4, 4]
     assert ray.is_initialized()
 
 

@@ -18,7 +18,8 @@ from vecenv.errors import WorkerDiedError
 
 DEFAULT_STARTUP_TIMEOUT = 60.0
 
-_DEFAULT_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+# An actor that reserves nothing at all is placed at random, whatever its strategy: hence one byte.
+_DEFAULT_OPTIONS = {"num_cpus": 0, "memory": 1, "scheduling_strategy": "SPREAD"}
 # Ray would apply a retried step twice, and restart an actor with none of its envs.
 _FIXED_OPTIONS = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 1}
 
@@ -139,7 +140,7 @@ class RayBackend(Backend):
         return self.workers[index]
 
     def _placed_actor_class(self) -> Any:
-        """Ray's SPREAD may put all on one node if they reserve nothing, so deal those out here."""
+        """SPREAD takes no account of a node's size when actors reserve no CPU, so deal them out."""
         if not self._deals_out:
             return self._actor_class
         cpus = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in self._ray.nodes() if n["Alive"]}
