@@ -142,9 +142,6 @@ class Faulty(Counter):
             self._strike("step")
         return result
 
-    def call_fault(self):
-        self._strike("call")
-
     def close(self):
         self._strike("close")
 
