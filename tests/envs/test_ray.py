@@ -121,3 +121,14 @@ def test_connecting(tmp_path, ray_cluster, monkeypatch, has_address):
         result.stderr
     )
     assert result.returncode == 0 and "Traceback" not in result.stderr
+
+
+def test_actors_fit_a_placement_group_of_cpus_alone(ray):
+    group = ray.util.placement_group([{"CPU": 1}])
+    strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group)
+    options = {"num_cpus": 1, "scheduling_strategy": strategy}
+    try:
+        with vecenv.RayVectorEnv(counters(2), 1, actor_options=options, startup_timeout=20) as envs:
+            assert envs.call("add", 1) == (1, 2)
+    finally:
+        ray.util.remove_placement_group(group)

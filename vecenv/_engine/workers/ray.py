@@ -19,7 +19,7 @@ from vecenv.errors import WorkerDiedError
 DEFAULT_STARTUP_TIMEOUT = 60.0
 
 # An actor that reserves nothing at all is placed at random, whatever its strategy: hence one byte.
-_DEFAULT_OPTIONS = {"num_cpus": 0, "memory": 1, "scheduling_strategy": "SPREAD"}
+_SPREAD = {"memory": 1, "scheduling_strategy": "SPREAD"}
 # Ray would apply a retried step twice, and restart an actor with none of its envs.
 _FIXED_OPTIONS = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 1}
 
@@ -106,8 +106,11 @@ class RayBackend(Backend):
         if not startup_timeout > 0:
             raise ValueError(f"`startup_timeout` must be positive, got {startup_timeout!r}.")
         self._ray: Any = import_extra("ray", "ray")
-        self._options = {**_DEFAULT_OPTIONS, **(actor_options or {})}
-        self._deals_out = (actor_options or {}).keys() <= {"runtime_env"}
+        given = actor_options or {}
+        # A user's placement group may have no memory in its bundles, not even that byte.
+        placement = {} if "scheduling_strategy" in given else _SPREAD
+        self._options: dict[str, Any] = {"num_cpus": 0, **placement, **given}
+        self._deals_out = given.keys() <= {"runtime_env"}
         self._startup_timeout = startup_timeout
         self._per_core = per_core
         self.workers: dict[int, RayWorker] = {}
