@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 import vecenv
 from benchmarks.harness import Dialect, Race, sb3_dialect, show, tianshou_dialect
 from benchmarks.workloads import Sleeper, factories
-from vecenv._engine.workers.resources import usable_cores
+from vecenv._engine import usable_cores
 from vecenv.compat import sb3
 from vecenv.compat.tianshou import SubprocVectorEnv
 from vecenv.envs._timing import Stepper, calls_per_second

@@ -41,7 +41,7 @@ def phases(env_id, count, seconds=3):
         while (start := perf_counter()) < end:
             envs.step(actions[len(calls) % len(actions)])
             calls.append((start, perf_counter()))
-        spans = np.array(envs._pool.call(getattr, "spans", members=edges))[:, 1:]
+        spans = np.array(envs._pool.call_all(getattr, "spans", members=edges))[:, 1:]
     starts, ends = spans[::2, :, 0], spans[1::2, :, 1]
     called, returned = np.transpose(calls)
     before, working = (starts - called).mean(0), (ends - starts).mean(0)

@@ -75,6 +75,7 @@ _BUILDERS = {
     "shared": vecenv.AsyncVectorEnv,
     "pipes-packed": _packed(vecenv.AsyncVectorEnv, shared_memory=False),
     "shared-packed": _packed(vecenv.SharedMemoryVectorEnv),
+    "threads": _packed(vecenv.ThreadVectorEnv),
     "ray": _packed(vecenv.RayVectorEnv),
 }
 _PROCESSES = ["pipes", "shared", "pipes-packed", "shared-packed"]
@@ -97,7 +98,7 @@ def _closing_builder(name):
         yield build
 
 
-@pytest.fixture(params=["sync", *_PROCESSES, _RAY])
+@pytest.fixture(params=["sync", "threads", *_PROCESSES, _RAY])
 def backend(request):
     """Builds vector envs of each kind, and closes them after the test."""
     with _closing_builder(request.param) as build:

@@ -10,9 +10,11 @@ from gymnasium.vector import (
 )
 
 from vecenv import utils, wrappers
-from vecenv._collect import collect
-from vecenv._engine.state import AsyncState
-from vecenv._episodes import Episode, Transitions, join_episodes
+from vecenv._checkpoints import load_state, save_state
+from vecenv._collect.collect import collect
+from vecenv._collect.episodes import Episode, Transitions, join_episodes
+from vecenv._engine import AsyncState
+from vecenv._rollout import Rollout, rollout
 from vecenv.envs._async import AsyncVectorEnv, SharedMemoryVectorEnv
 from vecenv.envs._async_pool import AsyncPool
 from vecenv.envs._concat import ConcatVectorEnv
@@ -20,6 +22,7 @@ from vecenv.envs._make_vec import make_vec
 from vecenv.envs._markov import MarkovVectorEnv
 from vecenv.envs._ray import RayVectorEnv
 from vecenv.envs._sync import SyncVectorEnv
+from vecenv.envs._thread import ThreadVectorEnv
 from vecenv.errors import (
     AlreadyPendingCallError,
     ClosedEnvironmentError,
@@ -27,6 +30,8 @@ from vecenv.errors import (
     WorkerDiedError,
     WorkerError,
 )
+
+__version__ = "0.2.0"
 
 __all__ = [
     "AlreadyPendingCallError",
@@ -40,8 +45,10 @@ __all__ = [
     "MarkovVectorEnv",
     "NoAsyncCallError",
     "RayVectorEnv",
+    "Rollout",
     "SharedMemoryVectorEnv",
     "SyncVectorEnv",
+    "ThreadVectorEnv",
     "Transitions",
     "VectorActionWrapper",
     "VectorEnv",
@@ -52,7 +59,10 @@ __all__ = [
     "WorkerError",
     "collect",
     "join_episodes",
+    "load_state",
     "make_vec",
+    "rollout",
+    "save_state",
     "utils",
     "wrappers",
 ]

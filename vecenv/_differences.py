@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._engine.values import as_numpy
+from vecenv._data.values import as_numpy
 
 _Path = tuple[Any, ...]
 _NUMPY = (np.ndarray, np.generic)

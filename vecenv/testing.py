@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._data.values import snapshot
 from vecenv._differences import Comparison
-from vecenv._engine.values import snapshot
 from vecenv.compat._drivers import Driver, driver_for
 
 __all__ = ["assert_venvs_equal"]

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import assert_identical
-from vecenv._engine.infos import Joiner, pack, split
-from vecenv._engine.tables import TableWriter
+from vecenv._data.infos import Joiner, pack, split
+from vecenv._data.tables import TableWriter
 
 _small = st.integers(0, 3)
 _numbers = st.one_of(

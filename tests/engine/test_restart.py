@@ -188,4 +188,4 @@ def test_a_setting_is_kept_where_it_worked():
         with pytest.raises(AttributeError):
             envs.set_attr("level", 5)
         envs.processes[0].kill()
-        assert envs._pool.call(getattr, "level", members=[0]) == [5]
+        assert envs._pool.call_all(getattr, "level", members=[0]) == [5]

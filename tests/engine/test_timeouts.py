@@ -14,7 +14,7 @@ import vecenv
 from tests import toy_envs
 from tests.support import within
 from tests.toy_envs import Faulty, counters, one_faulty
-from vecenv._engine import dispatcher, shutdown
+from vecenv._engine.pool import shutdown, supervisor
 
 SLOW, FINE = np.array([9, 9, 9]), np.array([1, 2, 3])
 
@@ -58,7 +58,7 @@ def test_a_late_reply_is_not_taken_for_a_later_call(workers):
 
 
 def test_a_reset_replaces_a_worker_that_stays_stuck(workers, monkeypatch, caplog):
-    monkeypatch.setattr(dispatcher, "ABANDONED_GRACE", 0.2)
+    monkeypatch.setattr(supervisor, "ABANDONED_GRACE", 0.2)
     envs = workers(one_faulty(toy_envs.hang))
     envs.set_attr("length", 55)
     _time_out(envs)
@@ -97,7 +97,7 @@ def test_close_ends_an_env_that_hangs(processes, fault, exitcode):
 
 
 def test_close_has_a_default_limit(monkeypatch):
-    monkeypatch.setattr("vecenv._engine.pool.CLOSE_GRACE", shutdown.CLOSE_GRACE / 100)
+    monkeypatch.setattr(shutdown, "CLOSE_GRACE", shutdown.CLOSE_GRACE / 100)
     envs = vecenv.AsyncVectorEnv(one_faulty(toy_envs.hang))
     _time_out(envs)
     with within(3), pytest.warns(UserWarning, match="pending call to `step`"):

@@ -12,7 +12,7 @@ import vecenv
 from tests import toy_envs
 from tests.support import MODES, assert_identical
 from tests.toy_envs import Counter, Sampler, counters, one_faulty, throw
-from vecenv._engine.infos import split
+from vecenv._data.infos import split
 
 
 @pytest.fixture(

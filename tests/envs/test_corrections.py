@@ -11,7 +11,7 @@ from gymnasium.error import ResetNeeded
 import vecenv
 from tests.support import MODES, assert_identical
 from tests.toy_envs import Counter, Fixed, Point, Sampler, counters, fixed, uneven_counters
-from vecenv._engine.values import object_array
+from vecenv._data.values import object_array
 
 
 def test_mixed_infos_lose_nothing(backend):

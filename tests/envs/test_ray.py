@@ -63,7 +63,7 @@ def test_a_killed_actor(ray, how):
     envs = vecenv.RayVectorEnv(one_faulty(toy_envs.kill), 2)
     envs.reset()
     if how == "by Ray":
-        ray.kill(envs._pool._lanes[1].worker.actor)
+        ray.kill(envs._pool.backend.workers[1].actor)
     with within(2), pytest.raises(vecenv.WorkerDiedError) as caught:
         while True:
             envs.step([1, 1, 1 if how == "by Ray" else 9])

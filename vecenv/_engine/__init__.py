@@ -1,1 +1,50 @@
-"""The one engine under every front. Private: see docs/architecture.rst."""
+"""The engine's one door. docs/architecture.rst explains the parts and the words."""
+
+from vecenv._engine.exceptions import RemoteTraceback, ResetRequired
+from vecenv._engine.messages import Description, EnvFn, Keywords, Plan, Recording
+from vecenv._engine.pool.factories import Factories
+from vecenv._engine.pool.jobs import Selection
+from vecenv._engine.pool.pool import Config, Planner, Pool
+from vecenv._engine.pool.recovery import DEFAULT_MAX_RESTARTS
+from vecenv._engine.pool.results import StepResult
+from vecenv._engine.pool.state import AsyncState
+from vecenv._engine.shard.block import Block
+from vecenv._engine.shard.game import ALIVE, Game, GameWithDeaths
+from vecenv._engine.shard.roster import Dialect
+from vecenv._engine.workers.base import Backend
+from vecenv._engine.workers.local import LocalBackend
+from vecenv._engine.workers.process.backend import ProcessBackend
+from vecenv._engine.workers.ray import DEFAULT_STARTUP_TIMEOUT, RayBackend
+from vecenv._engine.workers.resources import has_gil, usable_cores
+from vecenv._engine.workers.thread import ThreadBackend
+
+__all__ = [
+    "ALIVE",
+    "DEFAULT_MAX_RESTARTS",
+    "DEFAULT_STARTUP_TIMEOUT",
+    "AsyncState",
+    "Backend",
+    "Block",
+    "Config",
+    "Description",
+    "Dialect",
+    "EnvFn",
+    "Factories",
+    "Game",
+    "GameWithDeaths",
+    "Keywords",
+    "LocalBackend",
+    "Plan",
+    "Planner",
+    "Pool",
+    "ProcessBackend",
+    "RayBackend",
+    "Recording",
+    "RemoteTraceback",
+    "ResetRequired",
+    "Selection",
+    "StepResult",
+    "ThreadBackend",
+    "has_gil",
+    "usable_cores",
+]

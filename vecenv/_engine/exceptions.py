@@ -9,8 +9,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import cloudpickle
+from gymnasium.error import ResetNeeded
 
+from vecenv._data.interrupts import pass_on_interrupt
 from vecenv.errors import WorkerError
+
+
+class ResetRequired(ResetNeeded, AssertionError):
+    """Also an AssertionError, because that is what Gymnasium raises for a step after the end."""
 
 
 class RemoteTraceback(Exception):
@@ -28,12 +34,14 @@ class PackedException(NamedTuple):
 def _describe(error: BaseException) -> tuple[str, str, str]:
     try:
         message = str(error)
-    except Exception:
+    except Exception as unprintable:
+        pass_on_interrupt(unprintable)
         message = "<unprintable>"
     return type(error).__qualname__, message, "".join(traceback.format_exception(error))
 
 
 def transfer_error(problem: str, error: BaseException) -> WorkerError:
+    pass_on_interrupt(error)
     return _worker_error(problem, *_describe(error))
 
 
@@ -57,7 +65,8 @@ def unpack_exception(packed: PackedException) -> BaseException:
         error.args = arguments
         if "<locals>" in packed.type_name:
             _restore_local_class(error, packed.class_id)
-    except Exception:
+    except Exception as unloadable:
+        pass_on_interrupt(unloadable)
         problem = "An env raised an exception that cannot be pickled or rebuilt"
         error = _worker_error(problem, packed.type_name, packed.message, packed.traceback)
     error.__cause__ = RemoteTraceback(f"in the worker:\n\n{packed.traceback}")
@@ -81,11 +90,30 @@ def _subclasses(cls: type) -> Iterator[type]:
         yield from _subclasses(subclass)
 
 
+def _remedy(error: BaseException) -> str:
+    """For errors that come of running in a worker, and whose own text does not say so."""
+    if not isinstance(error.__cause__, RemoteTraceback):
+        return ""
+    text = _describe(error)[1]
+    if "daemonic processes are not allowed" in text:
+        return "The env starts a process of its own, so pass the vector env `daemon=False`."
+    if any(cls.__name__ == "UnregisteredEnv" for cls in type(error).__mro__):
+        return (
+            "A worker that is not forked knows no id that the script registers under its "
+            '`__main__` guard. Register it at the top of a module and use "module:id", register it '
+            "in the factory, or use `vecenv.make_vec`."
+        )
+    if "in forked subprocess" in text:
+        return 'CUDA does not survive a fork, so pass the vector env `context="spawn"`.'
+    return ""
+
+
 def blame(error: BaseException, who: str) -> BaseException:
     """Say which env raised, leaving the exception's type and arguments as they are."""
-    note = f"Raised by {who} of the vector env."
+    remedy = _remedy(error)
+    note = f"Raised by {who} of the vector env. {remedy}".strip()
     if isinstance(error.__cause__, RemoteTraceback):
-        error.__cause__.args = (f"{who}, {error.__cause__}",)
+        error.__cause__.args = (f"{who}, {error.__cause__}{remedy}",)
     # What `add_note` does from Python 3.11 on.
     with contextlib.suppress(AttributeError):  # A frozen dataclass.
         error.__notes__ = [*getattr(error, "__notes__", ()), note]  # type: ignore[attr-defined,unused-ignore]

@@ -6,6 +6,7 @@ The commonest request and the commonest reply are both the empty message.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import pickle
 import sys
@@ -14,19 +15,23 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
+from vecenv._data.infos import unpack
+from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._engine.exceptions import pack_exception, transfer_error, unpack_exception
-from vecenv._engine.protocol import PLAIN_STEP, QUIET, Reply, Request
-from vecenv._engine.shard import Shard
+from vecenv._engine.messages import PLAIN_STEP, QUIET, Build, Reply, Request, Roll, Step
+from vecenv._engine.shard.shard import Shard
 
 _TABLE = b"t"
 """Starts a reply that is only a table of infos. No pickle starts like this."""
+_ONLY_INFOS = QUIET[1:]
 
 
 def dumps(value: Any) -> bytes:
     """Pickle by name where that works, which is faster, and by value where it does not."""
     try:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    except Exception:
+    except Exception as error:
+        pass_on_interrupt(error)
         return cloudpickle.dumps(value)  # type: ignore[no-any-return]
 
 
@@ -34,7 +39,19 @@ def pickle_shard(shard: Shard) -> bytes:
     try:
         return cloudpickle.dumps(shard)  # type: ignore[no-any-return]
     except Exception as error:
-        raise transfer_error("A factory cannot be pickled for its worker", error) from error
+        problem = (
+            "A factory cannot be pickled for its worker. Let it create what it needs itself, or "
+            'use `context="fork"` or ThreadVectorEnv. The cause'
+        )
+        raise transfer_error(problem, error) from error
+
+
+def pickle_policy(policy: Any) -> bytes:
+    """By value even for a forked worker, whose copy of the script's globals is out of date."""
+    try:
+        return cloudpickle.dumps(policy)  # type: ignore[no-any-return]
+    except Exception as error:
+        raise transfer_error("The policy cannot be pickled for the workers", error) from error
 
 
 def unpickle_shard(pickled: bytes) -> tuple[Shard | None, bytes]:
@@ -42,7 +59,11 @@ def unpickle_shard(pickled: bytes) -> tuple[Shard | None, bytes]:
     try:
         return pickle.loads(pickled), b""
     except Exception as error:
-        return None, _encode_failure(transfer_error("A worker cannot unpickle a factory", error))
+        problem = (
+            "A worker cannot unpickle a factory. Every module that it uses must be importable "
+            "where the worker runs. The cause"
+        )
+        return None, _encode_failure(transfer_error(problem, error))
 
 
 def encode_request(request: Request, forked: bool) -> bytes:
@@ -50,14 +71,15 @@ def encode_request(request: Request, forked: bool) -> bytes:
     if request is PLAIN_STEP:
         return b""
     try:
-        by_name = forked or (request[0] == "step" and not _holds_objects(request[2]))
-        return dumps(request) if by_name else cloudpickle.dumps(request)
+        return dumps(request) if forked or _is_plain_data(request) else cloudpickle.dumps(request)
     except Exception as error:
         raise transfer_error("An argument cannot be pickled for the workers", error) from error
 
 
-def _holds_objects(actions: Any) -> bool:
-    return isinstance(actions, list) and any(column.dtype.hasobject for column in actions)
+def _is_plain_data(request: Request) -> bool:
+    if isinstance(request, Step):
+        return not any(column.dtype.hasobject for column in request.columns or ())
+    return isinstance(request, Roll)
 
 
 def answer(shard: Shard, message: bytes) -> bytes:
@@ -72,18 +94,22 @@ def answer(shard: Shard, message: bytes) -> bytes:
         return _encode_failure(error)
     if reply is QUIET:
         return b""
-    if type(reply.value) is bytes and not reply.rows and not reply.failures:
-        return _TABLE + reply.value
-    for raised in reply.failures.values():
-        if isinstance(raised, SystemExit):
-            _exit(raised)
-    failures = {member: pack_exception(error) for member, error in reply.failures.items()}
+    if type(reply.infos) is bytes and reply[1:] == _ONLY_INFOS:
+        return _TABLE + reply.infos
+    failures: Any = reply.failures
+    if failures:
+        for raised in failures.values():
+            if isinstance(raised, SystemExit):
+                _exit(raised)
+        failures = {member: pack_exception(error) for member, error in failures.items()}
+        reply = reply._replace(failures=failures)
     try:
-        return dumps((reply.value, reply.rows, failures))
+        return dumps(tuple(reply))
     except Exception as error:
         culprit = next(_unpicklable_parts(shard, request, reply), "An observation")
-        failures[None] = pack_exception(transfer_error(f"{culprit} cannot be pickled", error))
-        return dumps((None, None, failures))
+        problem = f"{culprit} cannot be pickled, as it must be to leave its worker"
+        failures = {**failures, None: pack_exception(transfer_error(problem, error))}
+        return dumps(tuple(Reply(failures=failures)))
 
 
 def _exit(request: SystemExit) -> NoReturn:
@@ -94,15 +120,31 @@ def _exit(request: SystemExit) -> NoReturn:
 
 
 def _encode_failure(error: BaseException) -> bytes:
-    return dumps((None, None, {None: pack_exception(error)}))
+    failures: Any = {None: pack_exception(error)}
+    return dumps(tuple(Reply(failures=failures)))
 
 
 def _unpicklable_parts(shard: Shard, request: Request, reply: Reply) -> Iterator[str]:
-    for name, value in shard.name_results(request, reply.value):
+    for name, value in _named_parts(shard, request, reply):
         with contextlib.suppress(Exception):
             dumps(value)
             continue
         yield name
+
+
+def _named_parts(shard: Shard, request: Request, reply: Reply) -> Iterator[tuple[str, Any]]:
+    if isinstance(request, Roll) and reply.results:
+        for step in itertools.chain.from_iterable(reply.results[0].replies):
+            yield from _named_parts(shard, PLAIN_STEP, step)
+        return
+    what = "spaces or metadata" if isinstance(request, Build) else "result"
+    members = request.members or shard.member_ids
+    for member, result in zip(members, reply.results or (), strict=False):
+        yield f"The {what} of env {member}", result
+    infos: Any = reply.infos or {}
+    by_row = infos if not infos or shard.plan.infos_by_row else unpack(infos)
+    for row, info in [*by_row.items(), *((row, end.info) for row, end in reply.endings.items())]:
+        yield from ((f"info[{key!r}] of env {row}", item) for key, item in info.items())
 
 
 def decode_reply(message: bytes) -> Reply:
@@ -111,9 +153,10 @@ def decode_reply(message: bytes) -> Reply:
     if message.startswith(_TABLE):
         return Reply(message[1:])
     try:
-        value, rows, failures = pickle.loads(message)
+        reply = Reply._make(pickle.loads(message))
     except Exception as error:
         return Reply(failures={None: transfer_error("A worker's reply cannot be unpickled", error)})
-    if failures:
-        failures = {member: unpack_exception(packed) for member, packed in failures.items()}
-    return Reply(value, rows, failures)
+    if packed := reply.failures:
+        failures = {member: unpack_exception(error) for member, error in packed.items()}  # type: ignore[arg-type]
+        return reply._replace(failures=failures)
+    return reply

@@ -16,7 +16,7 @@ import gymnasium
 from tqdm import tqdm
 
 import vecenv
-from vecenv._engine.workers.resources import usable_cores
+from vecenv._engine import usable_cores
 from vecenv._wording import import_extra
 from vecenv.cli._options import env_factory, positive
 from vecenv.envs._timing import FreeLoops, Stepper, interleave
@@ -43,7 +43,7 @@ class _Backend(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", "--num-envs", type=positive(int), default=16, help="envs per batch (default: 16)")
-    add("-w", "--num-workers", type=positive(int), help="of SharedMemoryVectorEnv (default: cores)")
+    add("-w", "--num-workers", type=positive(int), help="packed workers (default: cores)")
     add(
         "-d",
         "--duration",
@@ -109,9 +109,11 @@ def _envs_print_to_stderr() -> Iterator[None]:
 
 def _backends(num_envs: int, num_workers: int | None) -> list[_Backend]:
     workers = {"num_workers": min(num_workers, num_envs)} if num_workers else {}
+    threads = {"num_workers": min(num_workers or usable_cores(), num_envs)}
     backends = [
         _Backend("vecenv.SharedMemoryVectorEnv", vecenv, "shared_memory", workers),
         _Backend("vecenv.AsyncVectorEnv", vecenv, "async", {}),
+        _Backend("vecenv.ThreadVectorEnv", vecenv, "thread", threads),
         _Backend("vecenv.SyncVectorEnv", vecenv, "sync", {}),
         _Backend("gymnasium AsyncVectorEnv", gymnasium, "async", {}),
         _Backend("gymnasium SyncVectorEnv", gymnasium, "sync", {}),

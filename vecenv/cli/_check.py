@@ -12,13 +12,13 @@ import numpy as np
 import threadpoolctl
 
 from vecenv import AsyncVectorEnv, SharedMemoryVectorEnv, SyncVectorEnv
+from vecenv._data.buffers import Buffers
+from vecenv._data.layout import Layout
+from vecenv._data.values import snapshot
 from vecenv._differences import Comparison
-from vecenv._engine.buffers import Buffers
-from vecenv._engine.exceptions import RemoteTraceback
-from vecenv._engine.layout import Layout
-from vecenv._engine.values import snapshot
+from vecenv._engine import RemoteTraceback
 from vecenv.cli._options import env_factory, positive
-from vecenv.envs._pools import process_pool
+from vecenv.envs._timing import probe_pool
 from vecenv.testing import assert_venvs_equal
 
 _NUM_ENVS = 4
@@ -124,9 +124,9 @@ def _name_call(call: int) -> str:
 
 def _trial(env_fn: Any, seed: int, steps: int, context: str | None = None, **change: Any) -> Any:
     subject = functools.partial(_Subject, env_fn, **change)
-    pool = process_pool("check", [subject], None, {"context": context, "daemon": False})
+    pool = probe_pool([subject], {"context": context, "daemon": False})
     try:
-        return pool.call(_Subject.play, seed, steps)[0]
+        return pool.call_all(_Subject.play, seed, steps)[0]
     finally:
         pool.close()
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Env, Space, spaces
 
-from vecenv._engine.infos import Info
+from vecenv._data.infos import Info
 
 
 def as_gymnasium_space(space: Any) -> Space[Any]:

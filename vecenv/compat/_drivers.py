@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from vecenv._engine import infos as info_columns
-from vecenv._engine.layout import Layout
-from vecenv._engine.values import Array, as_numpy, object_array, snapshot
+from vecenv._data import infos as info_columns
+from vecenv._data.layout import Layout
+from vecenv._data.values import Array, as_numpy, object_array, snapshot
 from vecenv.compat._any_api import as_gymnasium_space
 from vecenv.envs._rows import autoreset_mode_of
 from vecenv.utils import concatenate, create_empty_array

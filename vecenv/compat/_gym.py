@@ -9,14 +9,15 @@ from typing import Any
 
 import gymnasium
 
-from vecenv._engine.layout import Layout
-from vecenv._engine.pool import Pool
-from vecenv._engine.state import AsyncState
-from vecenv.compat._any_api import AnyApi, seed_env
-from vecenv.compat._same_step import also, finish_reset, open_same_step
+from vecenv._data.layout import Layout
+from vecenv._engine import AsyncState, Description, Dialect, Plan
+from vecenv.compat._any_api import AnyApi, as_gymnasium_space, seed_env
+from vecenv.compat._same_step import also, same_step_plan
+from vecenv.envs import _pools
 from vecenv.envs._arguments import Seeds, expand_seeds
-from vecenv.envs._calls import PoolCalls
-from vecenv.envs._pools import envs_of, local_pool, process_pool, processes_of
+from vecenv.envs._attributes import write_attribute
+from vecenv.envs._calls import CallsInHalves, show_base
+from vecenv.envs._spaces import require_equal
 from vecenv.utils import batch_space
 
 try:
@@ -33,24 +34,38 @@ def _gym_error(error_class: Any) -> type[Exception]:
     return also(error_class, getattr(gym.error, error_class.__name__)) if gym else error_class
 
 
-class GymVectorEnv(PoolCalls, _Base):  # type: ignore[misc]
+class GymVectorEnv(CallsInHalves, _Base):  # type: ignore[misc]
     is_vector_env = True
     spec = None
     viewer = None
     _reset_was_plain = False
     reward_range = (-float("inf"), float("inf"))
+    _checks_action_spaces = True
 
-    def _open(self, pool: Pool, observation_space: Any, action_space: Any, copy: bool) -> None:
-        self._pool, self.copy = pool, copy
-        pool.machine.error_class = _gym_error
-        first = open_same_step(pool, Layout)
-        self.num_envs = pool.num_members
-        self.metadata, self.render_mode = first.metadata, first.render_mode
-        with pool.closing_on_error():
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if gym:
+            show_base(cls, _Base)
+
+    def _open(
+        self, workers: _pools.Workers, env_fns: EnvFns, observation_space: Any, action_space: Any
+    ) -> None:
+        def plan(envs: list[Description]) -> Plan:
+            first, self.num_envs = envs[0], len(envs)
+            require_equal("observation space", [env.observation_space for env in envs])
+            if self._checks_action_spaces:
+                require_equal("action space", [env.action_space for env in envs])
+            self.metadata, self.render_mode = first.metadata, first.render_mode
             self.single_observation_space = _given(observation_space, first.observation_space)
             self.single_action_space = _given(action_space, first.action_space)
             self.observation_space = self._batched(self.single_observation_space)
             self.action_space = self._batched(self.single_action_space)
+            actions = Layout(as_gymnasium_space(first.action_space))
+            return same_step_plan(first.observation_space, actions)
+
+        self.env_fns = env_fns
+        dialect = Dialect(adapter=AnyApi, setter=write_attribute)
+        self._pool = workers.open(self, env_fns, plan, dialect=dialect, error_class=_gym_error)
         self._deferred_seeds: list[int | None] = [None] * self.num_envs
 
     def _batched(self, space: Any) -> Any:
@@ -59,25 +74,27 @@ class GymVectorEnv(PoolCalls, _Base):  # type: ignore[misc]
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self._pool.closed
 
     @property
     def unwrapped(self) -> GymVectorEnv:
+        """This vector env."""
         return self
 
     def seed(self, seed: Seeds = None) -> None:
         """Seed the envs. One with no `seed` method gets its seed at the next `reset`."""
         seeds = expand_seeds(seed, self.num_envs)
-        seeded = self._pool.call_each(seed_env, {index: (one,) for index, one in enumerate(seeds)})
-        self._pool.recovery.seeds.update(enumerate(seeds))
+        seeded = self._pool.call(seed_env, {index: (one,) for index, one in enumerate(seeds)})
+        self._pool.note_seeds(seeds)
         self._deferred_seeds = [
-            None if done else one for one, done in zip(seeds, seeded, strict=True)
+            None if done else one for one, done in zip(seeds, seeded.values(), strict=True)
         ]
 
     def _start_reset(self, seed: Seeds, cancel: bool = False, **keywords: Any) -> None:
         seeds = self._deferred_seeds if seed is None else expand_seeds(seed, self.num_envs)
         per_env = {index: {"seed": one, **keywords} for index, one in enumerate(seeds)}
-        self._pool.reset_async(per_env, cancel)
+        self._pool.reset_async(per_env, cancel=cancel, copy=self.copy)
         self._deferred_seeds = [None] * self.num_envs
         self._reset_was_plain = seed is None and keywords["options"] is None
 
@@ -86,22 +103,25 @@ class GymVectorEnv(PoolCalls, _Base):  # type: ignore[misc]
         comes_late = self._reset_was_plain and (seed is not None or options is not None)
         if comes_late and self._state is AsyncState.WAITING_RESET:
             self._start_reset(seed, cancel=True, options=options)
-        return finish_reset(self._pool, timeout, self.copy)
+        result = self._pool.wait(AsyncState.WAITING_RESET, timeout, self.copy)
+        return result.observations, result.infos()
 
     def step_async(self, actions: Any) -> None:
-        self._pool.step_async(actions)
+        """Start a step."""
+        self._pool.step_async(actions, self.copy)
 
     def step(self, actions: Any) -> Any:
-        with self._pool.machine.one_call():
-            self.step_async(actions)
-            return self.step_wait()
+        """`step_async`, then `step_wait`."""
+        return self._pool.in_halves(lambda: self.step_async(actions), self.step_wait)
 
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """Close the envs and end the workers, which get `timeout` seconds."""
         if not self.closed:
             self.close_extras(timeout=timeout, terminate=terminate)
             self._pool.close(timeout, terminate)  # In case a subclass has not passed it on.
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """What `close` runs, once."""
         self._pool.close(timeout, terminate)
 
     def __enter__(self) -> Any:
@@ -131,10 +151,17 @@ class GymSync(GymVectorEnv):
         action_space: Any = None,
         copy: bool = True,
     ) -> None:
-        self.env_fns = env_fns
-        pool = local_pool(type(self).__name__, env_fns, adapter=AnyApi)
-        self._open(pool, observation_space, action_space, copy)
-        self.envs = envs_of(pool)
+        self.copy = copy
+        self._open(_pools.local(), env_fns, observation_space, action_space)
+
+    @property
+    def envs(self) -> list[Any]:
+        """The envs themselves."""
+        return self._pool.envs
+
+    @envs.setter
+    def envs(self, envs: Sequence[Any]) -> None:
+        self._pool.envs[:] = envs
 
 
 class GymAsync(GymVectorEnv):
@@ -156,14 +183,14 @@ class GymAsync(GymVectorEnv):
             raise ValueError(
                 "A custom `worker` speaks gym's private protocol: use gym's own class."
             )
-        self.env_fns, self.shared_memory = env_fns, shared_memory
+        self.copy, self.shared_memory = copy, shared_memory
         options.update(shared_memory=shared_memory, context=context, daemon=daemon)
-        pool = process_pool(type(self).__name__, env_fns, num_workers, options, adapter=AnyApi)
-        self._open(pool, observation_space, action_space, copy)
+        self._open(_pools.processes(num_workers, options), env_fns, observation_space, action_space)
 
     @property
     def processes(self) -> list[BaseProcess]:
-        return processes_of(self._pool)
+        """One per worker."""
+        return _pools.processes_of(self._pool)
 
 
 def env_factory(env_id: str, wrappers: Any, keywords: dict[str, Any]) -> Callable[[], Any]:

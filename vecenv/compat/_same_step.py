@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
-from vecenv._engine.infos import Info
-from vecenv._engine.layout import Layout
-from vecenv._engine.pool import Pool
-from vecenv._engine.protocol import Description
-from vecenv._engine.state import AsyncState
-from vecenv._engine.values import Array
+from vecenv._data.infos import Info
+from vecenv._data.layout import Layout
+from vecenv._engine import Plan, StepResult
 from vecenv.compat._any_api import as_gymnasium_space
-from vecenv.envs._spaces import common_spaces
+from vecenv.envs._infos import RESTARTED
 
 
 class Ending(NamedTuple):
@@ -25,52 +20,25 @@ class Ending(NamedTuple):
     reset_info: Info
 
 
-class Step(NamedTuple):
-    observations: Any
-    rewards: Array
-    terminated: Array
-    truncated: Array
-    infos: list[Info]
-    """Each env's info from its `step`, whether or not it was reset afterwards."""
-    endings: dict[int, Ending]
-
-
-def open_same_step(pool: Pool, actions: Callable[[Space[Any]], Layout]) -> Description:
-    """Check that the envs agree, and open the pool. Returns the first env's description."""
-    with pool.closing_on_error():
-        first = pool.descriptions[0]
-        observation_space, action_space = map(as_gymnasium_space, common_spaces(pool.descriptions))
-        mode = AutoresetMode.SAME_STEP
-        pool.open(Layout(observation_space), actions(action_space), mode, infos_by_row=True)
-    return first
+def same_step_plan(observation_space: Any, actions: Layout) -> Plan:
+    observations = Layout(as_gymnasium_space(observation_space))
+    return Plan(observations, actions, AutoresetMode.SAME_STEP, infos_by_row=True, lenient=True)
 
 
 def one_action_per_env(space: Space[Any]) -> Layout:
     """The layout for callers whose `actions[i]` is env `i`'s action, however nested the space."""
-    layout = Layout(space)
+    layout = Layout(as_gymnasium_space(space))
     return layout if layout.is_one_array else Layout.opaque()
 
 
-def finish_reset(
-    pool: Pool, timeout: float | None = None, copy: bool = True
-) -> tuple[Any, list[Info]]:
-    infos = pool.wait_for_infos(AsyncState.WAITING_RESET, timeout)
-    return pool.buffers.batch(copy=copy), [infos.get(row, {}) for row in range(pool.num_rows)]
-
-
-def finish_step(pool: Pool, timeout: float | None = None, copy: bool = True) -> Step:
-    by_row = pool.wait_for_infos(AsyncState.WAITING_STEP, timeout)
-    infos = [by_row.get(row) or {} for row in range(pool.num_rows)]
-    buffers = pool.buffers
-    terminated, truncated = buffers.terminated.copy(), buffers.truncated.copy()
-    endings = {}
-    for row in np.flatnonzero(terminated | truncated).tolist():
-        reset_info = infos[row]
-        infos[row] = dict(reset_info.pop("final_info") or {})
-        endings[row] = Ending(reset_info.pop("final_obs"), reset_info)
-    return Step(
-        buffers.batch(copy=copy), buffers.rewards.copy(), terminated, truncated, infos, endings
-    )
+def step_infos(result: StepResult) -> tuple[list[Info], dict[int, Ending]]:
+    """Each env's info from its `step`, whether or not it was reset afterwards; and the endings."""
+    infos, endings = result.infos(), {}
+    for row, (observation, info) in result.endings.items():
+        endings[row], infos[row] = Ending(observation, infos[row]), info
+    for row in result.restarted:
+        infos[row][RESTARTED] = endings[row].reset_info[RESTARTED] = True
+    return infos, endings
 
 
 @functools.cache

@@ -14,9 +14,11 @@ class GamesVecEnv(VecEnv):
     def __init__(self, venv: Any) -> None:
         self.venv = venv
         super().__init__(venv.num_envs, venv.observation_space, venv.action_space)
+        self.metadata = {**self.metadata, **venv.metadata}
 
-    def reset(self) -> Any:
-        observations, self.reset_infos = self.venv.reset(self._seeds[0], self._options[0] or None)
+    def reset(self, seed: int | None = None, options: Any = None) -> Any:
+        seed = self._seeds[0] if seed is None else seed
+        observations, self.reset_infos = self.venv.reset(seed, options or self._options[0] or None)
         self._reset_seeds()
         self._reset_options()
         return observations
@@ -61,6 +63,9 @@ class GamesVecEnv(VecEnv):
 
     def get_images(self) -> Sequence[Any]:
         return [self.venv.render()]
+
+    def render(self, mode: str | None = None) -> Any:
+        return self.venv.render()
 
     def close(self) -> None:
         self.venv.close()

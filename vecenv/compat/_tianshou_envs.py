@@ -1,7 +1,8 @@
 """The env's side of the Tianshou front.
 
-Tianshou holds neither rewards nor observations to a space: a reward may be a vector, and
-observations may be ragged. What fits the buffers goes there, and the rest rides in the info.
+Tianshou holds neither rewards nor observations to a space: a reward may be a vector, observations
+may be ragged, and there may be no spaces. What fits the buffers goes there, and the rest rides in
+the info.
 """
 
 from __future__ import annotations
@@ -9,10 +10,13 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
-from vecenv._engine.infos import Info
-from vecenv._engine.layout import Layout
-from vecenv._engine.values import Array, object_array, snapshot
+from vecenv._data.infos import Info
+from vecenv._data.interrupts import pass_on_interrupt
+from vecenv._data.layout import Layout
+from vecenv._data.values import Array, object_array
+from vecenv.compat._any_api import as_gymnasium_space
 from vecenv.envs._attributes import has_attribute, read_attribute
 
 _RAW_REWARD, _RAW_OBSERVATION = "vecenv.reward", "vecenv.observation"
@@ -21,18 +25,22 @@ _RESERVED = ("action_space", "observation_space", "metadata", "reward_range", "s
 
 
 class Untyped:
-    """With `loose`, an observation that is not exactly of its array space rides in the info."""
+    """Passes every observation on whole, and never reads the observation space."""
 
-    def __init__(self, env: Any, loose: bool) -> None:
+    observation_space: Space[Any] = Space()
+    _blank: Array | None = None
+
+    def __init__(self, env: Any) -> None:
         self._env = env
-        self.observation_space, self.action_space = env.observation_space, env.action_space
-        space = self.observation_space
-        self._blank = (
-            np.zeros(space.shape, space.dtype) if loose and Layout(space).is_one_array else None
-        )
+        self.action_space = _space(env, "action_space")
 
     def reset(self, **keywords: Any) -> tuple[Any, Info]:
-        return self._fitted(*self._env.reset(**keywords))
+        result = self._env.reset(**keywords)
+        if not (
+            isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)
+        ):
+            raise _NotGymnasium("`reset` must return (observation, info), as in Gymnasium's API.")
+        return self._fitted(*result)
 
     def step(self, action: Any) -> tuple[Any, ...]:
         observation, reward, terminated, truncated, info = self._env.step(action)
@@ -52,23 +60,53 @@ class Untyped:
         return blank, {**info, _RAW_OBSERVATION: observation}
 
 
+class Typed(Untyped):
+    """Observations are cast to their space."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.observation_space = _space(env, "observation_space")
+
+
+class LooselyTyped(Untyped):
+    """An observation that is exactly of its array space takes the fast way."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        space = _space(env, "observation_space")
+        if Layout(space).is_one_array:
+            self.observation_space, self._blank = space, np.zeros(space.shape or (), space.dtype)
+
+
+class _NotGymnasium(TypeError, AssertionError):
+    pass
+
+
+def _space(env: Any, name: str) -> Space[Any]:
+    try:
+        return as_gymnasium_space(getattr(env, name))
+    except (AttributeError, NotImplementedError) as error:
+        pass_on_interrupt(error)
+        return Space()
+
+
 def restored_rewards(rewards: Array, infos: list[Info]) -> Array:
     mixed = _take_riders(_RAW_REWARD, rewards, infos)
     return rewards if mixed is None else np.stack(np.broadcast_arrays(*mixed))
 
 
-def restored_observations(rows: Any, infos: list[Info]) -> Array:
+def restored_observations(rows: Any, infos: list[Info], is_reset: bool) -> Array:
     """One array; of objects if the observations are dicts, or of different shapes."""
     observations = _take_riders(_RAW_OBSERVATION, rows, infos) or rows
     if isinstance(observations, np.ndarray):
         return observations
-    if observations and isinstance(observations[0], tuple):
+    if is_reset and observations and isinstance(observations[0], tuple):
         raise TypeError("Tianshou takes no Tuple observations. Use a Dict or an array.")
     try:
-        stacked = np.array(observations)
-    except ValueError:
-        stacked = object_array(observations)
-    return snapshot(stacked) if stacked.dtype.hasobject else stacked
+        return np.array(observations)
+    except ValueError as error:
+        pass_on_interrupt(error)
+        return object_array(observations)
 
 
 def _take_riders(key: str, plain: Any, infos: list[Info]) -> list[Any] | None:
@@ -94,8 +132,11 @@ def set_unwrapped(env: Any, name: str, value: Any) -> None:
 
 
 def seed(env: Any, value: int | None) -> Any:
-    env.action_space.seed(value)
-    if hasattr(env, "seed"):
+    if hasattr(getattr(env, "action_space", None), "seed"):
+        env.action_space.seed(value)
+    try:
         return env.seed(value)
+    except (AttributeError, NotImplementedError) as error:
+        pass_on_interrupt(error)
     env.reset(seed=value)
     return [value]

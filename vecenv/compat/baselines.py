@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._engine.pool import Pool
-from vecenv._engine.values import Array
+from vecenv._data.values import Array
+from vecenv._engine import AsyncState, Description, Dialect, Plan
 from vecenv.compat._any_api import AnyApi, render_frame
-from vecenv.compat._same_step import finish_reset, finish_step, one_action_per_env, open_same_step
-from vecenv.envs._pools import envs_of, local_pool, process_pool
+from vecenv.compat._same_step import one_action_per_env, same_step_plan, step_infos
+from vecenv.envs import _pools
 
 __all__ = ["DummyVecEnv", "ShmemVecEnv", "SubprocVecEnv", "VecEnv", "VecEnvWrapper"]
 
@@ -132,30 +132,37 @@ class VecEnvWrapper(VecEnv):
 
 
 class _PoolVecEnv(VecEnv):
-    def __init__(self, pool: Pool, spaces: Any = None) -> None:
-        self._pool = pool
-        first = open_same_step(pool, one_action_per_env)
-        super().__init__(
-            pool.num_members, *(spaces or (first.observation_space, first.action_space))
-        )
-        with pool.closing_on_error():
-            self.spec = pool.call(getattr, "spec", None, members=[0])[0]
+    def __init__(self, workers: _pools.Workers, env_fns: _EnvFns, spaces: Any = None) -> None:
+        def plan(envs: list[Description]) -> Plan:
+            # As in baselines, the other envs' spaces do not count.
+            observation_space, action_space = envs[0].observation_space, envs[0].action_space
+            VecEnv.__init__(self, len(envs), *(spaces or (observation_space, action_space)))
+            return same_step_plan(observation_space, one_action_per_env(action_space))
+
+        self._pool = workers.open(self, env_fns, plan, dialect=Dialect(adapter=AnyApi))
+        try:
+            self.spec = self._pool.call_all(getattr, "spec", None, members=[0])[0]
+        except BaseException:
+            self._pool.discard()
+            raise
 
     def reset(self) -> Any:
-        self._pool.reset_async({index: {} for index in range(self.num_envs)}, cancel=True)
-        return finish_reset(self._pool)[0]
+        return self._pool.reset(dict.fromkeys(range(self.num_envs), {}), cancel=True).observations  # noqa: RUF024
+
+    def step(self, actions: Any) -> _Step:
+        return self._pool.in_halves(lambda: self.step_async(actions), self.step_wait)
 
     def step_async(self, actions: Any) -> None:
         is_bare = self.num_envs == 1 and not (np.iterable(actions) and len(actions) == 1)  # type: ignore[arg-type]
         self._pool.step_async([actions] if is_bare else actions)
 
     def step_wait(self) -> _Step:
-        step = finish_step(self._pool)
-        dones = step.terminated | step.truncated
-        return step.observations, step.rewards.astype(np.float32), dones, step.infos
+        result = self._pool.wait(AsyncState.WAITING_STEP)
+        dones = result.terminated | result.truncated
+        return result.observations, result.rewards.astype(np.float32), dones, step_infos(result)[0]
 
     def get_images(self) -> list[Any]:
-        return self._pool.call(render_frame)
+        return self._pool.call_all(render_frame)
 
     def close_extras(self) -> None:
         self._pool.close()
@@ -165,8 +172,16 @@ class DummyVecEnv(_PoolVecEnv):
     """Steps its envs in the caller's process. They are in `envs`."""
 
     def __init__(self, env_fns: _EnvFns) -> None:
-        super().__init__(local_pool(type(self).__name__, env_fns, adapter=AnyApi))
-        self.envs = envs_of(self._pool)
+        super().__init__(_pools.local(), env_fns)
+
+    @property
+    def envs(self) -> list[Any]:
+        """The envs themselves."""
+        return self._pool.envs
+
+    @envs.setter
+    def envs(self, envs: Sequence[Any]) -> None:
+        self._pool.envs[:] = envs
 
     def render(self, mode: str = "human") -> Any:
         return render_frame(self.envs[0], mode) if self.num_envs == 1 else super().render(mode)
@@ -193,8 +208,7 @@ class SubprocVecEnv(_PoolVecEnv):
                 raise ValueError(f"in_series={in_series} does not divide {len(env_fns)} envs.")
             num_workers = len(env_fns) // in_series
         options = {"shared_memory": False, "context": context, **options}
-        pool = process_pool(type(self).__name__, env_fns, num_workers, options, adapter=AnyApi)
-        super().__init__(pool, spaces)
+        super().__init__(_pools.processes(num_workers, options), env_fns, spaces)
 
 
 class ShmemVecEnv(_PoolVecEnv):
@@ -210,5 +224,4 @@ class ShmemVecEnv(_PoolVecEnv):
         **options: Any,
     ) -> None:
         options["context"] = context
-        pool = process_pool(type(self).__name__, env_fns, num_workers, options, adapter=AnyApi)
-        super().__init__(pool, spaces)
+        super().__init__(_pools.processes(num_workers, options), env_fns, spaces)

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
+from vecenv._engine import AsyncState
 from vecenv.compat._gym import GymAsync, GymSync, GymVectorEnv, env_factory
-from vecenv.compat._same_step import finish_step
+from vecenv.compat._same_step import step_infos
 from vecenv.envs._arguments import Seeds
 
 __all__ = ["AsyncVectorEnv", "SyncVectorEnv", "make"]
 
 
 class _FourTuples(GymVectorEnv):
+    _checks_action_spaces = False  # Nor does gym 0.21.
+
     def reset_async(
         self, seed: Seeds = None, return_info: bool = False, options: Any = None
     ) -> None:
+        """Start a reset."""
         keywords: dict[str, Any] = {"return_info": True} if return_info else {}
         self._start_reset(seed, options=options, **keywords)
 
@@ -25,21 +29,26 @@ class _FourTuples(GymVectorEnv):
         return_info: bool = False,
         options: Any = None,
     ) -> Any:
+        """Finish a reset."""
         observations, infos = self._finish_reset(timeout, seed, options)
         return (observations, infos) if return_info else observations
 
     def reset(self, *, seed: Seeds = None, return_info: bool = False, options: Any = None) -> Any:
-        with self._pool.machine.one_call():
-            self.reset_async(seed=seed, return_info=return_info, options=options)
-            return self.reset_wait(return_info=return_info)
+        """Reset every env. Returns the observations; with `return_info`, the infos too."""
+        return self._pool.in_halves(
+            lambda: self.reset_async(seed=seed, return_info=return_info, options=options),
+            lambda: self.reset_wait(return_info=return_info),
+        )
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, list[dict[str, Any]]]:
-        step = finish_step(self._pool, timeout, self.copy)
-        for row, ending in step.endings.items():
+        """Finish a step: observations, rewards, dones and infos. An env that ends is reset."""
+        step = self._pool.wait(AsyncState.WAITING_STEP, timeout, self.copy)
+        infos, endings = step_infos(step)
+        for row, ending in endings.items():
             if step.truncated[row]:  # The only place where a four-tuple can say so.
-                step.infos[row].setdefault("TimeLimit.truncated", not step.terminated[row])
-            step.infos[row]["terminal_observation"] = ending.observation
-        return step.observations, step.rewards, step.terminated | step.truncated, step.infos
+                infos[row].setdefault("TimeLimit.truncated", not step.terminated[row])
+            infos[row]["terminal_observation"] = ending.observation
+        return step.observations, step.rewards, step.terminated | step.truncated, infos
 
 
 class SyncVectorEnv(_FourTuples, GymSync):

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._engine.columns import merge, spread
-from vecenv._engine.infos import Info, by_key
-from vecenv._engine.values import object_array
+from vecenv._data.columns import merge, spread
+from vecenv._data.infos import Info, by_key
+from vecenv._data.values import object_array
+from vecenv._engine import AsyncState
 from vecenv.compat._gym import GymAsync, GymSync, GymVectorEnv, env_factory
-from vecenv.compat._same_step import finish_step
+from vecenv.compat._same_step import step_infos
 from vecenv.envs._arguments import Seeds
 
 __all__ = ["AsyncVectorEnv", "SyncVectorEnv", "make"]
@@ -21,30 +22,35 @@ __all__ = ["AsyncVectorEnv", "SyncVectorEnv", "make"]
 
 class _FiveTuples(GymVectorEnv):
     def reset_async(self, seed: Seeds = None, options: Any = None) -> None:
+        """Start a reset."""
         self._start_reset(seed, options=options)
 
     def reset_wait(
         self, timeout: float | None = None, seed: Seeds = None, options: Any = None
     ) -> tuple[Any, Info]:
+        """Finish a reset."""
         observations, infos = self._finish_reset(timeout, seed, options)
         return observations, _as_columns(infos)
 
     def reset(self, *, seed: Seeds = None, options: Any = None) -> tuple[Any, Info]:
-        with self._pool.machine.one_call():
-            self.reset_async(seed=seed, options=options)
-            return self.reset_wait()
+        """Reset every env. Returns observations and infos."""
+        return self._pool.in_halves(
+            lambda: self.reset_async(seed=seed, options=options), self.reset_wait
+        )
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, Info]:
-        step = finish_step(self._pool, timeout, self.copy)
-        for row, (observation, reset_info) in step.endings.items():
-            finals = {"final_observation": observation, "final_info": step.infos[row]}
-            step.infos[row] = {**reset_info, **finals}
+        """Finish a step: observations, rewards, two flags and infos. An env that ends is reset."""
+        step = self._pool.wait(AsyncState.WAITING_STEP, timeout, self.copy)
+        infos, endings = step_infos(step)
+        for row, (observation, reset_info) in endings.items():
+            finals = {"final_observation": observation, "final_info": infos[row]}
+            infos[row] = {**reset_info, **finals}
         return (
             step.observations,
             step.rewards,
             step.terminated,
             step.truncated,
-            _as_columns(step.infos),
+            _as_columns(infos),
         )
 
 

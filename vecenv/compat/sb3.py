@@ -1,4 +1,4 @@
-"""A drop-in for Stable-Baselines3's `DummyVecEnv` and `SubprocVecEnv`."""
+"""A drop-in for `stable_baselines3.common.vec_env`. All but two classes are SB3's own."""
 
 from __future__ import annotations
 
@@ -10,64 +10,81 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._engine.pool import Pool
-from vecenv.compat._same_step import finish_reset, finish_step, one_action_per_env, open_same_step
-from vecenv.compat._sb3_base import VecEnv, VecEnvIndices, VecEnvStepReturn
+from vecenv._engine import AsyncState, Description, Plan, StepResult
+from vecenv.compat._same_step import also, one_action_per_env, same_step_plan, step_infos
+from vecenv.compat._sb3_base import VecEnv, VecEnvIndices, VecEnvStepReturn, vec_env
+from vecenv.envs import _pools
 from vecenv.envs._attributes import call_method, has_attribute, is_wrapped, read_attribute
-from vecenv.envs._pools import envs_of, local_pool, process_pool, processes_of
+from vecenv.errors import ClosedEnvironmentError
 
-__all__ = ["DummyVecEnv", "SubprocVecEnv"]
+__all__ = list(vec_env.__all__)
 
 _EnvFns = Sequence[Callable[[], Any]]
 
 
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(vec_env, name)
+
+
 class _PoolVecEnv(VecEnv):
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        first = open_same_step(pool, one_action_per_env)
-        with pool.closing_on_error():
-            super().__init__(pool.num_members, first.observation_space, first.action_space)
-        if not pool.backend.isolates:
-            self.metadata = first.metadata
+    _state_name = "a VecEnv"
+    _not_state = frozenset({"actions", "closed", "metadata", "observation_space", "waiting"})
+
+    def _open(self, workers: _pools.Workers, env_fns: _EnvFns) -> Description:
+        described = []
+
+        def plan(envs: list[Description]) -> Plan:
+            described.append(first := envs[0])  # As in SB3, the others' spaces do not count.
+            return same_step_plan(first.observation_space, one_action_per_env(first.action_space))
+
+        self._pool = workers.open(self, env_fns, plan, error_class=_sb3_error)
+        self.closed, (first,) = False, described
+        try:
+            super().__init__(self._pool.num_members, first.observation_space, first.action_space)
+        except BaseException:
+            self._pool.discard()
+            raise
+        return first
 
     def reset(self) -> Any:
+        """Reset every env with the seeds and options that were set, dropping a pending step."""
         keywords = {
             index: {"seed": seed, **({"options": options} if options else {})}
             for index, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True))
         }
-        self._pool.reset_async(keywords, cancel=True)
-        observations, self.reset_infos = finish_reset(self._pool)
+        result = self._pool.reset(keywords, cancel=True)
+        self.reset_infos = result.infos()
         self._reset_seeds()
         self._reset_options()
-        return observations
+        return result.observations
 
-    def step_async(self, actions: Any) -> None:
-        self._pool.step_async(actions)
-
-    def step_wait(self) -> VecEnvStepReturn:
-        step = finish_step(self._pool)
-        for info in step.infos:
+    def _four(self, result: StepResult) -> VecEnvStepReturn:
+        infos, endings = step_infos(result)
+        for info in infos:
             info["TimeLimit.truncated"] = False
-        for row, ending in step.endings.items():
-            step.infos[row]["TimeLimit.truncated"] = not step.terminated[row]
-            step.infos[row]["terminal_observation"], self.reset_infos[row] = ending
-        dones = step.terminated | step.truncated
-        return step.observations, step.rewards.astype(np.float32), dones, step.infos
+        for row, ending in endings.items():
+            infos[row]["TimeLimit.truncated"] = not result.terminated[row]
+            infos[row]["terminal_observation"], self.reset_infos[row] = ending
+        dones = result.terminated | result.truncated
+        return result.observations, result.rewards.astype(np.float32), dones, infos
 
     def _members(self, indices: VecEnvIndices) -> list[int]:
         chosen = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
         return [range(self.num_envs)[index] for index in chosen]
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return self._pool.call(read_attribute, attr_name, members=self._members(indices))
+        """This attribute of these envs, or of all, found beneath their wrappers if need be."""
+        return self._pool.call_all(read_attribute, attr_name, members=self._members(indices))
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._pool.call(has_attribute, attr_name))
+        """Whether every env has this attribute."""
+        return all(self._pool.call_all(has_attribute, attr_name))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        self._pool.call(
-            setattr, attr_name, value, members=self._members(indices), setting=attr_name
-        )
+        """Set an attribute of these envs, or of all, on the outermost wrapper."""
+        self._pool.set_attr(attr_name, dict.fromkeys(self._members(indices), value))
 
     def env_method(
         self,
@@ -76,44 +93,71 @@ class _PoolVecEnv(VecEnv):
         indices: VecEnvIndices = None,
         **method_kwargs: Any,
     ) -> list[Any]:
+        """The results of this method of these envs, or of all."""
         members = self._members(indices)
-        return self._pool.call(
+        return self._pool.call_all(
             call_method, method_name, method_args, method_kwargs, members=members
         )
 
     def env_is_wrapped(self, wrapper_class: Any, indices: VecEnvIndices = None) -> list[bool]:
-        return self._pool.call(is_wrapped, wrapper_class, members=self._members(indices))
+        """Whether each of these envs, or of all, has such a wrapper."""
+        return self._pool.call_all(is_wrapped, wrapper_class, members=self._members(indices))
 
     def get_images(self) -> Sequence[Any]:
+        """Each env's frame, if the render mode is "rgb_array"."""
         if self.render_mode != "rgb_array":
             message = f"There are no images: the render mode is {self.render_mode}, not rgb_array."
             warnings.warn(message, stacklevel=2)
             return [None] * self.num_envs
         return self.env_method("render")
 
-    @property
-    def closed(self) -> bool:
-        return self._pool.closed
 
-    def close(self) -> None:
-        self._pool.close()
+def _sb3_error(error_class: type[Exception]) -> type[Exception]:
+    """SB3's workers answer a call after `close` with the OSError of a closed pipe."""
+    return also(error_class, OSError) if error_class is ClosedEnvironmentError else error_class
 
 
 class DummyVecEnv(_PoolVecEnv):
-    """Steps its envs in the caller's process. They are in `envs`."""
+    """Steps its envs in the caller's process. As with SB3's, it can be used after `close`."""
 
     def __init__(self, env_fns: _EnvFns) -> None:
-        super().__init__(local_pool(type(self).__name__, env_fns))
-        self.envs = envs_of(self._pool)
+        self.metadata = self._open(_pools.local(), env_fns).metadata
+
+    @property
+    def envs(self) -> list[Any]:
+        """The envs themselves. One that is put in here takes the place of the old."""
+        return self._pool.envs
+
+    @envs.setter
+    def envs(self, envs: Sequence[Any]) -> None:
+        self._pool.envs[:] = envs
 
     def reset(self) -> Any:
-        # SB3 scripts often evaluate on a DummyVecEnv that they have closed, and SB3 lets them.
-        self._pool.machine.closed_because = None
+        """Reset every env with the seeds and options that were set."""
+        self.closed = False
         return super().reset()
+
+    def step_async(self, actions: Any) -> None:
+        """Keep the actions for `step_wait`."""
+        self.actions = actions
+
+    def step_wait(self) -> VecEnvStepReturn:
+        """Step every env, and reset those that end. Returns observations, rewards, dones, infos."""
+        self.closed = False
+        return self._four(self._pool.step(self.actions))
+
+    def close(self) -> None:
+        """Close every env."""
+        if not self.closed:
+            self.closed = True
+            self.env_method("close")
 
 
 class SubprocVecEnv(_PoolVecEnv):
-    """Steps its envs in worker processes: one each, unless `num_workers` packs them into fewer."""
+    """Steps its envs in worker processes: one each, unless `num_workers` packs them into fewer.
+
+    `options` are the process keywords of `vecenv.AsyncVectorEnv`.
+    """
 
     def __init__(
         self,
@@ -128,8 +172,35 @@ class SubprocVecEnv(_PoolVecEnv):
             raise ValueError("`start_method` and `context` mean the same. Pass only one.")
         default = "forkserver" if has_forkserver else "spawn"
         options["context"] = start_method or options.get("context") or default
-        super().__init__(process_pool(type(self).__name__, env_fns, num_workers, options))
+        self.waiting = False
+        self._open(_pools.processes(num_workers, options), env_fns)
 
     @property
     def processes(self) -> list[BaseProcess]:
-        return processes_of(self._pool)
+        """One per worker."""
+        return _pools.processes_of(self._pool)
+
+    def step(self, actions: Any) -> VecEnvStepReturn:
+        """`step_async`, then `step_wait`."""
+        return self._pool.in_halves(lambda: self.step_async(actions), self.step_wait)
+
+    def step_async(self, actions: Any) -> None:
+        """Start a step."""
+        self._pool.step_async(actions)
+        self.waiting = True
+
+    def step_wait(self) -> VecEnvStepReturn:
+        """Finish it. Returns observations, rewards, dones and infos; an env that ends is reset."""
+        result = self._pool.wait(AsyncState.WAITING_STEP)
+        self.waiting = False
+        return self._four(result)
+
+    def close(self) -> None:
+        """Close the envs and end the workers."""
+        self.closed = True
+        self._pool.close()
+
+
+# VecVideoRecorder, for one, asks the envs for their metadata only beneath these classes.
+vec_env.DummyVecEnv.register(DummyVecEnv)
+vec_env.SubprocVecEnv.register(SubprocVecEnv)

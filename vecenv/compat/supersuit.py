@@ -18,17 +18,19 @@ import numpy as np
 from gymnasium import Env
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from vecenv._engine import infos as info_columns
-from vecenv._engine.infos import Info
-from vecenv._engine.layout import Layout
-from vecenv._engine.state import AsyncState
-from vecenv._engine.values import Array, object_array
-from vecenv.compat._same_step import open_same_step
-from vecenv.envs import _markov
-from vecenv.envs._arguments import reset_keywords
-from vecenv.envs._calls import BlockCalls
-from vecenv.envs._pools import block_pool
+from vecenv._data import infos as info_columns
+from vecenv._data.infos import Info
+from vecenv._data.layout import Layout
+from vecenv._data.values import Array
+from vecenv._engine import AsyncState, Block, Description, Dialect, Plan, StepResult
+from vecenv.compat._any_api import as_gymnasium_space
+from vecenv.compat._same_step import same_step_plan
+from vecenv.envs import _markov, _pools
+from vecenv.envs._attributes import is_wrapped, write_rows
+from vecenv.envs._calls import CallsInHalves
+from vecenv.envs._infos import row_infos
 from vecenv.envs._rows import autoreset_mode_of
+from vecenv.envs._spaces import common_spaces
 from vecenv.envs._sync import SyncVectorEnv
 
 __all__ = [
@@ -41,24 +43,70 @@ __all__ = [
 
 _Step = tuple[Any, Array, Array, Array, list[Info]]
 _Factories = Sequence[Callable[[], Any]]
-_ROW, _SEEDS_USED = "row", "vecenv.seeds_used"
+_SEEDS_USED = "vecenv.seeds_used"
 
 
-class _SuperSuitEnv(VectorEnv[Any, Any, Any]):
+class _SuperSuitEnv(CallsInHalves, VectorEnv[Any, Any, Any]):
+    _state_name = "a SuperSuit vector env"
+    _not_state = frozenset({"_addressing", "_flag_dtype", "closed", "metadata", "par_env"})
     _flag_dtype: type[np.generic] = np.uint8
     _seeds_used = 1
-    step_async: Callable[[Any], None]
-    step_wait: Callable[[], _Step]
 
-    def _result(self, observations: Any, rewards: Array, *flags: Array, infos: list[Info]) -> _Step:
-        terminated, truncated = (flag.astype(self._flag_dtype) for flag in flags)
-        return observations, rewards.astype(np.float32), terminated, truncated, infos
+    def _reset(self, seeds: Sequence[int | None], options: Any) -> tuple[Any, list[Info]]:
+        keywords = {member: {"seed": seed, "options": options} for member, seed in enumerate(seeds)}
+        result = self._pool.reset(keywords, cancel=True)
+        return result.observations, result.infos()
+
+    def step(self, actions: Any) -> Any:
+        """`step_async`, then `step_wait`."""
+        return self._pool.in_halves(lambda: self.step_async(actions), self.step_wait)
+
+    def step_async(self, actions: Any) -> None:
+        """Start a step."""
+        self._pool.step_async(actions)
+
+    def step_wait(self) -> _Step:
+        """Finish it: observations, rewards, two flags and infos. A game that ends is reset."""
+        result: StepResult = self._pool.wait(AsyncState.WAITING_STEP)
+        flags = (flag.astype(self._flag_dtype) for flag in (result.terminated, result.truncated))
+        infos = [_flattened(info) for info in row_infos(result)]
+        return (
+            result.observations,
+            result.rewards.astype(np.float32),
+            next(flags),
+            next(flags),
+            infos,
+        )
+
+    def render(self) -> Any:
+        """The frame of the first game or inner env."""
+        return self._pool.call_all(_render, members=[0])[0]
 
     def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
-        return [False] * self.num_envs
+        """For each row, whether it is a Gymnasium env with such a wrapper. No game is."""
+        return list(itertools.chain(*self._pool.call_all(_wrapped_rows, wrapper_class)))
+
+    def close_extras(self, **kwargs: Any) -> None:
+        """What `close` runs, once."""
+        self._pool.close(**kwargs)
 
     def __del__(self) -> None:
         """Pools have finalizers. Gymnasium 1.1 would call `close` here."""
+
+
+def _render(env: Any) -> Any:
+    return env.render()
+
+
+def _wrapped_rows(env: Any, wrapper_class: Any) -> list[bool]:
+    if hasattr(env, "possible_agents"):
+        return [False] * len(env.possible_agents)
+    if isinstance(env, Env):
+        return [is_wrapped(env, wrapper_class)]
+    if hasattr(env, "env_is_wrapped"):
+        return list(env.env_is_wrapped(wrapper_class))
+    inner = getattr(env.unwrapped, "envs", [None] * env.num_envs)
+    return [is_wrapped(one, wrapper_class) for one in inner]
 
 
 def _flattened(info: Info) -> Info:
@@ -74,42 +122,20 @@ class MarkovVectorEnv(_SuperSuitEnv):
 
     def __init__(self, par_env: Any, black_death: bool = False) -> None:
         self.par_env, self.black_death = par_env, black_death
-        self._game = game = _markov.MarkovVectorEnv(par_env, black_death, AutoresetMode.SAME_STEP)
-        self.observation_space, self.action_space = (
-            game.single_observation_space,
-            game.single_action_space,
-        )
-        self.num_envs, self.metadata, self.render_mode = (
-            game.num_envs,
-            game.metadata,
-            game.render_mode,
-        )
-        self.call, self.get_attr, self.set_attr = game.call, game.get_attr, game.set_attr
-        self.step_async = game.step_async
+        game = _markov.MarkovVectorEnv(par_env, black_death, AutoresetMode.SAME_STEP)
+        self._pool = game._pool
+        self.observation_space = game.single_observation_space
+        self.action_space = game.single_action_space
+        self.num_envs, self.metadata = game.num_envs, game.metadata
+        self.render_mode = game.render_mode
 
     def __reduce__(self) -> tuple[Any, ...]:
         # PettingZoo games pickle as their constructor's arguments, so a copy starts afresh.
         return type(self), (self.par_env, self.black_death)
 
-    def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
-        with self._game._pool.machine.one_call():
-            self._game.reset_async(seed, options)
-            return self._game._reset_rows()
-
-    def step_wait(self) -> _Step:
-        *arrays, infos = self._game._step_rows()
-        return self._result(*arrays, infos=[_flattened(info) for info in infos])
-
-    def step(self, actions: Any) -> Any:
-        with self._game._pool.machine.one_call():
-            self.step_async(actions)
-            return self.step_wait()
-
-    def render(self) -> Any:
-        return self._game.render()[0]
-
-    def close_extras(self, **kwargs: Any) -> None:
-        self._game.close()
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:  # type: ignore[override]
+        """Reset the game. Returns observations, and an info for each agent."""
+        return self._reset(list(self._addressing.seeds(seed).values()), options)
 
 
 class _Inner:
@@ -131,7 +157,7 @@ class _Inner:
         seeds_used = env.num_envs if is_gymnasium else getattr(env, "_seeds_used", 1)
         self.metadata = {**env.metadata, _SEEDS_USED: seeds_used}
 
-    def reset(self, **keywords: Any) -> tuple[Any, Info]:
+    def reset(self, **keywords: Any) -> tuple[Any, list[Info]]:
         observations, infos = self._env.reset(**keywords)
         return observations, self._whole(infos)
 
@@ -139,12 +165,11 @@ class _Inner:
         *arrays, infos = self._env.step(actions)
         return (*arrays, self._whole(infos))
 
-    def _whole(self, infos: Any) -> Info:
-        rows = info_columns.split(infos, self.num_envs)
-        return {_ROW: object_array([_flattened(info) for info in rows])}
+    def _whole(self, infos: Any) -> list[Info]:
+        return [_flattened(info) for info in info_columns.split(infos, self.num_envs)]
 
 
-class ConcatVecEnv(BlockCalls, _SuperSuitEnv):
+class ConcatVecEnv(_SuperSuitEnv):
     """Joins vector envs in the caller's process, or with `num_workers` in that many processes.
 
     Game `i` is seeded with `seed + i`, however the games are split over workers.
@@ -161,56 +186,30 @@ class ConcatVecEnv(BlockCalls, _SuperSuitEnv):
         num_workers: int | None = 0,
         **options: Any,
     ) -> None:
-        self._pool = pool = block_pool(
-            type(self).__name__, vec_env_fns, num_workers, options, _Inner
+        workers, dialect = (
+            _pools.for_blocks(num_workers, options),
+            Dialect(Block, _Inner, write_rows),
         )
-        seeds_used = [description.metadata.pop(_SEEDS_USED) for description in pool.descriptions]
-        *self._seed_offsets, self._seeds_used = itertools.accumulate(seeds_used, initial=0)
-        first = open_same_step(pool, Layout)
-        self.observation_space, self.action_space = first.observation_space, first.action_space
-        self.num_envs, self.metadata, self.render_mode = (
-            pool.num_rows,
-            first.metadata,
-            first.render_mode,
-        )
-        self.step_async = pool.step_async
-        if pool.backend.isolates:
+        self._pool = workers.open(self, vec_env_fns, self._plan, dialect=dialect)
+        if workers.backend.isolates:
             self._flag_dtype = np.bool_  # As SuperSuit's process class has it.
 
-    def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+    def _plan(self, inner: list[Description]) -> Plan:
+        seeds_used = [env.metadata.pop(_SEEDS_USED) for env in inner]
+        *self._seed_offsets, self._seeds_used = itertools.accumulate(seeds_used, initial=0)
+        self.observation_space, self.action_space = common_spaces(inner)
+        self.num_envs = sum(env.num_rows for env in inner)
+        self.metadata, self.render_mode = inner[0].metadata, inner[0].render_mode
+        return same_step_plan(self.observation_space, Layout(as_gymnasium_space(self.action_space)))
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:  # type: ignore[override]
+        """Reset every game. Returns observations, and an info for each agent."""
         if seed is None and self._needs_seed:
             seed = secrets.randbits(31)
         seeds = [None if seed is None else int(seed) + offset for offset in self._seed_offsets]
-        self._pool.reset_async(reset_keywords(seeds, options), cancel=True)
-        infos = self._infos(AsyncState.WAITING_RESET)
+        results = self._reset(seeds, options)
         self._needs_seed = False
-        return self._pool.buffers.batch(), infos
-
-    def step_wait(self) -> _Step:
-        infos, buffers = self._infos(AsyncState.WAITING_STEP), self._pool.buffers
-        return self._result(buffers.batch(), buffers.rewards, *buffers.flags, infos=infos)
-
-    def step(self, actions: Any) -> Any:
-        self.step_async(actions)
-        return self.step_wait()
-
-    def _infos(self, state: AsyncState) -> list[Info]:
-        by_row = self._pool.wait_for_infos(state)
-        # A row whose worker was restarted has the engine's own keys beside its info.
-        return [
-            _flattened({**by_row[row].pop(_ROW, {}), **by_row[row]}) for row in range(self.num_envs)
-        ]
-
-    def render(self) -> Any:
-        """The first inner env's frame."""
-        return self._pool.call(_render, members=[0])[0]
-
-    def close_extras(self, **kwargs: Any) -> None:
-        self._pool.close(**kwargs)
-
-
-def _render(env: Any) -> Any:
-    return env.render()
+        return results
 
 
 class ProcConcatVec(ConcatVecEnv):

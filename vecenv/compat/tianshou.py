@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import functools
+import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
-from vecenv._engine.first_ready import FirstReadyPool
-from vecenv._engine.layout import Layout
-from vecenv._engine.state import AsyncState
-from vecenv._engine.values import Array, as_numpy, object_array
+from vecenv._data.infos import Info
+from vecenv._data.layout import Layout
+from vecenv._data.values import Array, as_numpy, object_array
+from vecenv._engine import Description, Dialect, Plan, Selection, StepResult
 from vecenv.compat import _tianshou_envs as envs
 from vecenv.compat._same_step import also, one_action_per_env
+from vecenv.envs import _pools
 from vecenv.envs._arguments import Seeds, expand_seeds
 from vecenv.envs._attributes import call_method
-from vecenv.envs._pools import local_pool, process_pool, ray_pool
-from vecenv.errors import NoAsyncCallError
+from vecenv.envs._infos import row_infos
+from vecenv.errors import ClosedEnvironmentError
 
 __all__ = [
     "BaseVectorEnv",
@@ -30,6 +30,24 @@ __all__ = [
     "SubprocEnvWorker",
     "SubprocVectorEnv",
 ]
+
+_TIANSHOUS_OWN = (
+    "ContinuousToDiscrete",
+    "MultiDiscreteToDiscrete",
+    "PettingZooEnv",
+    "TruncatedAsTerminated",
+    "VectorEnvNormObs",
+    "VectorEnvWrapper",
+)
+if importlib.util.find_spec("tianshou"):
+    __all__ += _TIANSHOUS_OWN  # type: ignore[arg-type,unused-ignore]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _TIANSHOUS_OWN:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("tianshou.env"), name)
+
 
 _EnvFns = Sequence[Callable[[], Any]]
 _Ids = int | Sequence[int] | Array | None
@@ -48,7 +66,8 @@ class RayEnvWorker:
 
 
 def _env_attribute(name: str) -> Any:
-    return property(lambda self: self._call(envs.optional_attribute, name))
+    doc = f"Each env's `{name}`, or None where it has none."
+    return property(lambda self: self._call_envs(envs.optional_attribute, name), doc=doc)
 
 
 class BaseVectorEnv:
@@ -85,36 +104,32 @@ class BaseVectorEnv:
         if timeout is not None and not timeout > 0:
             raise _assertion(ValueError)(f"`timeout` must be positive or None, got {timeout}.")
         self.is_async = self.wait_num != self.env_num or timeout is not None
-
-        # A restart needs each last observation in the buffers.
-        loose = not share_memory and options.get("on_failure") != "restart"
-        engine: dict[str, Any] = {
-            "adapter": functools.partial(envs.Untyped, loose=loose),
-            "pool_class": FirstReadyPool,
-        }
-        owner = type(self).__name__
+        self._env_fns = env_fns
+        adapter: type[envs.Untyped] = envs.Untyped
         if self.worker_class is SubprocEnvWorker:
-            pool = process_pool(
-                owner, env_fns, num_workers, options, first_ready=self.is_async, **engine
-            )
+            workers = _pools.processes(num_workers, options, first_ready=self.is_async)
         elif self.worker_class is RayEnvWorker:
-            pool = ray_pool(owner, env_fns, num_workers, options, per_core=False, **engine)
+            workers = _pools.actors(num_workers, options, per_core=False, joins_any_cluster=True)
         elif options or num_workers:
             raise TypeError("Envs in the caller's process take no options for workers.")
         else:
-            pool = local_pool(owner, env_fns, **engine)
-        self._pool: FirstReadyPool = pool
-        pool.machine.error_class = _assertion
-        with pool.closing_on_error():
-            first = pool.descriptions[0]
+            workers = _pools.local()
+        if share_memory:
+            adapter = envs.Typed
+        elif workers.backend.isolates and options.get("on_failure") != "restart":
+            adapter = envs.LooselyTyped  # A restart needs each last observation in the buffers.
+
+        def plan(members: list[Description]) -> Plan:
+            first = members[0]
+            are_alike = all(each.observation_space == first.observation_space for each in members)
             observations = Layout(first.observation_space)
-            are_alike = all(
-                d.observation_space == first.observation_space for d in pool.descriptions
-            )
-            if not share_memory and not (loose and are_alike and observations.is_one_array):
+            if not share_memory and not (are_alike and observations.is_one_array):
                 observations = Layout.opaque()
             actions = one_action_per_env(first.action_space)
-            pool.open(observations, actions, AutoresetMode.DISABLED, infos_by_row=True)
+            return Plan(observations, actions, None, infos_by_row=True, lenient=True)
+
+        dialect = Dialect(adapter=adapter, setter=envs.set_unwrapped)
+        self._pool = workers.open(self, env_fns, plan, dialect=dialect, error_class=_assertion)
         self._everyone = list(range(self.env_num))
 
     def __len__(self) -> int:
@@ -122,101 +137,115 @@ class BaseVectorEnv:
 
     @property
     def is_closed(self) -> bool:
+        """Whether `close` has been called."""
         return self._pool.closed
 
     @property
     def waiting_id(self) -> list[int]:
         """The envs whose step has not been returned yet."""
-        return [] if self._pool.machine.interrupted else list(self._pool.busy)
+        return self._pool.underway
 
     @property
     def ready_id(self) -> list[int]:
+        """The other envs."""
         return sorted(set(self._everyone).difference(self.waiting_id))
 
-    def _ids(self, ids: _Ids) -> list[int]:
-        if self._pool.busy or not (ids is None or np.array_equal(ids, self._everyone)):
-            return self._pool.checked_ids(self._everyone if ids is None else ids)
-        return self._everyone
+    # Subclasses of Tianshou's class call these three.
 
-    def _call(
-        self, function: Any, *arguments: Any, ids: _Ids = None, setting: Any = None
-    ) -> list[Any]:
-        return self._pool.call(function, *arguments, members=self._ids(ids), setting=setting)
+    def _wrap_id(self, id: _Ids = None) -> Any:
+        return list(self._everyone) if id is None else [id] if np.isscalar(id) else id
+
+    def _assert_id(self, id: Any) -> None:
+        self._pool.require_not_underway(self._env_ids(id))
+
+    def _assert_is_not_closed(self) -> None:
+        if self.is_closed:
+            raise _assertion(ClosedEnvironmentError)(f"This {type(self).__name__} is closed.")
+
+    def _env_ids(self, ids: _Ids) -> list[int]:
+        """As indices into a list, which is what they are to Tianshou."""
+        given = self._everyone if ids is None else np.atleast_1d(as_numpy(ids)).tolist()
+        for env_id in given:
+            if type(env_id) is int and not -self.env_num <= env_id < self.env_num:
+                raise also(ValueError, IndexError)(
+                    f"There is no env {env_id}: ids end at {self.env_num - 1}."
+                )
+        return [env_id % self.env_num if type(env_id) is int else env_id for env_id in given]
+
+    def _chosen(self, ids: _Ids) -> Selection | None:
+        if ids is None or np.array_equal(ids, self._everyone):
+            return None
+        return self._pool.select(self._env_ids(ids))
+
+    def _idle_ids(self, ids: _Ids) -> list[int]:
+        given = self._env_ids(ids)
+        self._pool.require_not_underway(self._pool.select(set(given)).members)
+        return given
+
+    def _call_envs(self, function: Any, *arguments: Any, ids: _Ids = None) -> list[Any]:
+        return self._pool.call_all(function, *arguments, members=self._idle_ids(ids))
 
     def get_env_attr(self, key: str, id: _Ids = None) -> list[Any]:
         """An attribute of these envs, or of all, from beneath their wrappers if it is there."""
-        return self._call(envs.read_unwrapped, key, ids=id)
+        return self._call_envs(envs.read_unwrapped, key, ids=id)
 
     def set_env_attr(self, key: str, value: Any, id: _Ids = None) -> None:
         """Set an attribute of these envs, or of all, beneath their wrappers."""
-        self._call(envs.set_unwrapped, key, value, ids=id, setting=key)
+        self._pool.set_attr(key, dict.fromkeys(self._idle_ids(id), value))
 
     def reset(self, env_id: _Ids = None, **kwargs: Any) -> tuple[Array, Array]:
-        """Reset these envs, or all, passing `kwargs` to each."""
-        pool, ids = self._pool, self._ids(env_id)
-        with pool.machine.one_call():
-            pool.reset_async(dict.fromkeys(ids, kwargs))
-            by_row = pool.wait_for_infos(AsyncState.WAITING_RESET)
-        infos = [by_row.get(row, {}) for row in ids]
-        return self._observations(ids, infos), object_array(infos)
+        """Reset these envs, or all, passing `kwargs` to each. Returns observations and infos."""
+        chosen = self._chosen(env_id)
+        keywords = dict.fromkeys(chosen.members if chosen else self._everyone, kwargs)
+        result = self._pool.reset(keywords, chosen=chosen)
+        infos = result.infos()
+        return self._observations(result, infos, is_reset=True), object_array(infos)
 
     def step(self, action: Any, id: _Ids = None) -> tuple[Array, Array, Array, Array, Array]:
         """Give `action[i]` to env `id[i]`. Each info's `env_id` says whose result it is.
 
         In asynchronous simulation, an `action` of None only collects results.
         """
-        pool = self._pool
         action = as_numpy(action) if hasattr(action, "detach") else action
+        chosen = None if action is None else self._chosen(id)
+        count = len(chosen.rows) if chosen else self.env_num
+        if action is not None and len(action) != count:
+            raise _assertion(ValueError)(f"Expected actions for {count} envs, got {len(action)}.")
         if self.is_async:
-            ids, infos = self._step_first_ready(action, id)
+            chosen = None if action is None else chosen or self._pool.select(self._everyone)
+            result = self._pool.exchange(action, chosen, self.wait_num, self.timeout)
         elif action is None:
             raise ValueError("`action` may be None only with `wait_num` or `timeout`.")
         else:
-            ids = self._ids(id)
-            with pool.machine.one_call():
-                pool.step_async(action, None if ids is self._everyone else ids)
-                by_row = pool.wait_for_infos(AsyncState.WAITING_STEP)
-            infos = [by_row.get(row) or {} for row in ids]
-        for row, info in zip(ids, infos, strict=True):
+            result = self._pool.step(action, chosen)
+        infos = row_infos(result)
+        for row, info in zip(result.rows, infos, strict=True):
             info["env_id"] = row
-        buffers, rows = pool.buffers, np.array(ids, np.intp)
-        rewards = envs.restored_rewards(buffers.rewards[rows], infos)
-        flags = buffers.terminated[rows], buffers.truncated[rows]
-        return self._observations(ids, infos), rewards, *flags, object_array(infos)
+        rewards = envs.restored_rewards(result.rewards, infos)
+        observations = self._observations(result, infos, is_reset=False)
+        return observations, rewards, result.terminated, result.truncated, object_array(infos)
 
-    def _step_first_ready(self, action: Any, ids: _Ids) -> tuple[list[int], list[dict[str, Any]]]:
-        pool = self._pool
-        pool.settle()
-        if action is not None:
-            pool.send_step(action, self._ids(ids))
-        if not pool.busy:
-            raise NoAsyncCallError("No env is stepping, so there is nothing to wait for.", "step")
-        ready = pool.gather(min(self.wait_num, len(pool.busy)), self.timeout)
-        return pool.take(ready or pool.gather(1, None))
-
-    def _observations(self, ids: list[int], infos: list[dict[str, Any]]) -> Array:
-        buffers = self._pool.buffers
-        if buffers.layout.is_one_array:
-            rows = buffers.batch(ids)
-        elif buffers.layout.is_nested:
-            rows = [buffers.sample(row) for row in ids]
-        else:
-            rows = buffers.observations[0][ids].tolist()
-        return envs.restored_observations(rows, infos)
+    def _observations(self, result: StepResult, infos: list[Info], is_reset: bool) -> Array:
+        layout, rows = self._pool.plan.observations, result.observations
+        if layout.is_nested:
+            rows = layout.samples(layout.columns(rows, len(infos), "observations"), len(infos))
+        return envs.restored_observations(rows, infos, is_reset)
 
     def seed(self, seed: Seeds = None) -> list[Any]:
         """Seed each env, and its action space. A single seed counts upwards."""
         seeds = expand_seeds(seed, self.env_num)
-        results = self._pool.call_each(envs.seed, {row: (seeds[row],) for row in self._ids(None)})
-        self._pool.recovery.seeds.update(enumerate(seeds))
-        return results
+        results = self._pool.call(envs.seed, {row: (seeds[row],) for row in self._idle_ids(None)})
+        self._pool.note_seeds(seeds)
+        return list(results.values())
 
     def render(self, **kwargs: Any) -> list[Any]:
+        """Each env's frame."""
         if self.waiting_id:
             raise RuntimeError(f"Envs {self.waiting_id} are still stepping, and cannot render now.")
-        return self._call(call_method, "render", (), kwargs)
+        return self._call_envs(call_method, "render", (), kwargs)
 
     def close(self) -> None:
+        """Close the envs and end the workers."""
         self._pool.close()
 
 
@@ -246,7 +275,7 @@ class SubprocVectorEnv(BaseVectorEnv):
 
 
 class ShmemVectorEnv(SubprocVectorEnv):
-    """`SubprocVectorEnv` with observations in shared memory, so they must fit their space."""
+    """`SubprocVectorEnv` with observations in shared memory, which are cast to their space."""
 
     def __init__(
         self,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,9 +9,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._engine.values import Array
+from vecenv._data.values import Array, as_numpy
 
 Seeds = int | np.integer[Any] | Sequence[int | None] | Array | None
+Options = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
 
 def checked_autoreset_mode(mode: str | AutoresetMode) -> AutoresetMode:
@@ -25,7 +25,8 @@ def checked_autoreset_mode(mode: str | AutoresetMode) -> AutoresetMode:
 
 def expand_seeds(seed: Seeds, num_envs: int) -> list[int | None]:
     """One plain int or None per env. A single seed counts upwards."""
-    given = seed.tolist() if isinstance(seed, np.ndarray) else seed
+    given = as_numpy(seed)
+    given = given.tolist() if isinstance(given, np.ndarray) else given
     if given is None:
         return [None] * num_envs
     if isinstance(given, numbers.Integral):
@@ -42,9 +43,9 @@ def expand_seeds(seed: Seeds, num_envs: int) -> list[int | None]:
     return [None if one is None else int(one) for one in given]
 
 
-def split_reset_mask(options: Mapping[str, Any] | None, num_envs: int) -> tuple[Any, Array | None]:
+def split_reset_mask(options: Options, num_envs: int) -> tuple[Any, Array | None]:
     """The options meant for the envs, and the checked `reset_mask`. `options` is left as it is."""
-    if options is None or "reset_mask" not in options:
+    if not isinstance(options, Mapping) or "reset_mask" not in options:
         return options, None
     mask, name = options["reset_mask"], "`options['reset_mask']`"
     if not isinstance(mask, np.ndarray):
@@ -58,15 +59,16 @@ def split_reset_mask(options: Mapping[str, Any] | None, num_envs: int) -> tuple[
     return {key: value for key, value in options.items() if key != "reset_mask"}, mask.copy()
 
 
-def reset_keywords(
-    seeds: Sequence[Any], options: Any, mask: Any = None
-) -> dict[int, dict[str, Any]]:
-    # A copy each, so that an env which pops an option does not take it from its neighbours.
-    return {
-        index: {"seed": seed, "options": copy.copy(options)}
-        for index, seed in enumerate(seeds)
-        if mask is None or mask[index]
-    }
+def expand_options(options: Options, num_envs: int) -> Sequence[Any]:
+    """One dict or None per env."""
+    if not isinstance(options, list | tuple):
+        return [options] * num_envs
+    if len(options) != num_envs:
+        raise ValueError(f"`options` has {len(options)} entries for {num_envs} envs.")
+    for index, one in enumerate(options):
+        if one is not None and not isinstance(one, Mapping):
+            raise TypeError(f"The options of env {index} must be a dict or None, got {one!r}.")
+    return options
 
 
 def values_per_env(values: Any, num_envs: int) -> Sequence[Any]:

@@ -12,19 +12,42 @@ from gymnasium import Env
 from gymnasium.core import ActType, ObsType
 from gymnasium.vector import AutoresetMode
 
-from vecenv._engine.recovery import DEFAULT_MAX_RESTARTS
-from vecenv.envs._arguments import checked_autoreset_mode
+from vecenv._engine import DEFAULT_MAX_RESTARTS
+from vecenv.envs import _pools
 from vecenv.envs._base import PoolVectorEnv
-from vecenv.envs._pools import process_pool, processes_of
-from vecenv.envs._spaces import ObservationMode, check_observation_mode
+from vecenv.envs._spaces import ObservationMode
 
 
 class AsyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
     """Steps its envs in worker processes: one each, unless `num_workers` packs them into fewer.
 
-    The positional arguments are Gymnasium's. With `on_failure="restart"`, an env that raises in
-    `step`, or whose worker dies or takes longer than `step_timeout` seconds, is rebuilt, up to
-    `max_restarts` times in all.
+    For example::
+
+        with vecenv.AsyncVectorEnv([lambda: gymnasium.make("CartPole-v1")] * 8) as envs:
+            observations, infos = envs.reset(seed=0)
+            observations, rewards, terminated, truncated, infos = envs.step([0, 1] * 4)
+
+    Args:
+        env_fns: Functions that each build one env, in its worker.
+        shared_memory: Whether arrays travel through shared memory instead of pipes.
+        copy: If False, observations are a buffer that the next call overwrites.
+        context: A start method of `multiprocessing`. Under any but "fork", the script must build
+            its vector env under `if __name__ == "__main__":`.
+        daemon: Pass False if an env starts `multiprocessing` children.
+        worker: A custom worker for Gymnasium's own class, which is then what you get.
+        observation_mode: "same"; "different", for spaces that differ only in their bounds; or a
+            pair of the batched and the single observation space.
+        autoreset_mode: When an env that has ended is reset: in the "NextStep", in the "SameStep",
+            or by you if "Disabled".
+        max_concurrency: How many workers may step at once.
+        num_workers: The number of processes, from 1 to the number of envs.
+        on_failure: "raise", or "restart" to rebuild an env that raises in `step`, or whose worker
+            dies or overruns. That step then reports it as truncated, with `infos["restarted"]`.
+        step_timeout: Seconds that a worker may take over its share of a step or a reset.
+        max_restarts: Over the vector env's life. None means no limit.
+
+    An env's exception reaches you as it is, and a worker's death as `WorkerDiedError`. After a
+    failed or interrupted step, call `reset`.
     """
 
     _per_core = False
@@ -56,15 +79,10 @@ class AsyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
             raise ValueError(
                 f"A custom `worker` needs AsyncVectorEnv itself, not {type(self).__name__}."
             )
-        check_observation_mode(observation_mode)
-        self.env_fns = env_fns
         self.shared_memory = shared_memory
-        self.copy = copy
         self.context = context
         self.daemon = daemon
         self.worker = worker
-        self.observation_mode = observation_mode
-        self.autoreset_mode = checked_autoreset_mode(autoreset_mode)
         self.max_concurrency = max_concurrency
         options = {
             "shared_memory": shared_memory,
@@ -75,24 +93,23 @@ class AsyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
             "step_timeout": step_timeout,
             "max_restarts": max_restarts,
         }
-        pool = process_pool(
-            type(self).__name__, env_fns, num_workers, options, per_core=self._per_core
-        )
-        self._open_single_envs(pool, observation_mode)
+        workers = _pools.processes(num_workers, options, per_core=self._per_core)
+        self._open_single_envs(workers, env_fns, copy, observation_mode, autoreset_mode)
 
     @property
     def processes(self) -> list[BaseProcess]:
         """One per worker."""
-        return processes_of(self._pool)
+        return _pools.processes_of(self._pool)
 
     @property
     def num_workers(self) -> int:
+        """The number of processes."""
         return self._pool.num_workers
 
     @property
     def observations(self) -> Any:
         """The latest observations, uncopied: the next call overwrites them."""
-        return self._pool.buffers.batch(copy=False)
+        return self._pool.observations()
 
 
 class SharedMemoryVectorEnv(AsyncVectorEnv[ObsType, ActType]):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import multiprocessing
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -11,28 +10,34 @@ import numpy as np
 from gymnasium import Env
 from gymnasium.vector import AutoresetMode
 
-from vecenv._engine.first_ready import FirstReadyPool
-from vecenv._engine.infos import Info, Joiner
-from vecenv._engine.layout import Layout
-from vecenv._engine.state import ResetRequired
-from vecenv._engine.values import Array, is_count
-from vecenv._wording import name_envs
-from vecenv.envs._arguments import Seeds, checked_autoreset_mode, expand_seeds, reset_keywords
-from vecenv.envs._pools import process_pool, processes_of, ray_pool
-from vecenv.envs._spaces import common_spaces
-from vecenv.errors import NoAsyncCallError
+from vecenv._data.infos import Info
+from vecenv._data.layout import Layout
+from vecenv._data.values import Array, is_count
+from vecenv._engine import Description, Factories, Plan, ResetRequired, StepResult
+from vecenv.envs import _pools, _spaces
+from vecenv.envs._arguments import Options, Seeds, checked_autoreset_mode
+from vecenv.envs._base import SINGLE_ENVS
+from vecenv.envs._calls import EachEnv
+from vecenv.envs._infos import InfoJoiner
 from vecenv.utils import batch_space
 
+_Step = tuple[Any, Array, Array, Array, Info]
+_WORKERS: dict[str, Callable[[Any, Any], _pools.Workers]] = {
+    "process": lambda *given: _pools.processes(*given, per_core=True, first_ready=True),
+    "thread": _pools.threads,
+    "ray": _pools.actors,
+}
 
-class AsyncPool:
+
+class AsyncPool(EachEnv):
     """EnvPool's asynchronous protocol for any Python env.
 
     `async_reset` starts every env; `recv` returns the `batch_size` that have been ready longest;
-    `send` gives those their actions. There is one worker per usable core by default. Envs of one
-    worker wait for each other, so envs that mostly wait want `num_workers=len(env_fns)`.
+    `send` gives those their actions. Envs of one worker wait for each other. By default there is a
+    process per usable core, or with `backend="thread"` a thread per env, for envs that wait.
 
-    `options` are the process keywords of `AsyncVectorEnv`, or with `backend="ray"` those of
-    `RayVectorEnv`.
+    `options` are the process keywords of `AsyncVectorEnv`, or those of `ThreadVectorEnv` or
+    `RayVectorEnv`. An env that is busy takes `call` and its like after its step.
     """
 
     def __init__(
@@ -45,87 +50,71 @@ class AsyncPool:
         backend: str = "process",
         **options: Any,
     ) -> None:
-        env_fns = list(env_fns)
-        if env_fns and not (is_count(batch_size) and batch_size <= len(env_fns)):
+        env_fns = Factories(env_fns).given
+        if not (is_count(batch_size) and batch_size <= len(env_fns)):
             raise ValueError(f"`batch_size` must be from 1 to {len(env_fns)}, got {batch_size!r}.")
+        self.num_envs, self.batch_size = len(env_fns), int(batch_size)
         self.autoreset_mode = checked_autoreset_mode(autoreset_mode)
         if self.autoreset_mode is AutoresetMode.DISABLED:
             raise ValueError("AsyncPool cannot reset single envs, so autoreset cannot be disabled.")
-        if backend not in ("process", "ray"):
-            raise ValueError(f"`backend` must be 'process' or 'ray', got {backend!r}.")
-        arguments = (type(self).__name__, env_fns, num_workers, options)
-        self._pool: FirstReadyPool = (
-            ray_pool(*arguments, pool_class=FirstReadyPool)
-            if backend == "ray"
-            else process_pool(
-                *arguments, per_core=True, first_ready=True, pool_class=FirstReadyPool
-            )
-        )
-        with self._pool.closing_on_error():
-            descriptions = self._pool.descriptions
-            self.num_envs, self.batch_size = len(env_fns), int(batch_size)
-            self.metadata = {**descriptions[0].metadata, "autoreset_mode": self.autoreset_mode}
-            self.single_observation_space, self.single_action_space = common_spaces(descriptions)
-            self.observation_space = batch_space(self.single_observation_space, self.batch_size)
-            self.action_space = batch_space(self.single_action_space, self.batch_size)
-            layouts = Layout(self.single_observation_space), Layout(self.single_action_space)
-            self._pool.open(*layouts, self.autoreset_mode, infos_by_row=True)
-        self._joiner = Joiner(self.batch_size)
+        if backend not in _WORKERS:
+            raise ValueError(f"`backend` must be one of {list(_WORKERS)}, got {backend!r}.")
+        workers = _WORKERS[backend](num_workers, options)
+        self._pool = workers.open(self, env_fns, self._plan, dialect=SINGLE_ENVS)
+        self._joiner = InfoJoiner()
         self._started = False
+
+    def _plan(self, envs: list[Description]) -> Plan:
+        self.metadata = {**envs[0].metadata, "autoreset_mode": self.autoreset_mode}
+        self.single_observation_space, self.single_action_space = _spaces.common_spaces(envs)
+        self.observation_space = batch_space(self.single_observation_space, self.batch_size)
+        self.action_space = batch_space(self.single_action_space, self.batch_size)
+        layouts = Layout(self.single_observation_space), Layout(self.single_action_space)
+        reward_shape = _spaces.reward_shape(envs)
+        return Plan(*layouts, self.autoreset_mode, infos_by_row=True, reward_shape=reward_shape)
 
     @property
     def processes(self) -> list[BaseProcess]:
-        """One per worker; none on Ray."""
-        return processes_of(self._pool)
+        """One per worker; none for threads or on Ray."""
+        return _pools.processes_of(self._pool)
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self._pool.closed
 
-    def async_reset(self, seed: Seeds = None, options: dict[str, Any] | None = None) -> None:
+    def async_reset(self, seed: Seeds = None, options: Options = None) -> None:
         """Start a reset of every env, dropping whatever is under way. Env `i` gets `seed + i`."""
-        self._pool.send_reset(reset_keywords(expand_seeds(seed, self.num_envs), options))
+        seeds, given = self._addressing.seeds(seed), self._addressing.options(options)
+        keywords = {env: {"seed": seeds[env], "options": given[env]} for env in seeds}
+        self._pool.send_reset(keywords, drops_all=True)
         self._started = True
 
     def send(self, actions: Any, env_ids: Any) -> None:
         """Start a step of these envs, each of which `recv` has returned since its last action."""
-        members = self._pool.checked_ids(env_ids)
+        chosen = self._pool.select(env_ids)
         if not self._started:
             raise ResetRequired("Call `async_reset` before `send`.")
-        self._require_sound()
-        self._pool.send_step(actions, members)
+        self._pool.send(actions, chosen)
 
-    def recv(self, timeout: float | None = None) -> tuple[Any, Array, Array, Array, Info]:
+    def recv(self, timeout: float | None = None) -> _Step:
         """The five-tuple of `batch_size` envs, which `infos["env_id"]` names.
 
         After `multiprocessing.TimeoutError` nothing is lost, and `recv` can be called again.
         """
-        pool = self._pool
-        self._require_sound()
-        if len(pool.busy) < self.batch_size:
-            raise NoAsyncCallError(
-                f"`recv` could never fill a batch of {self.batch_size}: only {len(pool.busy)} envs "
-                "are under way. Call `async_reset` or `send` first.",
-                "step",
-            )
-        if pool.gather(self.batch_size, timeout) < self.batch_size:
-            raise multiprocessing.TimeoutError(f"`recv` has timed out after {timeout} second(s).")
-        rows, row_infos = pool.take(self.batch_size)
-        infos = self._joiner.from_rows(row_infos)
-        infos["env_id"], infos["_env_id"] = np.array(rows, np.int32), np.ones(len(rows), np.bool_)
-        buffers = pool.buffers
-        flags = buffers.terminated[rows], buffers.truncated[rows]
-        return buffers.batch(rows), buffers.rewards[rows], *flags, infos
+        return self._five(self._pool.receive(self.batch_size, self.batch_size, timeout))
 
-    def _require_sound(self) -> None:
-        self._pool.settle()
-        if stale := self._pool.needs_reset:
-            raise ResetRequired(
-                f"The last call to {name_envs(sorted(stale))} failed or was interrupted. "
-                "Call `async_reset` before going on."
-            )
+    def drain(self, timeout: float | None = None) -> _Step:
+        """As `recv`, but for all the envs that are under way or not yet received, however few."""
+        return self._five(self._pool.receive(None, None, timeout))
 
-    def step(self, actions: Any, env_ids: Any) -> tuple[Any, Array, Array, Array, Info]:
+    def _five(self, result: StepResult) -> _Step:
+        infos = self._joiner.join(result)
+        infos["env_id"] = np.array(result.rows, np.int32)
+        infos["_env_id"] = np.ones(len(result.rows), np.bool_)
+        return result.observations, result.rewards, result.terminated, result.truncated, infos
+
+    def step(self, actions: Any, env_ids: Any) -> _Step:
         """`send`, then `recv`."""
         self.send(actions, env_ids)
         return self.recv()

@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from gymnasium import Wrapper
+
+from vecenv._differences import Comparison
 
 
 def read_attribute(env: Any, name: str) -> Any:
@@ -47,15 +48,21 @@ def write_attribute(env: Any, name: str, value: Any) -> None:
         setattr(env, name, value)
 
 
-def only_value(name: str, values: Sequence[Any]) -> Any:
+def only_value(what: str, values: Sequence[Any]) -> Any:
     """The value for rows that belong to one object, and so cannot differ."""
-    if any(value is not values[0] and not np.array_equal(value, values[0]) for value in values):
-        raise ValueError(f"These rows are one env, so {name!r} can take only one value for them.")
+    alike = Comparison(check_dtypes=False)
+    if any(value is not values[0] and alike.first_difference(value, values[0]) for value in values):
+        raise ValueError(
+            f"These rows share one game or inner vector env, so {what} can take only one value "
+            "for them."
+        )
     return values[0]
 
 
 def call_rows(env: Any, name: str, arguments: Any, keywords: Any) -> tuple[Any, ...]:
     """One result per row of an inner vector env."""
+    if not hasattr(env, "num_envs"):  # SuperSuit joins single envs too.
+        return (call_attribute(env, name, arguments, keywords),)
     holder = env if hasattr(env, "call") or hasattr(env, name) else env.unwrapped
     if hasattr(holder, "call"):
         return tuple(holder.call(name, *arguments, **keywords))
@@ -68,4 +75,15 @@ def write_rows(env: Any, name: str, values: list[Any]) -> None:
     if hasattr(holder, "set_attr"):
         holder.set_attr(name, values)
     else:
-        setattr(holder, name, only_value(name, values))
+        setattr(holder, name, only_value(repr(name), values))
+
+
+def call_game(game: Any, name: str, arguments: Any, keywords: Any) -> tuple[Any, ...]:
+    # Only some of PettingZoo's wrappers forward attributes.
+    holder = game if hasattr(game, name) else game.unwrapped
+    return (call_attribute(holder, name, arguments, keywords),) * len(game.possible_agents)
+
+
+def write_game_attribute(game: Any, name: str, values: list[Any]) -> None:
+    holder = game if name in vars(game) else game.unwrapped
+    write_attribute(holder, name, only_value(repr(name), values))

@@ -8,10 +8,12 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vecenv._engine.workers.resources import usable_cores
+from vecenv._data.interrupts import pass_on_interrupt
+from vecenv._engine import has_gil, usable_cores
 from vecenv.envs._async import SharedMemoryVectorEnv
 from vecenv.envs._sync import SyncVectorEnv
-from vecenv.envs._timing import FreeLoops, Stepper, interleave
+from vecenv.envs._thread import ThreadVectorEnv
+from vecenv.envs._timing import Stepper, interleave, is_async, probe_pool, run_freely
 
 _PROBE_SECONDS = 0.1
 _MOSTLY_WAITS = 0.45
@@ -20,43 +22,78 @@ _MOST_WORKERS_PER_CORE = 64
 _CLEARLY_PARALLEL = 0.002
 """Seconds per batch above which messages cost too little to need a race."""
 _SYNC_KEYWORDS = {"copy", "observation_mode"}
+_SECONDS_FOR_A_SECOND_ENV = 10.0
+
+_Choice = tuple[str, dict[str, Any]]
 
 
-def choose_backend(
-    env_fns: Sequence[Callable[[], Any]], keywords: dict[str, Any]
-) -> tuple[str, dict[str, Any]]:
+def choose_backend(env_fns: Sequence[Callable[[], Any]], keywords: dict[str, Any]) -> _Choice:
     """A vectorization mode, and the caller's `keywords` completed for it."""
     if keywords.get("num_workers") or not env_fns:
         return "shared_memory", keywords
-    start = {key: keywords[key] for key in ("context", "daemon") if key in keywords}
-    with contextlib.closing(FreeLoops(env_fns[0], 1, **start)) as probe:
-        probe.paces(0)  # First steps pay for checks and lazy imports.
-        (pace,) = probe.paces(_PROBE_SECONDS)
-
     cores, num_envs = usable_cores(), len(env_fns)
+    needs_processes = not keywords.keys() <= {*_SYNC_KEYWORDS, "autoreset_mode"}
+    start = {key: keywords[key] for key in ("context", "daemon") if key in keywords}
+    with contextlib.closing(probe_pool([env_fns[0]], start)) as probe:
+        if probe.call_all(is_async)[0]:  # Such envs wait together, wherever they are.
+            return "shared_memory" if needs_processes else "sync", keywords
+        probe.call_all(run_freely, 0)  # First steps pay for checks and lazy imports.
+        (pace,) = probe.call_all(run_freely, _PROBE_SECONDS)
+        if num_envs > 1 and not _shares_a_process(probe, env_fns[1]):
+            return "shared_memory", {**keywords, "num_workers": num_envs}
+
     waits = pace.busy_share < _MOSTLY_WAITS
     per_core = min(_MOST_WORKERS_PER_CORE, 2 / max(pace.busy_share, 1e-6)) if waits else 1
     # The fullest worker sets the pace, so more workers that leave it as full gain nothing.
     envs_per_worker = math.ceil(num_envs / (cores * per_core))
     parallel = {**keywords, "num_workers": math.ceil(num_envs / envs_per_worker)}
 
-    if not keywords.keys() <= {*_SYNC_KEYWORDS, "autoreset_mode"}:
+    if needs_processes:
         return "shared_memory", parallel  # Only workers offer what was asked for.
     if parallel["num_workers"] == 1:
         return "sync", keywords
-    if waits or num_envs / pace.steps_per_second > _CLEARLY_PARALLEL:
-        return "shared_memory", parallel
-    timed = {key: keywords[key] for key in keywords.keys() & _SYNC_KEYWORDS}
-    return ("sync", keywords) if _sync_wins(env_fns, timed) else ("shared_memory", parallel)
+    rivals: dict[str, Any] = {} if has_gil() else {"thread": ThreadVectorEnv}
+    if not waits and num_envs / pace.steps_per_second <= _CLEARLY_PARALLEL:
+        rivals["sync"] = SyncVectorEnv
+    mode = _race(env_fns, rivals, parallel) if rivals else "shared_memory"
+    return mode, keywords if mode == "sync" else parallel
 
 
-def _sync_wins(env_fns: Sequence[Callable[[], Any]], keywords: dict[str, Any]) -> bool:
-    with (
-        SharedMemoryVectorEnv[Any, Any](env_fns, **keywords) as parallel,
-        SyncVectorEnv[Any, Any](env_fns, **keywords) as serial,
-    ):
-        contenders = {"serial": Stepper(serial), "parallel": Stepper(parallel)}
-        contenders["parallel"].steps_per_second(2 * _PROBE_SECONDS)  # New workers start slowly.
+def _shares_a_process(probe: Any, env_fn: Callable[[], Any]) -> bool:
+    """Some emulators allow one instance per process: a second raises, crashes or hangs."""
+    try:
+        probe.call_async(_step_beside, {0: (env_fn,)})
+        probe.call_wait(_SECONDS_FOR_A_SECOND_ENV)
+    except Exception as error:
+        pass_on_interrupt(error)
+        probe.discard()
+        return False
+    return True
+
+
+def _step_beside(first: Any, env_fn: Callable[[], Any]) -> None:
+    with contextlib.closing(env_fn()) as second:
+        run_freely(second, 0)
+        run_freely(first, 0)
+
+
+def _race(
+    env_fns: Sequence[Callable[[], Any]], rivals: dict[str, Any], parallel: dict[str, Any]
+) -> str:
+    """The mode of the fastest of these classes and SharedMemoryVectorEnv."""
+    timed = {key: parallel[key] for key in parallel.keys() & _SYNC_KEYWORDS}
+    with contextlib.ExitStack() as stack:
+        contenders = {}
+        for mode, cls in {"shared_memory": SharedMemoryVectorEnv, **rivals}.items():
+            count = {} if mode == "sync" else {"num_workers": parallel["num_workers"]}
+            contenders[mode] = Stepper(stack.enter_context(cls(env_fns, **timed, **count)))
+        contenders["shared_memory"].steps_per_second(
+            2 * _PROBE_SECONDS
+        )  # New workers start slowly.
         rates = interleave(contenders, rounds=13, seconds=_PROBE_SECONDS / 4)
-    pairs = zip(rates["serial"], rates["parallel"], strict=True)
-    return statistics.median(alone / shared for alone, shared in pairs) > 1
+
+    def lead(mode: str) -> float:
+        pairs = zip(rates[mode], rates["shared_memory"], strict=True)
+        return statistics.median(rate / shared for rate, shared in pairs)
+
+    return max(rates, key=lead)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -9,135 +10,141 @@ from gymnasium import Space
 from gymnasium.core import ActType, ObsType
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from vecenv._engine.infos import Info, Joiner
-from vecenv._engine.layout import Layout
-from vecenv._engine.pool import Pool
-from vecenv._engine.state import AsyncState, ResetRequired
-from vecenv._engine.values import Array, snapshot
-from vecenv._wording import name_envs
+from vecenv._data.infos import Info
+from vecenv._data.layout import Layout
+from vecenv._data.values import Array, snapshot
+from vecenv._engine import AsyncState, Description, Dialect, Plan, StepResult
 from vecenv.envs import _spaces
-from vecenv.envs._arguments import (
-    Seeds,
-    expand_seeds,
-    reset_keywords,
-    split_reset_mask,
-)
-from vecenv.envs._calls import PoolCalls
+from vecenv.envs._arguments import Options, Seeds, checked_autoreset_mode
+from vecenv.envs._attributes import write_attribute
+from vecenv.envs._calls import CallsInHalves, EachEnv, show_base
+from vecenv.envs._infos import WHOLE_KEYS, InfoJoiner
+from vecenv.envs._pools import Workers
+from vecenv.envs._select import Selected
 from vecenv.utils import batch_space
 
 _Self = TypeVar("_Self", bound="PoolVectorEnv[Any, Any]")
-_WAITING_STEP = AsyncState.WAITING_STEP
+_Step = tuple[ObsType, Array, Array, Array, Info]
+
+SINGLE_ENVS = Dialect(setter=write_attribute)
 
 
-class PoolVectorEnv(PoolCalls, VectorEnv[ObsType, ActType, Array], Generic[ObsType, ActType]):
-    """What every Gymnasium-style front has in common. Subclasses choose the pool."""
+class PoolVectorEnv(
+    CallsInHalves, EachEnv, VectorEnv[ObsType, ActType, Array], Generic[ObsType, ActType]
+):
+    """What every Gymnasium-style front has in common. Subclasses choose the workers."""
 
     autoreset_mode: AutoresetMode
     copy: bool = True
 
-    def _open_single_envs(self, pool: Pool, observation_mode: _spaces.ObservationMode) -> None:
-        with pool.closing_on_error():
-            descriptions = pool.descriptions
-            self.num_envs = len(descriptions)
-            self.observation_space, self.single_observation_space = _spaces.observation_spaces(
-                observation_mode, [description.observation_space for description in descriptions]
-            )
-            self._set_action_space(
-                _spaces.require_equal("action space", [d.action_space for d in descriptions])
-            )
-            self._open(
-                pool, Layout(self.single_observation_space), Layout(self.single_action_space)
-            )
+    _state_name = "a vector env"
+    _not_state = frozenset(
+        """_addressing _joiner _lost_rows autoreset_mode closed context copy daemon env_fns
+        max_concurrency metadata num_envs observation_mode observation_space par_env render_mode
+        reward_space shared_memory single_observation_space worker""".split()  # noqa: SIM905
+    )
+    _lost_rows: Sequence[int] = ()
+    """Those that the last step reported as restarted. No env's info can pass for this."""
+    _has_own_halves = False
 
-    def _set_action_space(self, single: Space[Any]) -> None:
-        self.single_action_space = single
-        self.action_space = batch_space(single, self.num_envs)
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        show_base(cls, VectorEnv)
+        cls._has_own_halves = any(
+            getattr(cls, half) is not getattr(PoolVectorEnv, half)
+            for half in ("step_async", "step_wait")
+        )
 
-    def _open(
-        self, pool: Pool, observations: Layout, actions: Layout, by_row: bool = False
+    def _open_single_envs(
+        self,
+        workers: Workers,
+        env_fns: Any,
+        copy: bool,
+        observation_mode: _spaces.ObservationMode,
+        autoreset_mode: str | AutoresetMode,
     ) -> None:
-        first = pool.descriptions[0]
+        _spaces.check_observation_mode(observation_mode)
+        self.env_fns, self.copy, self.observation_mode = env_fns, copy, observation_mode
+        self.autoreset_mode = checked_autoreset_mode(autoreset_mode)
+
+        def plan(envs: list[Description]) -> Plan:
+            spaces = [env.observation_space for env in envs]
+            batched, single = _spaces.observation_spaces(observation_mode, spaces)
+            action_space = _spaces.require_equal("action space", [env.action_space for env in envs])
+            return self._plan(envs, single, action_space, batched)
+
+        self._pool = workers.open(self, env_fns, plan, dialect=SINGLE_ENVS)
+
+    def _plan(
+        self,
+        members: list[Description],
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        batched: Space[Any] | None = None,
+    ) -> Plan:
+        """Set the attributes that Gymnasium's class has, from the single spaces."""
+        first = members[0]
+        self.num_envs = sum(member.num_rows for member in members)
+        self.single_observation_space, self.single_action_space = observation_space, action_space
+        self.observation_space = (
+            batch_space(observation_space, self.num_envs) if batched is None else batched
+        )
+        self.action_space = batch_space(action_space, self.num_envs)
         self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = first.render_mode
-        pool.open(observations, actions, self.autoreset_mode, by_row)
-        self._pool = pool
-        self._joiner = Joiner(self.num_envs)
-        self._tracks_ends = self.autoreset_mode is AutoresetMode.DISABLED
-        self._ended: Array | None = None
+        if reward_shape := _spaces.reward_shape(members):
+            self.reward_space = first.reward_space
+        self._joiner = InfoJoiner()
+        layouts = Layout(observation_space), Layout(action_space)
+        return Plan(*layouts, self.autoreset_mode, whole_keys=WHOLE_KEYS, reward_shape=reward_shape)
 
     # Episodes
 
-    def reset(
-        self, *, seed: Seeds = None, options: dict[str, Any] | None = None
-    ) -> tuple[ObsType, Info]:
-        """Reset every env, or those in `options["reset_mask"]`. Env `i` gets `seed + i`."""
-        with self._pool.machine.one_call():
-            self.reset_async(seed=seed, options=options)
-            return self.reset_wait()
+    def reset(self, *, seed: Seeds = None, options: Options = None) -> tuple[ObsType, Info]:  # type: ignore[override]
+        """Reset every env, or those in `options["reset_mask"]`. Returns observations and infos.
 
-    def reset_async(self, seed: Seeds = None, options: dict[str, Any] | None = None) -> None:
+        Env `i` gets `seed + i`. `seed` and `options` may also be lists, with an entry for each env.
+        """
+        return self._pool.in_halves(
+            lambda: self.reset_async(seed=seed, options=options), self.reset_wait
+        )
+
+    def reset_async(self, seed: Seeds = None, options: Options = None) -> None:
         """Start a reset. It abandons a call that has timed out."""
-        pool = self._pool
-        pool.settle()
-        seeds = expand_seeds(seed, self.num_envs)
-        options, mask = split_reset_mask(options, self.num_envs)
-        if mask is not None and not mask.all() and (pool.needs_reset or pool.machine.timed_out):
-            raise ResetRequired(
-                "The last call failed or was abandoned, so the envs outside `reset_mask` have no "
-                "observation to report. Reset all of them."
-            )
-        pool.reset_async(self._reset_keywords(seeds, options, mask))
-        if self._ended is not None:
-            self._note_ends(None if mask is None else self._ended & ~self._rows_reset_by(mask))
-
-    def _rows_reset_by(self, mask: Array) -> Array:
-        return mask
-
-    def _reset_keywords(
-        self, seeds: list[int | None], options: Any, mask: Array | None
-    ) -> dict[int, dict[str, Any]]:
-        return reset_keywords(seeds, options, mask)
+        keywords, how = self._addressing.reset(seed, options)
+        self._pool.reset_async(keywords, copy=self.copy, **how)
 
     def reset_wait(self, timeout: float | None = None) -> tuple[ObsType, Info]:
         """Finish a reset. After `multiprocessing.TimeoutError` it can be waited for again."""
-        parts = self._pool.wait(AsyncState.WAITING_RESET, timeout)
-        return self._pool.buffers.batch(copy=self.copy), self._joiner.join(parts)
+        result = self._pool.wait(AsyncState.WAITING_RESET, timeout, self.copy)
+        return result.observations, self._joiner.join(result)
 
-    def step(self, actions: ActType) -> tuple[ObsType, Array, Array, Array, Info]:
+    def step(self, actions: ActType) -> _Step[ObsType]:
         """Give each env its action. Returns observations, rewards, two flags and infos."""
-        try:  # `machine.one_call()`, without the microsecond that it costs.
-            self.step_async(actions)
-            return self.step_wait()
-        except KeyboardInterrupt:
-            self._pool.machine.interrupted = True
-            raise
+        if self._has_own_halves:
+            return self._pool.in_halves(lambda: self.step_async(actions), self.step_wait)
+        return self._five(self._pool.step(actions, None, self.copy))
 
     def step_async(self, actions: ActType) -> None:
         """Start a step. The actions are copied, so the caller may reuse them at once."""
-        if self._ended is not None:
-            self._pool.require_idle("step_async")
-            raise ResetRequired(
-                f"The episode of {name_envs(np.flatnonzero(self._ended))} has ended, and autoreset "
-                "is disabled. Call `reset(options={'reset_mask': terminated | truncated})` first."
-            )
-        self._pool.step_async(actions)
+        self._pool.step_async(actions, self.copy)
 
-    def step_wait(self, timeout: float | None = None) -> tuple[ObsType, Array, Array, Array, Info]:
+    def step_wait(self, timeout: float | None = None) -> _Step[ObsType]:
         """Finish a step. After `multiprocessing.TimeoutError` it can be waited for again."""
-        parts = self._pool.wait(_WAITING_STEP, timeout)
-        buffers = self._pool.buffers
-        observations = buffers.batch(None, self.copy)
-        terminated, truncated = buffers.terminated.copy(), buffers.truncated.copy()
-        infos = self._joiner.join(parts) if parts else {}
-        if self._tracks_ends:
-            self._note_ends(self._rows_to_reset(terminated | truncated, infos))
-        return observations, buffers.rewards.copy(), terminated, truncated, infos
+        return self._five(self._pool.wait(AsyncState.WAITING_STEP, timeout, self.copy))
 
-    def _rows_to_reset(self, done: Array, infos: Info) -> Array:
-        return done
+    def _five(self, result: StepResult) -> _Step[ObsType]:
+        self._lost_rows = result.restarted
+        infos = self._joiner.join(result)
+        return result.observations, result.rewards, result.terminated, result.truncated, infos
 
-    def _note_ends(self, ended: Array | None) -> None:
-        self._ended = ended if ended is not None and ended.any() else None
+    def select(self, env_ids: Any) -> Selected:
+        """A view of these envs, in this order, which leaves the others alone.
+
+        It has `step`, `reset`, `call`, `call_each`, `get_attr`, `set_attr` and `set_autoreset`.
+        It is beneath any vector wrapper, and shares this vector env's guards.
+        """
+        return Selected(self._pool, self._joiner, env_ids)
 
     # Attributes
 
@@ -150,10 +157,12 @@ class PoolVectorEnv(PoolCalls, VectorEnv[ObsType, ActType, Array], Generic[ObsTy
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """Each env's generator."""
         return self.get_attr("np_random")
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The seed of each env's generator."""
         return self.get_attr("np_random_seed")
 
     # The end
@@ -171,6 +180,7 @@ class PoolVectorEnv(PoolCalls, VectorEnv[ObsType, ActType, Array], Generic[ObsTy
                 self.closed = self._pool.closed
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """What `close` runs, once. A subclass that extends it must pass it on."""
         self._pool.close(timeout, terminate)
 
     def __enter__(self: _Self) -> _Self:

@@ -1,49 +1,41 @@
-"""`call`, `get_attr` and `set_attr` as Gymnasium and gym both have them."""
+"""Calls into the envs, as every Gymnasium-style class has them."""
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sized
 from typing import Any
 
-from vecenv._engine.pool import Pool
-from vecenv._engine.state import AsyncState
-from vecenv.envs._arguments import values_per_env
-from vecenv.envs._attributes import call_attribute, call_rows, write_attribute, write_rows
+import numpy as np
+
+from vecenv._engine import AsyncState, Pool
+from vecenv.envs._addressing import Addressing
+from vecenv.envs._arguments import Options, Seeds, values_per_env
 
 
-class PoolCalls:
-    """Comes before the library's base class, whose methods of these names it replaces."""
+class Calls:
+    """Comes before a library's base class, whose methods of these names it replaces."""
 
     _pool: Pool
-    _call_member = staticmethod(call_attribute)
 
-    @property
-    def _state(self) -> AsyncState:
-        # The name that Gymnasium's class has, and that its users read.
-        return self._pool.machine.state
+    @functools.cached_property
+    def _addressing(self) -> Addressing:
+        return Addressing(self._pool)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's result for this method, or its value if the attribute is not callable."""
-        with self._pool.machine.one_call():
-            self.call_async(name, *args, **kwargs)
-            return self.call_wait()
+        return self._call(name, self._addressing.to_all((name, args, kwargs)))
 
-    def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
-        """Start a `call`."""
-        if self._pool.backend.isolates and name in ("reset", "step", "close"):
+    def _call(self, name: str, arguments: dict[int, Any]) -> tuple[Any, ...]:
+        self._require_harmless(name)
+        return self._addressing.by_row(self._pool.call(self._addressing.call_function, arguments))
+
+    def _require_harmless(self, name: str) -> None:
+        if self._pool.backend.has_workers and name in ("reset", "step", "close"):
             raise ValueError(
                 f"Trying to call function `{name}` with `call`, use `{name}` directly instead."
             )
-        arguments = dict.fromkeys(range(self._pool.num_members), (name, args, kwargs))
-        self._pool.call_async(self._call_member, arguments)
-
-    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        """Finish a `call`."""
-        return self._per_row(list(self._pool.call_wait(timeout).values()))
-
-    def _per_row(self, results: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(results)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """The same as `call(name)`."""
@@ -51,22 +43,66 @@ class PoolCalls:
 
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute: to one value per env if `values` is a list or tuple, or else to it."""
-        self._pool.settle()
-        per_env = values_per_env(values, self._pool.num_members)
-        arguments = {index: (name, value) for index, value in enumerate(per_env)}
-        self._pool.call_each(write_attribute, arguments, setting=name)
+        rows = self._addressing
+        self._pool.set_attr(name, rows.by_member(values_per_env(values, rows.count)))
 
 
-class BlockCalls(PoolCalls):
-    """The same for members that are vector envs, with one result and one value per row."""
+class EachEnv(Calls):
+    """What Gymnasium's classes lack."""
 
-    _call_member = staticmethod(call_rows)
+    def call_each(self, name: str, *iterables: Iterable[Any]) -> tuple[Any, ...]:
+        """Call this method of each env with that env's item of each iterable, as `map` would.
 
-    def _per_row(self, results: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(itertools.chain.from_iterable(results))
+        An iterable with a length must have one item per env.
+        """
+        count = self._addressing.count
+        columns = [list(itertools.islice(iterable, count)) for iterable in iterables]
+        for given, column in zip(iterables, columns, strict=True):
+            if (length := len(given if isinstance(given, Sized) else column)) != count:
+                raise ValueError(f"`call_each` got {length} arguments for {count} envs.")
+        per_row = list(zip(*columns, strict=True)) if columns else [()] * count
+        given_to = self._addressing.one_each(f"`{name}`", per_row)
+        return self._call(name, {member: (name, args, {}) for member, args in given_to.items()})
 
-    def set_attr(self, name: str, values: Any) -> None:
-        per_row = values_per_env(values, self._pool.num_rows)
-        blocks = enumerate(itertools.pairwise(self._pool.plan.row_starts))
-        arguments = {member: (name, list(per_row[start:stop])) for member, (start, stop) in blocks}
-        self._pool.call_each(write_rows, arguments, setting=name)
+    def set_autoreset(self, *, seed: Seeds = None, options: Options = None) -> None:
+        """Give each env's autoresets a seed and options, written as for `reset`.
+
+        A seed serves that env's next autoreset alone. Options serve all its later ones, until they
+        are replaced. None leaves either as it is. An env that is restarted gets them too.
+        """
+        seeds = self._addressing.seeds(seed)
+        if any(one is not None and one < 0 for own in seeds.values() for one in np.ravel(own)):
+            raise ValueError(f"Seeds must not be negative, got {seed!r}.")
+        if isinstance(options, dict) and "reset_mask" in options:
+            raise ValueError("`set_autoreset` takes no `reset_mask`. Choose envs with `select`.")
+        once = {member: {} if own is None else {"seed": own} for member, own in seeds.items()}
+        self._pool.set_autoreset(once, self._addressing.options(options))
+
+
+class CallsInHalves(Calls):
+    """`call` as Gymnasium and gym both have it."""
+
+    @property
+    def _state(self) -> AsyncState:
+        # The name that Gymnasium's class has, and that its users read.
+        return self._pool.state
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each env's result for this method, or its value if the attribute is not callable."""
+        return self._pool.in_halves(lambda: self.call_async(name, *args, **kwargs), self.call_wait)
+
+    def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
+        """Start a `call`."""
+        self._require_harmless(name)
+        rows = self._addressing
+        self._pool.call_async(rows.call_function, rows.to_all((name, args, kwargs)))
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """Finish a `call`. After `multiprocessing.TimeoutError` it can be waited for again."""
+        return self._addressing.by_row(self._pool.call_wait(timeout))
+
+
+def show_base(cls: type, base: type) -> None:
+    """skrl, for one, tells a library by the direct bases of an env's class."""
+    if len(cls.__bases__) == 1 and base not in cls.__bases__:
+        cls.__bases__ += (base,)

@@ -13,11 +13,14 @@ from gymnasium import Env, VectorizeMode
 from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
 from vecenv.envs._async import AsyncVectorEnv, SharedMemoryVectorEnv
 from vecenv.envs._auto import choose_backend
 from vecenv.envs._ray import RayVectorEnv
 from vecenv.envs._sync import SyncVectorEnv
+from vecenv.envs._thread import ThreadVectorEnv
+from vecenv.envs._timing import is_async
 
 Wrappers = Sequence[Callable[[Env[Any, Any]], Env[Any, Any]]]
 
@@ -25,6 +28,7 @@ _CLASSES: dict[str, Any] = {
     "sync": SyncVectorEnv,
     "async": AsyncVectorEnv,
     "shared_memory": SharedMemoryVectorEnv,
+    "thread": ThreadVectorEnv,
     "ray": RayVectorEnv,
 }
 _MODES = [*_CLASSES, "auto", "vector_entry_point"]
@@ -38,7 +42,7 @@ def make_vec(
     wrappers: Wrappers | None = None,
     **kwargs: Any,
 ) -> VectorEnv[Any, Any, Any]:
-    """Like `gymnasium.make_vec`, with the further modes "shared_memory", "ray" and "auto".
+    """Like `gymnasium.make_vec`, with more modes: "shared_memory", "thread", "ray", "auto".
 
     `vector_kwargs` go to the vector env's class, and `kwargs` to each env. "auto" times throwaway
     envs for a moment; the result's `spec.kwargs` holds what it chose.
@@ -78,6 +82,9 @@ def make_vec(
 
 def _make_env(spec: EnvSpec, keywords: dict[str, Any], wrappers: Wrappers) -> Env[Any, Any]:
     env = gymnasium.make(spec, **keywords)
+    # These two only check the env's use, and cannot await.
+    while isinstance(env, OrderEnforcing | PassiveEnvChecker) and is_async(env.unwrapped):
+        env = env.env
     for wrapper in wrappers:
         env = wrapper(env)
     return env

@@ -4,87 +4,73 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, NamedTuple
 
-from vecenv._engine.block_shard import BlockShard
-from vecenv._engine.pool import Pool
-from vecenv._engine.recovery import Recovery
-from vecenv._engine.workers.base import Backend
-from vecenv._engine.workers.local import LocalBackend
-from vecenv._engine.workers.process_backend import ProcessBackend
-from vecenv._engine.workers.ray import RayBackend
+from vecenv._engine import (
+    Backend,
+    Config,
+    LocalBackend,
+    Planner,
+    Pool,
+    ProcessBackend,
+    RayBackend,
+    ThreadBackend,
+)
 
 Options = Mapping[str, Any]
 """Keywords from the user. Those of the engine are kept apart, so that no front lets them in."""
 
-_RECOVERY_KEYWORDS = ("on_failure", "step_timeout", "max_restarts")
+_POOL_KEYWORDS = ("on_failure", "step_timeout", "max_restarts", "max_concurrency")
 
 
-def local_pool(owner: str, env_fns: Any, **engine: Any) -> Any:
-    return _pool(owner, env_fns, LocalBackend(), None, {}, **engine)
+class Workers(NamedTuple):
+    """Where a front's envs are to run."""
+
+    backend: Backend
+    count: int | None = None
+    options: Options = {}
+
+    def open(self, front: Any, env_fns: Any, planner: Planner, **engine: Any) -> Pool:
+        """`front` is the object, or the name, that errors are to speak of."""
+        owner = front if isinstance(front, str) else type(front).__name__
+        known, unknown = _split(self.options, _POOL_KEYWORDS)
+        if unknown:
+            raise TypeError(f"{owner}() got an unexpected keyword argument {next(iter(unknown))!r}")
+        config = Config(num_workers=self.count, **known, **engine)
+        return Pool(owner, env_fns, self.backend, planner, config)
 
 
-def process_pool(
-    owner: str,
-    env_fns: Any,
-    num_workers: int | None,
-    options: Options,
-    *,
-    per_core: bool = False,
-    first_ready: bool = False,
-    **engine: Any,
-) -> Any:
+def local() -> Workers:
+    return Workers(LocalBackend())
+
+
+def threads(count: int | None, options: Options) -> Workers:
+    return Workers(ThreadBackend(), count, options)
+
+
+def processes(
+    count: int | None, options: Options, *, per_core: bool = False, first_ready: bool = False
+) -> Workers:
     """`first_ready` says that the front will wait for the first few envs rather than for all."""
     own, others = _split(options, ("shared_memory", "context", "daemon"))
     waits_on_many = bool(first_ready or options.get("max_concurrency"))
-    backend = ProcessBackend(**own, first_ready=waits_on_many, per_core=per_core)
-    return _pool(owner, env_fns, backend, num_workers, others, **engine)
-
-
-def ray_pool(
-    owner: str,
-    env_fns: Any,
-    num_workers: int | None,
-    options: Options,
-    *,
-    per_core: bool = True,
-    **engine: Any,
-) -> Any:
-    own, others = _split(options, ("actor_options", "startup_timeout"))
-    return _pool(
-        owner, env_fns, RayBackend(**own, per_core=per_core), num_workers, others, **engine
+    return Workers(
+        ProcessBackend(**own, first_ready=waits_on_many, per_core=per_core), count, others
     )
 
 
-def block_pool(
-    owner: str, vec_env_fns: Any, num_workers: int | None, options: Options, adapter: Any = None
-) -> Any:
-    """A pool of vector envs: in the caller's process if `num_workers` is 0."""
-    engine = {"shard_class": BlockShard, "adapter": adapter}
-    if num_workers != 0:
-        options = {"daemon": False, **options}
-        return process_pool(owner, vec_env_fns, num_workers, options, per_core=True, **engine)
+def actors(count: int | None, options: Options, **habits: bool) -> Workers:
+    own, others = _split(options, ("actor_options", "startup_timeout"))
+    return Workers(RayBackend(**own, **habits), count, others)
+
+
+def for_blocks(count: int | None, options: Options) -> Workers:
+    """For vector envs: in the caller's process if `count` is 0."""
+    if count != 0:
+        return processes(count, {"daemon": False, **options}, per_core=True)
     if options:
         raise ValueError(f"{sorted(options)} apply only to workers, but `num_workers` is 0.")
-    return local_pool(owner, vec_env_fns, **engine)
-
-
-def _pool(
-    owner: str,
-    env_fns: Any,
-    backend: Backend,
-    num_workers: int | None,
-    options: Options,
-    pool_class: type[Pool] = Pool,
-    **engine: Any,
-) -> Pool:
-    recovery, others = _split(options, _RECOVERY_KEYWORDS)
-    concurrency, unknown = _split(others, ("max_concurrency",))
-    if unknown:
-        raise TypeError(f"{owner}() got an unexpected keyword argument {next(iter(unknown))!r}")
-    return pool_class(
-        owner, env_fns, backend, num_workers, recovery=Recovery(**recovery), **concurrency, **engine
-    )
+    return local()
 
 
 def _split(options: Options, names: Collection[str]) -> tuple[Options, Options]:
@@ -94,9 +80,3 @@ def _split(options: Options, names: Collection[str]) -> tuple[Options, Options]:
 
 def processes_of(pool: Pool) -> list[BaseProcess]:
     return pool.backend.processes if isinstance(pool.backend, ProcessBackend) else []
-
-
-def envs_of(pool: Pool) -> list[Any]:
-    if not isinstance(pool.backend, LocalBackend):
-        raise AttributeError("The envs live in worker processes, so there is no `envs`.")
-    return pool.backend.envs

@@ -9,12 +9,10 @@ from gymnasium import Env
 from gymnasium.core import ActType, ObsType
 from gymnasium.vector import AutoresetMode
 
-from vecenv._engine.recovery import DEFAULT_MAX_RESTARTS
-from vecenv._engine.workers.ray import DEFAULT_STARTUP_TIMEOUT
-from vecenv.envs._arguments import checked_autoreset_mode
+from vecenv._engine import DEFAULT_MAX_RESTARTS, DEFAULT_STARTUP_TIMEOUT
+from vecenv.envs import _pools
 from vecenv.envs._base import PoolVectorEnv
-from vecenv.envs._pools import ray_pool
-from vecenv.envs._spaces import ObservationMode, check_observation_mode
+from vecenv.envs._spaces import ObservationMode
 
 
 class RayVectorEnv(PoolVectorEnv[ObsType, ActType]):
@@ -39,11 +37,6 @@ class RayVectorEnv(PoolVectorEnv[ObsType, ActType]):
         step_timeout: float | None = None,
         max_restarts: int | None = DEFAULT_MAX_RESTARTS,
     ) -> None:
-        check_observation_mode(observation_mode)
-        self.env_fns = env_fns
-        self.copy = copy
-        self.observation_mode = observation_mode
-        self.autoreset_mode = checked_autoreset_mode(autoreset_mode)
         options = {
             "actor_options": actor_options,
             "startup_timeout": startup_timeout,
@@ -52,9 +45,10 @@ class RayVectorEnv(PoolVectorEnv[ObsType, ActType]):
             "step_timeout": step_timeout,
             "max_restarts": max_restarts,
         }
-        pool = ray_pool(type(self).__name__, env_fns, num_workers, options)
-        self._open_single_envs(pool, observation_mode)
+        workers = _pools.actors(num_workers, options)
+        self._open_single_envs(workers, env_fns, copy, observation_mode, autoreset_mode)
 
     @property
     def num_workers(self) -> int:
+        """The number of actors."""
         return self._pool.num_workers

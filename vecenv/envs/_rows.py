@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._engine.game import ALIVE
-from vecenv._engine.values import Array, as_numpy
+from vecenv._data.capture import InPlace
+from vecenv._data.values import Array, as_numpy
+from vecenv._engine import ALIVE
 
 
 def autoreset_mode_of(metadata: dict[str, Any]) -> AutoresetMode:
     return AutoresetMode(metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
 
 
-class RowTracker:
+class RowTracker(InPlace):
     """`playing` marks the rows whose next action will reach an env.
 
     The others are about to autoreset, wait for a reset, or are a dead agent's.
@@ -30,6 +31,13 @@ class RowTracker:
     def of(cls, envs: Any) -> RowTracker:
         metadata = envs.metadata
         return cls(envs.num_envs, autoreset_mode_of(metadata), bool(metadata.get("black_death")))
+
+    def save_state(self, exact: bool) -> Array:
+        return self.playing.copy()
+
+    def load_state(self, state: Array, only_check: bool) -> None:
+        if not only_check:
+            self.playing = state
 
     def after_reset(self, mask: Array | None, infos: Any) -> Array:
         """Returns the rows that began an episode."""

@@ -8,10 +8,11 @@ from typing import Any
 from gymnasium import Space
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 
-from vecenv._engine.protocol import Description
+from vecenv._engine import Description
 from vecenv.utils import batch_differing_spaces, batch_space
 
 ObservationMode = str | tuple[Space[Any], Space[Any]]
+_WRAP = "Wrap the envs so that they agree, or give each kind a vector env of its own."
 
 
 def check_observation_mode(mode: Any) -> None:
@@ -28,7 +29,7 @@ def check_observation_mode(mode: Any) -> None:
         )
 
 
-def require_equal(what: str, values: Sequence[Any], advice: str = "", noun: str = "env") -> Any:
+def require_equal(what: str, values: Sequence[Any], advice: str = _WRAP, noun: str = "env") -> Any:
     """The value that all the envs have."""
     for index, value in enumerate(values):
         if value is not values[0] and value != values[0]:
@@ -52,16 +53,23 @@ def observation_spaces(
 ) -> tuple[Space[Any], Space[Any]]:
     """The batched space and the single one."""
     if mode == "same":
-        advice = "If they differ on purpose, use `observation_mode='different'`."
-        single = require_equal("observation space", spaces, advice)
+        if any(space is not spaces[0] and space != spaces[0] for space in spaces):
+            are_alike = all(is_space_dtype_shape_equiv(space, spaces[0]) for space in spaces)
+            advice = "If their bounds differ on purpose, use `observation_mode='different'`."
+            require_equal("observation space", spaces, advice if are_alike else _WRAP)
+        single = spaces[0]
         return batch_space(single, len(spaces)), single
-    batched, single = (
-        mode if isinstance(mode, tuple) else (batch_differing_spaces(spaces), spaces[0])
-    )
+    single = mode[1] if isinstance(mode, tuple) else spaces[0]
     for index, space in enumerate(spaces):
         if not is_space_dtype_shape_equiv(space, single):
             raise RuntimeError(
                 f"The observation spaces do not share a common shape and dtype: env {index} has "
-                f"{space}, and the single observation space is {single}."
+                f"{space}, and the single observation space is {single}. {_WRAP}"
             )
-    return batched, single
+    return mode[0] if isinstance(mode, tuple) else batch_differing_spaces(spaces), single
+
+
+def reward_shape(descriptions: Sequence[Description]) -> tuple[int, ...] | None:
+    """Of the vectors that the envs may give as rewards, if they all declare the same."""
+    shapes = {getattr(each.reward_space, "shape", None) for each in descriptions}
+    return (shapes.pop() or None) if len(shapes) == 1 else None

@@ -9,14 +9,17 @@ from gymnasium import Env
 from gymnasium.core import ActType, ObsType
 from gymnasium.vector import AutoresetMode
 
-from vecenv.envs._arguments import checked_autoreset_mode
+from vecenv.envs import _pools
 from vecenv.envs._base import PoolVectorEnv
-from vecenv.envs._pools import envs_of, local_pool
-from vecenv.envs._spaces import ObservationMode, check_observation_mode
+from vecenv.envs._spaces import ObservationMode
 
 
 class SyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
-    """Steps its envs one after another, in the caller's process. They are in `envs`."""
+    """Steps its envs one after another, in the caller's thread. `async def` envs wait together.
+
+    The arguments are those of `AsyncVectorEnv`. It can be copied and pickled, and warns if the
+    copy's envs would start afresh.
+    """
 
     def __init__(
         self,
@@ -25,12 +28,7 @@ class SyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
         observation_mode: ObservationMode = "same",
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
     ) -> None:
-        check_observation_mode(observation_mode)
-        self.env_fns = env_fns
-        self.copy = copy
-        self.observation_mode = observation_mode
-        self.autoreset_mode = checked_autoreset_mode(autoreset_mode)
-        self._open_single_envs(local_pool(type(self).__name__, env_fns), observation_mode)
+        self._open_single_envs(_pools.local(), env_fns, copy, observation_mode, autoreset_mode)
 
     def close_extras(self, *args: Any, **kwargs: Any) -> None:
         """Takes any keyword, as Gymnasium's class does."""
@@ -38,8 +36,9 @@ class SyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
 
     @property
     def envs(self) -> list[Any]:
-        return envs_of(self._pool)
+        """The envs themselves. One that is put in here takes the place of the old."""
+        return self._pool.envs
 
     @envs.setter
     def envs(self, envs: Sequence[Any]) -> None:
-        envs_of(self._pool)[:] = envs
+        self._pool.envs[:] = envs

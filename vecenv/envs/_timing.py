@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Callable, Iterable
 from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
-from vecenv._engine.workers.resources import usable_cores
-from vecenv.envs._pools import process_pool
+from vecenv._data.layout import Layout
+from vecenv._engine import Plan, Pool, usable_cores
+from vecenv.envs import _pools
 
 _SAMPLED_ACTIONS = 64
 
@@ -48,6 +50,10 @@ class Pace(NamedTuple):
     """How much of the time the env computed, rather than waited."""
 
 
+def is_async(env: Any) -> bool:
+    return any(map(inspect.iscoroutinefunction, (env.reset, env.step)))
+
+
 def run_freely(env: Any, seconds: float) -> Pace:
     """A bare `env.step` loop. A reset counts as a step, as it does under next-step autoreset."""
 
@@ -67,14 +73,20 @@ def run_freely(env: Any, seconds: float) -> Pace:
     return Pace(rate, (process_time() - cpu_start) / (perf_counter() - start))
 
 
+def probe_pool(env_fns: list[Callable[[], Any]], options: _pools.Options) -> Pool:
+    """A process for each env, which is only ever called into."""
+    plan = Plan(Layout.opaque(), Layout.opaque(), None)
+    return _pools.processes(None, options).open("probe", env_fns, lambda _: plan)
+
+
 class FreeLoops:
     """The limit: one env per core, each in a process of its own, with no batching or messages."""
 
     def __init__(self, env_fn: Callable[[], Any], count: int | None = None, **options: Any) -> None:
-        self._pool = process_pool("FreeLoops", [env_fn] * (count or usable_cores()), None, options)
+        self._pool = probe_pool([env_fn] * (count or usable_cores()), options)
 
     def paces(self, seconds: float) -> list[Pace]:
-        return self._pool.call(run_freely, seconds)  # type: ignore[no-any-return]
+        return self._pool.call_all(run_freely, seconds)
 
     def steps_per_second(self, seconds: float) -> float:
         return sum(pace.steps_per_second for pace in self.paces(seconds))

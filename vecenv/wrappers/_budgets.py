@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._engine import infos as info_columns
-from vecenv._engine.layout import Layout
-from vecenv._engine.values import Array, as_numpy, is_count
+from vecenv._data import infos as info_columns
+from vecenv._data.layout import Layout
+from vecenv._data.values import Array, as_numpy, is_count
+from vecenv.envs._infos import WHOLE_KEYS
 from vecenv.envs._rows import RowTracker
 from vecenv.errors import ClosedEnvironmentError
 from vecenv.wrappers._either import EitherWrapper, layers
@@ -72,7 +73,9 @@ class _Budget(EitherWrapper):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         self._require_open()
-        mask = options.get("reset_mask") if options and self._is_vector else None
+        mask = (
+            options.get("reset_mask") if isinstance(options, Mapping) and self._is_vector else None
+        )
         observations, infos = self.env.reset(seed=seed, options=options)
         started = self._rows.after_reset(mask, infos)
         abandoned = self._begun & (started | ~self._rows.playing)
@@ -121,7 +124,7 @@ class _Budget(EitherWrapper):
         for row in np.flatnonzero(self._forced):
             rows[row] = {**rows[row], "final_obs": samples[row], "final_info": rows[row]}
         is_dict, torch = isinstance(infos, dict), torch_layer(self)
-        updated: Any = info_columns.Joiner(count).from_rows(rows) if is_dict else rows
+        updated: Any = info_columns.Joiner(count, WHOLE_KEYS).from_rows(rows) if is_dict else rows
         updated = torch._convert_infos(updated) if torch else updated
         keys = ("final_obs", "_final_obs", "final_info", "_final_info")
         return {**infos, **{key: updated[key] for key in keys}} if is_dict else updated

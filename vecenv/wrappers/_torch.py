@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecenv._engine.values import as_numpy, snapshot
+from vecenv._data.values import as_numpy, snapshot
 from vecenv._wording import import_extra
 from vecenv.envs._base import PoolVectorEnv
 from vecenv.wrappers._either import EitherWrapper, layers
@@ -94,9 +94,11 @@ class TorchWrapper(EitherWrapper):
         if self.device.type == "cuda":
             # Torch keeps a pinned block from reuse until the transfer out of it has finished.
             dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
-            staging = torch.empty(array.shape, dtype=dtype, pin_memory=True)
+            staging = torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=True)
             staging.numpy()[...] = array
             return staging.to(self.device, non_blocking=True)
+        if self.device.type == "mps" and array.dtype.char in "dD":  # It has no double precision.
+            array = array.astype(np.float32 if array.dtype.char == "d" else np.complex64)
         if not (self._gets_own_arrays and array.flags.carray):
             array = array.copy()
         tensor = torch.from_numpy(array)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from vecenv._engine.buffers import Memory
-from vecenv._engine.protocol import Reply, Request
-from vecenv._engine.shard import Shard
+from vecenv._data.buffers import Memory
+from vecenv._engine.clock import Clock
+from vecenv._engine.host import Board
+from vecenv._engine.messages import Reply, Request
+from vecenv._engine.shard.shard import Shard
+from vecenv._engine.workers.platform import system
 
 
 class Worker(ABC):
@@ -18,6 +22,9 @@ class Worker(ABC):
     An interrupt may land anywhere in any method: `busy` must stay true to what the other side was
     sent, and `receive` must still work afterwards.
     """
+
+    board: Board
+    """The shard's own, if the two share memory."""
 
     @property
     @abstractmethod
@@ -36,6 +43,24 @@ class Worker(ABC):
         """Why no reply will ever come, if that is so."""
         return None
 
+    def stack(self) -> str:
+        """Where it is now, as a Python stack, if that can be had."""
+        return ""
+
+
+class _LazySegment:
+    """Costs no descriptor unless batches are large enough to lend."""
+
+    _segment: system.Segment | None = None
+
+    def map(self, size: int, offset: int, private: bool) -> Any:
+        self._segment = self._segment or system.Segment()
+        return self._segment.map(size, offset, private)
+
+    def close(self) -> None:
+        if self._segment:
+            self._segment.close()
+
 
 class Backend(ABC):
     """Starts workers of one type, and ends them."""
@@ -46,6 +71,19 @@ class Backend(ABC):
     """The memory that shards share with the caller, if there is any."""
     isolates = True
     """Whether envs run outside the caller's process."""
+    has_workers = True
+    """Whether envs run outside the caller's thread, so that they can be left behind and rebuilt."""
+    forks = False
+    """Whether workers start as copies of the caller."""
+
+    @functools.cached_property
+    def spare(self) -> system.Segment | _LazySegment:
+        """Memory for the blocks of observations that are lent to the caller."""
+        return _LazySegment()
+
+    @functools.cached_property
+    def clock(self) -> Callable[[], float]:
+        return Clock()
 
     @abstractmethod
     def prepare(self, num_members: int, num_workers: int | None) -> int:
@@ -59,17 +97,17 @@ class Backend(ABC):
     def start(self, index: int, shard: Shard) -> Worker:
         """Start worker `index`, ending the one that had that place before."""
 
-    @abstractmethod
     def encode(self, request: Request) -> Any:
         """The message for a request. Raises WorkerError if it cannot travel."""
+        return request
 
-    @abstractmethod
-    def wait(self, workers: Sequence[Worker], timeout: float) -> Sequence[Worker]:
+    def wait(self, workers: Iterable[Any], timeout: float) -> Iterable[Worker]:
         """Those of these busy workers that may have replied, as soon as there is one."""
+        return list(workers)
 
-    @abstractmethod
     def stop(self, patience: float) -> None:
         """End every worker and release everything. Those that have closed get time to exit."""
+        self.spare.close()
 
     def disown(self) -> None:  # noqa: B027
         """In a forked child of the caller: let go of the workers without disturbing them."""

@@ -1,19 +1,17 @@
-"""The worker that is no worker: its shard runs in the caller's process."""
+"""The worker that is no worker: its shard runs in the caller's thread."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
-from vecenv._engine.buffers import PrivateMemory
-from vecenv._engine.protocol import QUIET, Reply, Request
-from vecenv._engine.shard import Shard
+from vecenv._data.buffers import PrivateMemory
+from vecenv._engine.host import Host, new_board
+from vecenv._engine.messages import QUIET, Reply, Request
+from vecenv._engine.shard.shard import Shard
 from vecenv._engine.workers.base import Backend, Worker
 
 
 class LocalWorker(Worker):
     def __init__(self, shard: Shard) -> None:
-        self._shard = shard
+        self.shard, self.board = shard, shard.host.board
         self._reply: Reply | None = QUIET
 
     @property
@@ -21,8 +19,8 @@ class LocalWorker(Worker):
         return self._reply is not None
 
     def send(self, message: Request) -> None:
-        self._shard.follow_replaced_envs()
-        self._reply = self._shard.handle(message)
+        self.shard.follow_replaced_envs()
+        self._reply = self.shard.handle(message)
 
     def receive(self, timeout: float) -> Reply | None:
         reply, self._reply = self._reply, None
@@ -30,27 +28,18 @@ class LocalWorker(Worker):
 
 
 class LocalBackend(Backend):
-    isolates = False
+    isolates = has_workers = False
 
     def __init__(self) -> None:
         self.memory = PrivateMemory()
         self.workers: dict[int, LocalWorker] = {}
-        self.envs: list[Any] = []
 
     def prepare(self, num_members: int, num_workers: int | None) -> int:
         return 1
 
     def start(self, index: int, shard: Shard) -> Worker:
-        shard.shared_memory, shard.in_callers_process = self.memory, True
-        self.envs = shard.envs
+        shard.settle_in(
+            Host(new_board(), self.memory, self.spare.map, isolated=False, is_callers_thread=True)
+        )
         self.workers = {index: LocalWorker(shard)}
         return self.workers[index]
-
-    def encode(self, request: Request) -> Request:
-        return request
-
-    def wait(self, workers: Sequence[Worker], timeout: float) -> Sequence[Worker]:
-        return workers
-
-    def stop(self, patience: float) -> None:
-        pass

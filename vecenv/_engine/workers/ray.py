@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import multiprocessing
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
-from vecenv._engine import wire
-from vecenv._engine.protocol import Reply, Request
-from vecenv._engine.shard import Shard
-from vecenv._engine.workers import resources
+from vecenv._engine import randomness, wire
+from vecenv._engine.host import Host, new_board
+from vecenv._engine.messages import Reply, Request
+from vecenv._engine.shard.shard import Shard
 from vecenv._engine.workers.base import Backend, Worker
 from vecenv._wording import import_extra, name_envs
 from vecenv.errors import WorkerDiedError
@@ -27,9 +27,11 @@ _FIXED_OPTIONS = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 1
 class ShardActor:
     """Takes and gives bytes, which also keeps Ray from handing out read-only arrays."""
 
-    def load(self, pickled: bytes, entropy: int, random_stream: tuple[int, ...]) -> bytes:
-        resources.seed_global_random(entropy, random_stream)
+    def load(self, pickled: bytes, entropy: list[int], random_stream: tuple[int, ...]) -> bytes:
         self._shard, greeting = wire.unpickle_shard(pickled)
+        randomness.seed_globals(entropy, random_stream)
+        if self._shard:
+            self._shard.settle_in(Host(new_board()))
         return greeting
 
     def answer(self, message: bytes) -> bytes:
@@ -41,7 +43,7 @@ class RayWorker(Worker):
     def __init__(
         self, ray: Any, actor: Any, greeting: Any, startup_timeout: float, needs: str
     ) -> None:
-        self.actor = actor
+        self.actor, self.board = actor, new_board()
         self.pending = greeting
         self._ray = ray
         self._startup_timeout = startup_timeout
@@ -97,6 +99,7 @@ class RayBackend(Backend):
         actor_options: Mapping[str, Any] | None = None,
         startup_timeout: float = DEFAULT_STARTUP_TIMEOUT,
         per_core: bool = True,
+        joins_any_cluster: bool = False,
     ) -> None:
         if fixed := sorted(_FIXED_OPTIONS.keys() & (actor_options or {})):
             raise ValueError(
@@ -106,11 +109,8 @@ class RayBackend(Backend):
         if not startup_timeout > 0:
             raise ValueError(f"`startup_timeout` must be positive, got {startup_timeout!r}.")
         self._ray: Any = import_extra("ray", "ray")
-        given = actor_options or {}
-        # A user's placement group may have no memory in its bundles, not even that byte.
-        placement = {} if "scheduling_strategy" in given else _SPREAD
-        self._options: dict[str, Any] = {"num_cpus": 0, **placement, **given}
-        self._deals_out = given.keys() <= {"runtime_env"}
+        self._given = dict(actor_options or {})
+        self._joins_any_cluster = joins_any_cluster
         self._startup_timeout = startup_timeout
         self._per_core = per_core
         self.workers: dict[int, RayWorker] = {}
@@ -119,16 +119,25 @@ class RayBackend(Backend):
     def prepare(self, num_members: int, num_workers: int | None) -> int:
         ray = self._ray
         if not ray.is_initialized():
-            if os.environ.get("RAY_ADDRESS"):
+            if os.environ.get("RAY_ADDRESS") or self._joins_any_cluster:
                 ray.init()
             else:
                 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
                 ray.init(address="local", include_dashboard=False)
+        # In a Tune trial, any strategy of ours would take the actors out of the trial's group.
+        group = ray.util.get_current_placement_group()
+        if group and not ray.get_runtime_context().should_capture_child_tasks_in_placement_group:
+            group = None
+        # A placement group may have no memory in its bundles, not even that byte.
+        placement = {} if group or "scheduling_strategy" in self._given else _SPREAD
+        self._options: dict[str, Any] = {"num_cpus": 0, **placement, **self._given}
+        self._deals_out = not group and self._given.keys() <= {"runtime_env"}
         self._actor_class = ray.remote(**self._options, **_FIXED_OPTIONS)(ShardActor)
-        self._entropy = resources.global_random_entropy()
+        self._entropy = randomness.global_entropy()
         if num_workers or not self._per_core:
             return num_workers or num_members
-        places = ray.cluster_resources().get("CPU", 0) // (self._options["num_cpus"] or 1)
+        bundles = group.bundle_specs if group else [ray.cluster_resources()]
+        places = sum(bundle.get("CPU", 0) for bundle in bundles) // (self._options["num_cpus"] or 1)
         return max(1, min(num_members, int(places)))
 
     def start(self, index: int, shard: Shard) -> Worker:
@@ -161,9 +170,9 @@ class RayBackend(Backend):
     def encode(self, request: Request) -> bytes:
         return wire.encode_request(request, forked=False)
 
-    def wait(self, workers: Sequence[Any], timeout: float) -> Sequence[Worker]:
-        if not workers[0].connected:
-            return workers
+    def wait(self, workers: Iterable[Any], timeout: float) -> Iterable[Worker]:
+        if not self._ray.is_initialized():
+            return list(workers)
         by_reference = {worker.pending: worker for worker in workers}
         references = list(by_reference)
         ready, _ = self._ray.wait(references, timeout=timeout)
@@ -174,3 +183,4 @@ class RayBackend(Backend):
     def stop(self, patience: float) -> None:
         for worker in self.workers.values():
             worker.kill()
+        super().stop(patience)

@@ -1,18 +1,18 @@
-"""Sharing out the machine: cores, threads, descriptors and random streams."""
+"""Sharing out the machine: cores, threads and descriptors."""
 
 from __future__ import annotations
 
 import contextlib
-import errno
-import hashlib
+import math
 import os
-import pickle
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import threadpoolctl
+
+from vecenv._engine.workers.platform import system
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -21,22 +21,37 @@ _THREAD_VARIABLES = (
     "BLIS_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )
-_DESCRIPTORS_PER_WORKER = 4
-_SPARE_DESCRIPTORS = 16
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 
 
 def usable_cores() -> int:
-    """The cores that affinity and cgroup quotas leave to this process."""
-    import loky  # Slow to import, and of no use to a worker.
+    """The cores that affinity and a container's quota leave to this process."""
+    cores = len(system.allowed_cores())
+    for names in _QUOTA_FILES:
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            quota, period = " ".join((_CGROUP / name).read_text() for name in names).split()
+            if quota.isdigit():
+                return min(cores, math.ceil(int(quota) / int(period)))
+    return cores
 
-    return int(loky.cpu_count())
+
+def has_gil() -> bool:
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
+def fill_standard_descriptors() -> None:
+    """Where 0, 1 or 2 is closed, our next descriptor would take its place, and get envs' output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 class ThreadCap:
     """Holds BLAS and OpenMP to `limit` threads in workers, unless the user has chosen a number."""
 
-    def __init__(self, limit: int, forks: bool) -> None:
-        self._limit, self._forks = limit, forks
+    def __init__(self, limit: int, start_method: str) -> None:
+        self._limit, self._start_method = limit, start_method
         self._applies = not any(name in os.environ for name in _THREAD_VARIABLES)
 
     def _caps(self) -> Iterator[tuple[Any, int]]:
@@ -44,8 +59,11 @@ class ThreadCap:
         for library in (
             threadpoolctl.ThreadpoolController().lib_controllers if self._applies else ()
         ):
-            # In a forked child, GNU OpenMP would wait for ever for the parent's threads.
-            cap = 1 if self._forks and library.prefix == "libgomp" else self._limit
+            # In a forked child, GNU OpenMP would wait for ever for the parent's threads. That
+            # parent may be a fork server, which has run the top of the main script.
+            cap = (
+                1 if self._start_method != "spawn" and library.prefix == "libgomp" else self._limit
+            )
             if library.num_threads > cap:
                 yield library, cap
 
@@ -53,7 +71,7 @@ class ThreadCap:
     def inherited(self) -> Iterator[None]:
         """Around forks. Capped afterwards, each worker's OpenBLAS would start a busy thread."""
         with contextlib.ExitStack() as stack:
-            for library, cap in self._caps() if self._forks else ():
+            for library, cap in self._caps() if self._start_method == "fork" else ():
                 stack.callback(library.set_num_threads, library.num_threads)
                 library.set_num_threads(cap)
             yield
@@ -61,38 +79,5 @@ class ThreadCap:
     def apply_in_worker(self) -> None:
         if self._applies:  # For libraries yet to load.
             os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(self._limit)))
-        for library, cap in () if self._forks else self._caps():
+        for library, cap in () if self._start_method == "fork" else self._caps():
             library.set_num_threads(cap)
-
-
-def reserve_descriptors(num_workers: int) -> None:
-    """Raise the soft limit on open files if the workers need that, or fail before any starts."""
-    if sys.platform == "win32":
-        return
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = len(os.listdir("/dev/fd")) + num_workers * _DESCRIPTORS_PER_WORKER + _SPARE_DESCRIPTORS
-    if soft == resource.RLIM_INFINITY or needed <= soft:
-        return
-    if hard != resource.RLIM_INFINITY and needed > hard:
-        raise OSError(
-            errno.EMFILE,
-            f"{num_workers} workers need about {needed} file descriptors, but the limit is {hard}. "
-            "Raise it with `ulimit -n`, or pass a smaller `num_workers`.",
-        )
-    roomy = needed + soft
-    resource.setrlimit(
-        resource.RLIMIT_NOFILE,
-        (roomy if hard == resource.RLIM_INFINITY else min(roomy, hard), hard),
-    )
-
-
-def global_random_entropy() -> int:
-    """A number that follows from the state of `np.random`, and leaves that state alone."""
-    state = pickle.dumps(np.random.get_state(legacy=False))
-    return int.from_bytes(hashlib.sha256(state).digest(), "little")
-
-
-def seed_global_random(entropy: int, stream: tuple[int, ...]) -> None:
-    np.random.seed(np.random.SeedSequence(entropy, spawn_key=stream).generate_state(4))

@@ -7,9 +7,12 @@ a busy stranger loses it for a whole time slice, where a sleeper would be woken 
 from __future__ import annotations
 
 from collections.abc import Callable
-from os import sched_yield
 from time import perf_counter
 from typing import Any
+
+from vecenv._engine.workers.platform import system
+
+yield_core = system.yield_core
 
 _LONGEST_SPIN = 0.002
 _LONGEST_REST = 4096
@@ -34,12 +37,12 @@ class Spinner:
         self._spins += 1
         if self._spins % _SPINS_PER_TIMED_ONE and not self._next_rest:
             # One yield is mostly enough, and timing it would add 4% to a step of a few cheap envs.
-            sched_yield()
+            yield_core()
             if not fails(argument):
                 return True
         deadline = perf_counter() + _LONGEST_SPIN
         while True:
-            sched_yield()
+            yield_core()
             failed = fails(argument)
             if perf_counter() > deadline:
                 if failed:

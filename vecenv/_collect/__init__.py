@@ -1,0 +1,1 @@
+"""Whole episodes: their classes, recording them, and running a policy for them."""

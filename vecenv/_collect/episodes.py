@@ -1,0 +1,89 @@
+"""Whole episodes, and the flat batch of transitions that they join into."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from vecenv._data.infos import Info
+from vecenv._data.layout import Layout
+from vecenv._data.values import Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Episode:
+    """`len(episode)` actions and rewards, and one observation more, each batched by its space."""
+
+    observations: Any
+    actions: Any
+    rewards: Array
+    terminated: bool
+    truncated: bool
+    restarted: bool
+    """Whether it was truncated because its env was lost."""
+    env_id: int
+    observation_space: Space[Any] = dataclasses.field(repr=False)
+    action_space: Space[Any] = dataclasses.field(repr=False)
+    # With defaults, which also serve episodes that were stored without them.
+    seed: int | None = None
+    """Its entry of `episode_seeds`."""
+    infos: list[Info] | None = dataclasses.field(default=None, repr=False)
+    """One for each observation, if `collect` was asked for them."""
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Transitions:
+    """One row per step. The flags are set only on the last step of an episode."""
+
+    observations: Any
+    actions: Any
+    rewards: Array
+    next_observations: Any
+    terminated: Array
+    truncated: Array
+    env_ids: Array
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+
+# Users pickle these as data sets, which must not name a private module.
+Episode.__module__ = Transitions.__module__ = "vecenv"
+
+
+def join_episodes(episodes: Sequence[Episode]) -> Transitions:
+    """The steps of these episodes, in order, as one flat batch."""
+    if not episodes:
+        raise ValueError("There are no episodes to join.")
+    observation_layout = Layout(episodes[0].observation_space)
+    action_layout = Layout(episodes[0].action_space)
+    seen = [
+        observation_layout.columns(e.observations, len(e) + 1, "observations") for e in episodes
+    ]
+    taken = [action_layout.columns(episode.actions, len(episode)) for episode in episodes]
+    lengths = [len(episode) for episode in episodes]
+    terminated, truncated = np.zeros((2, sum(lengths)), np.bool_)
+    last_steps = np.cumsum(lengths) - 1
+    terminated[last_steps] = [episode.terminated for episode in episodes]
+    truncated[last_steps] = [episode.truncated for episode in episodes]
+    return Transitions(
+        _join(observation_layout, seen, slice(None, -1)),
+        _join(action_layout, taken, slice(None)),
+        np.concatenate([episode.rewards for episode in episodes]),
+        _join(observation_layout, seen, slice(1, None)),
+        terminated,
+        truncated,
+        np.repeat([episode.env_id for episode in episodes], lengths),
+    )
+
+
+def _join(layout: Layout, episodes: list[list[Array]], steps: slice) -> Any:
+    by_leaf = zip(*episodes, strict=True)
+    return layout.batch([np.concatenate([column[steps] for column in leaf]) for leaf in by_leaf])

@@ -1,0 +1,1 @@
+"""Batches of values and infos. Nothing here knows of workers."""

@@ -1,0 +1,203 @@
+"""The batch buffers: one row per env, in memory that the workers may share."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from vecenv._data.layout import Layout, Leaf
+from vecenv._data.values import Array, fit, force, object_array, snapshot
+
+Rows = slice | list[int]
+Memory = Callable[[int], Any]
+"""Gives a writable buffer of so many bytes, zeroed when it is first asked for."""
+
+_CACHE_LINE = 64
+_WIDEST_ACTION = 8
+_OUTCOMES = ("rewards", "terminated", "truncated", "gives_vectors", "reward_vectors")
+
+
+class PrivateMemory:
+    """Memory of this process alone. Everyone who asks gets the same block."""
+
+    def __init__(self) -> None:
+        self._block: Array | None = None
+
+    def __call__(self, size: int) -> Array:
+        if self._block is None:
+            self._block = np.zeros(size, np.uint8)
+        return self._block
+
+
+def _padded(size: int) -> int:
+    return -(-size // _CACHE_LINE) * _CACHE_LINE
+
+
+def _canonical(dtype: Any) -> np.dtype[Any]:
+    """NumPy's own instance. An unpickled dtype is only equal to it, which is slower to compare."""
+    code: str = np.dtype(dtype).str
+    return np.dtype(code)
+
+
+class _Carver:
+    """Cuts arrays from a piece of memory, one after another."""
+
+    def __init__(self, memory: Any) -> None:
+        self._memory, self._used = memory, 0
+
+    def take(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        array: Array = np.ndarray(shape, _canonical(dtype), self._memory, self._used)
+        self._used += _padded(array.nbytes)
+        return array
+
+
+class Buffers:
+    """Observations by leaf, rewards, flags, and room for actions.
+
+    The same arguments give the same arrangement in every process. Leaves that are not arrays are
+    kept as objects, outside `memory`.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        num_rows: int,
+        memory: Memory | None = None,
+        action_space: Any = None,
+        reward_shape: tuple[int, ...] | None = None,
+    ) -> None:
+        self.layout = layout
+        self._action_shape = (0,) if action_space is None else (num_rows, *action_space.shape)
+        self._action_views: dict[np.dtype[Any], Array] = {}
+        action_bytes = math.prod(self._action_shape) * _WIDEST_ACTION
+        self._forms = [
+            ((num_rows, *leaf.space.shape), _canonical(leaf.space.dtype))  # type: ignore[misc]
+            if leaf.is_array
+            else None
+            for leaf in layout.leaves
+        ]
+        self.observation_bytes = sum(
+            _padded(math.prod(form[0]) * form[1].itemsize) for form in self._forms if form
+        )
+        vector_shape = (num_rows, *(reward_shape or (0,)))
+        sizes = [8, action_bytes, 8 * num_rows, 3 * num_rows, 4 * math.prod(vector_shape)]
+        size = sum(map(_padded, sizes)) + self.observation_bytes
+        carver = _Carver((memory or PrivateMemory())(size))
+
+        self.block: Any = carver.take((1,), np.int64).data
+        """Where observations are to be written: see `lending`."""
+        self._action_bytes = carver.take((action_bytes,), np.uint8)
+        self.plain_actions = None if action_space is None else self.actions(action_space.dtype)
+        self.rewards = carver.take((num_rows,), np.float64)
+        self.terminated, self.truncated, self.gives_vectors = carver.take((3, num_rows), np.bool_)
+        self.reward_vectors = carver.take(vector_shape, np.float32)
+        """The rewards of the rows that `gives_vectors` marks."""
+        self.observations: list[Array] = [
+            carver.take(*form) if form else np.full(num_rows, None) for form in self._forms
+        ]
+
+    def observations_in(self, memory: Any) -> list[Array]:
+        """Columns like `observations`, with their arrays in other memory."""
+        carver = _Carver(memory)
+        columns = zip(self._forms, self.observations, strict=True)
+        return [carver.take(*form) if form else column for form, column in columns]
+
+    def part(self, rows: slice) -> Buffers:
+        """A view of these rows' results, which it numbers from 0."""
+        part = copy.copy(self)
+        for name in _OUTCOMES:
+            setattr(part, name, getattr(self, name)[rows])
+        part.observations = [column[rows] for column in self.observations]
+        return part
+
+    @property
+    def _arrays(self) -> list[Array]:
+        outcomes = _OUTCOMES if self.reward_vectors.size else _OUTCOMES[:3]
+        return [*(getattr(self, name) for name in outcomes), *self.observations]
+
+    def actions(self, dtype: np.dtype[Any]) -> Array | None:
+        """The room for actions, typed as the caller typed them so that none is ever cast."""
+        view = self._action_views.get(dtype)
+        fits = dtype.kind in "biuf" and dtype.itemsize <= _WIDEST_ACTION
+        if view is None and fits and self._action_bytes.size:
+            view = np.ndarray(self._action_shape, _canonical(dtype), self._action_bytes.data)
+            self._action_views[dtype] = view
+        return view
+
+    def store(self, row: int, observation: Any, env_id: Any) -> None:
+        """Check one env's observation and write it to its row."""
+        for leaf, column in zip(self.layout.leaves, self.observations, strict=True):
+            value = leaf.pick(observation, "observation", env_id) if leaf.path else observation
+            if not leaf.is_array:
+                column[row] = snapshot(value)
+            else:
+                column[row] = fit(value, column.shape[1:], column.dtype, _title(leaf, env_id))
+
+    def store_anyhow(self, row: int, observation: Any, env_id: Any) -> str | None:
+        """Broadcast and cast, as the libraries that we replace do. Returns what that lost."""
+        loss = None
+        for leaf, column in zip(self.layout.leaves, self.observations, strict=True):
+            value = leaf.pick(observation, "observation", env_id)
+            if not leaf.is_array:
+                column[row] = snapshot(value)
+            elif not force(value, column[row, ...], _title(leaf, env_id)):
+                loss = f"{_title(leaf, env_id)} loses data as its space's dtype, {column.dtype}."
+        return loss
+
+    def store_batch(self, rows: slice, batch: Any, owner: str) -> None:
+        """Check an inner vector env's observations and write them to its rows."""
+        for leaf, column in zip(self.layout.leaves, self.observations, strict=True):
+            value, target = leaf.pick(batch, "observation", owner), column[rows]
+            if not leaf.is_array:
+                value = object_array([snapshot(item) for item in leaf.unbatch(value, len(target))])
+            target[...] = fit(value, target.shape, target.dtype, _title(leaf, owner))
+
+    def sample(self, row: int) -> Any:
+        """A copy of one row's observation."""
+        return self.layout.nest([snapshot(column[row]) for column in self.observations])
+
+    def batch(self, rows: Rows | None = None, copy: bool = True) -> Any:
+        """The observations of these rows, or of all, as the caller receives them."""
+        if rows is not None:
+            return self.layout.batch([_own(column, rows) for column in self.observations])
+        if self.layout.is_one_array:
+            return self.observations[0].copy() if copy else self.observations[0]
+        return self.layout.batch([c.copy() if copy else c for c in self.observations])
+
+    def export(self, rows: Rows, arrays: bool) -> list[Any]:
+        """These rows, for a reader who cannot see them. Arrays are left out unless `arrays`."""
+        return [
+            _pack_objects(array[rows].tolist())
+            if array.dtype.hasobject
+            else (array[rows].tobytes() if arrays else None)
+            for array in self._arrays
+        ]
+
+    def absorb(self, rows: Rows, exported: list[Any]) -> None:
+        for array, data in zip(self._arrays, exported, strict=True):
+            if array.dtype.hasobject:
+                array[rows] = object_array(data)
+            elif data:
+                array[rows] = np.frombuffer(data, array.dtype).reshape(-1, *array.shape[1:])
+
+
+def _own(column: Array, rows: Rows) -> Array:
+    return column[rows].copy() if isinstance(rows, slice) else column[rows]
+
+
+def _title(leaf: Leaf, owner: Any) -> str:
+    return f"The {leaf.name('observation')} of {owner}"
+
+
+def _pack_objects(values: list[Any]) -> Any:
+    """Like arrays pickle far faster as one, and iterating it gives them back."""
+    first = values[0] if values else None
+    if type(first) is np.ndarray and first.ndim:
+        form = (np.ndarray, first.dtype, first.shape)
+        if all(type(v) is np.ndarray and (np.ndarray, v.dtype, v.shape) == form for v in values):
+            return np.array(values, first.dtype)
+    return values

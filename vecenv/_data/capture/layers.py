@@ -1,0 +1,137 @@
+"""Finding an env's layers, and sorting their attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from gymnasium import Env, Wrapper
+from gymnasium.utils import EzPickle
+from gymnasium.vector import VectorWrapper
+
+Path = tuple[Any, ...]
+"""Attribute names, and indices into lists, from the outermost layer."""
+
+_LINKS = ("env", "venv", "aec_env", "par_env")
+_CONSTRUCTION = frozenset(
+    "spec _cached_spec _saved_kwargs _ezpickle_args _ezpickle_kwargs class_attributes".split()  # noqa: SIM905
+)
+_OUTPUT_DEVICES = ("MujocoRenderer", "ResultsWriter")
+_ONLY_DRAW_TO_SHOW = (
+    "gymnasium.envs.classic_control",
+    "gymnasium.envs.toy_text",
+    "minigrid",
+    "mpe2",
+)
+
+
+class InPlace:
+    """An attribute of ours that stays where it is, and saves and loads itself."""
+
+    def save_state(self, exact: bool) -> Any:
+        raise NotImplementedError
+
+    def load_state(self, state: Any, only_check: bool) -> None:
+        raise NotImplementedError
+
+
+def find_layers(root: Any) -> dict[Path, Any]:
+    found, seen = {(): root}, {id(root)}
+    pending: list[Path] = [()]
+    for path in pending:
+        for step, inner in _inner_layers(found[path]):
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                found[path + step] = inner  # type: ignore[index]
+                pending.append(path + step)
+    return found  # type: ignore[return-value]
+
+
+def _inner_layers(layer: Any) -> Iterator[tuple[Path, Any]]:
+    """What a wrapper wraps. Other envs that a layer holds count only if pickle would lose them."""
+    attributes = attributes_of(layer)
+    link = "env" if isinstance(layer, Wrapper | VectorWrapper) else "venv"
+    if link in attributes:
+        yield (link,), attributes[link]
+    if speaks_for_itself(layer):
+        return
+    for name, value in attributes.items():
+        if type(value) in (list, tuple) and value and _is_env(value[0]):
+            yield from (((name, at), item) for at, item in enumerate(value) if _needs_care(item))
+    yield from (((name,), value) for name, value in attributes.items() if _needs_care(value))
+
+
+def _is_env(value: Any) -> bool:
+    return isinstance(value, Env | EzPickle) or all(
+        hasattr(type(value), method) for method in ("step", "reset")
+    )
+
+
+def _needs_care(value: Any) -> bool:
+    if isinstance(value, InPlace) or not _is_env(value):
+        return False
+    attributes = attributes_of(value)
+    return (
+        isinstance(value, EzPickle)
+        or speaks_for_itself(value)
+        or any(isinstance(item, InPlace) for item in attributes.values())
+        or any(_needs_care(attributes.get(link)) for link in _LINKS)
+        or any(_needs_care(env) for env in attributes.get("envs") or () if env is not value)
+    )
+
+
+def follow(root: Any, path: Path) -> Any:
+    """None if the path leads nowhere."""
+    for step in path:
+        if isinstance(step, str):
+            root = attributes_of(root).get(step)
+        else:
+            root = root[step] if isinstance(root, list | tuple) and step < len(root) else None
+    return root
+
+
+def forgets_when_pickled(env: Any) -> bool:
+    return any(isinstance(layer, EzPickle) for layer in find_layers(env).values())
+
+
+def speaks_for_itself(layer: Any) -> bool:
+    # On the class, as some wrappers forward attributes. Torch's methods know only of weights.
+    methods = [getattr(type(layer), name, None) for name in ("state_dict", "load_state_dict")]
+    return all(method and not str(method.__module__).startswith("torch.") for method in methods)
+
+
+def name_of(layer: Any) -> str:
+    """What must match between the saved layer and the one that is to take its state."""
+    name = getattr(type(layer), "_state_name", None) or type(layer).__name__
+    spec = getattr(layer, "__dict__", {}).get("spec") if isinstance(layer, Env) else None
+    return f"{name}<{spec.id}>" if hasattr(spec, "id") else name  # type: ignore[union-attr]
+
+
+def attributes_of(layer: Any) -> dict[str, Any]:
+    """Those that may change. A class of ours lists its others in `_not_state`."""
+    attributes = dict(getattr(layer, "__dict__", ()))
+    for cls in type(layer).__mro__:
+        for name in vars(cls) if "__slots__" in vars(cls) else ():
+            if type(vars(cls)[name]).__name__ == "member_descriptor" and hasattr(layer, name):
+                attributes[name] = getattr(layer, name)
+    fixed = _CONSTRUCTION.union(getattr(type(layer), "_not_state", ()))
+    return {name: value for name, value in attributes.items() if name not in fixed}
+
+
+def is_for_display(layer: Any, value: Any) -> bool:
+    """A window, a renderer or a log: no result depends on it, so the target keeps its own."""
+    if type(value) in (list, tuple) and value:
+        return all(is_for_display(layer, item) for item in value)
+    kind = type(value)
+    if kind.__name__ in _OUTPUT_DEVICES:
+        return True
+    if not str(kind.__module__).startswith("pygame"):
+        return False
+    if kind.__name__ != "Surface":
+        return kind.__name__ in ("Clock", "Font")
+    # Any other env might observe what it has drawn there.
+    import pygame
+
+    return value is pygame.display.get_surface() or any(
+        cls.__module__.startswith(_ONLY_DRAW_TO_SHOW) for cls in type(layer).__mro__
+    )

@@ -1,0 +1,136 @@
+"""A space, walked once into flat leaves, so that no step dispatches on spaces."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from vecenv._data.interrupts import pass_on_interrupt
+from vecenv._data.values import object_array, snapshot
+from vecenv.utils import batch_space, concatenate, create_empty_array, iterate
+from vecenv.utils._dispatch import ARRAY_SPACES, is_customised
+
+
+class Leaf(NamedTuple):
+    """A part of a space. Samples are rows of one array if `is_array`, and objects otherwise."""
+
+    path: tuple[Any, ...]
+    space: Space[Any]
+    is_array: bool
+
+    def name(self, whole: str) -> str:
+        return whole + "".join(f"[{key!r}]" for key in self.path)
+
+    def pick(self, value: Any, whole: str, owner: str) -> Any:
+        """This leaf's part of a nested value."""
+        try:
+            for key in self.path:
+                value = value[key]
+        except (LookupError, TypeError) as error:
+            pass_on_interrupt(error)
+            raise ValueError(f"{self.name(whole)} of {owner} is missing.") from None
+        return value
+
+    def batch(self, samples: Sequence[Any]) -> Any:
+        return concatenate(self.space, samples, create_empty_array(self.space, n=len(samples)))
+
+    def unbatch(self, batch: Any, count: int) -> list[Any]:
+        if self.is_array or not is_customised(iterate, self.space):
+            if not _has_own_batched_space(self.space):
+                return list(batch)
+        elif not _has_own_batched_space(self.space):
+            # The batched space is then a Tuple of copies, and its samples are plain tuples.
+            is_plain = type(batch) is tuple and len(batch) == count
+            if is_plain and not isinstance(create_empty_array(self.space, n=count), tuple):
+                return list(batch)
+            return list(iterate(self.space, batch))
+        return list(iterate(batch_space(self.space, count), batch))
+
+
+def _has_own_batched_space(space: Space[Any]) -> bool:
+    module = getattr(batch_space.dispatch(type(space)), "__module__", None) or ""
+    return not module.startswith("gymnasium.")
+
+
+class Layout:
+    """The leaves of a space, and the nesting that joins them."""
+
+    def __init__(self, space: Space[Any]) -> None:
+        self.leaves: list[Leaf] = []
+        self._nesting = self._walk(space, ())
+        self.is_nested = not isinstance(self._nesting, int)
+        self.is_one_array = not self.is_nested and self.leaves[0].is_array
+
+    @classmethod
+    def opaque(cls) -> Layout:
+        """The layout of values that are passed on whole, whatever they are."""
+        return cls(Space())
+
+    def _walk(self, space: Space[Any], path: tuple[Any, ...]) -> Any:
+        functions = (concatenate, create_empty_array)
+        is_stock = not any(is_customised(function, space) for function in functions)
+        if is_stock and isinstance(space, spaces.Dict):
+            return {key: self._walk(part, (*path, key)) for key, part in space.spaces.items()}
+        if is_stock and isinstance(space, spaces.Tuple):
+            return tuple(self._walk(part, (*path, key)) for key, part in enumerate(space.spaces))
+        self.leaves.append(Leaf(path, space, is_stock and isinstance(space, ARRAY_SPACES)))
+        return len(self.leaves) - 1
+
+    def nest(self, parts: Sequence[Any]) -> Any:
+        """Put one value per leaf into the space's dicts and tuples."""
+        return _fill(self._nesting, parts)
+
+    def columns(self, batch: Any, count: int, what: str = "actions") -> list[Any]:
+        """Take a batch apart into a private array per leaf, each with `count` rows."""
+        columns = []
+        for leaf in self.leaves:
+            column = leaf.pick(batch, what, "the batch")
+            if leaf.is_array and type(column) is np.ndarray and column.ndim:
+                column = snapshot(column)
+            else:
+                column = object_array([snapshot(row) for row in _rows(leaf, column, count, what)])
+            if len(column) != count:
+                raise ValueError(f"Expected {leaf.name(what)} for {count} envs, got {len(column)}.")
+            columns.append(column)
+        return columns
+
+    def samples(self, columns: Sequence[Any], count: int) -> Any:
+        """One value per row of these columns."""
+        if not self.is_nested:
+            return columns[0]
+        return [self.nest([column[row] for column in columns]) for row in range(count)]
+
+    def batch(self, columns: Sequence[Any]) -> Any:
+        """The batch that these columns were taken from."""
+        if self.is_one_array and not columns[0].dtype.hasobject:
+            return columns[0]
+        return self.nest(list(self._leaf_batches(columns)))
+
+    def _leaf_batches(self, columns: Sequence[Any]) -> Iterator[Any]:
+        for leaf, column in zip(self.leaves, columns, strict=True):
+            if not leaf.is_array:
+                yield leaf.batch([snapshot(sample) for sample in column])
+            else:
+                yield np.array(column.tolist()) if column.dtype.hasobject else column
+
+
+def _rows(leaf: Leaf, column: Any, count: int, what: str) -> list[Any]:
+    problem = f"Expected {leaf.name(what)} for {count} envs, got {type(column).__name__}"
+    if isinstance(column, str | Mapping) and not is_customised(iterate, leaf.space):
+        raise ValueError(f"{problem}.")
+    try:
+        return leaf.unbatch(column, count)
+    except TypeError as error:
+        pass_on_interrupt(error)
+        raise TypeError(f"{problem}: {error}") from error
+
+
+def _fill(nesting: Any, parts: Sequence[Any]) -> Any:
+    if type(nesting) is int:
+        return parts[nesting]
+    if type(nesting) is dict:
+        return {key: _fill(inner, parts) for key, inner in nesting.items()}
+    return tuple([_fill(inner, parts) for inner in nesting])

@@ -1,0 +1,54 @@
+"""Writing observations that already have their space's shape and dtype, at little cost.
+
+A memoryview checks both as it copies, and is no slower than NumPy's unchecked assignment.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vecenv._data.buffers import Buffers
+from vecenv._data.interrupts import pass_on_interrupt
+from vecenv._data.values import snapshot
+
+_VECTOR, _INTEGER, _ARRAY, _OBJECT = range(4)
+
+
+class RowWriter:
+    def __init__(self, buffers: Buffers) -> None:
+        self._targets: list[tuple[tuple[Any, ...], int, Any]] = []
+        for leaf, column in zip(buffers.layout.leaves, buffers.observations, strict=True):
+            if not leaf.is_array:
+                self._targets.append((leaf.path, _OBJECT, column))
+            elif column.ndim == 2:
+                self._targets.append((leaf.path, _VECTOR, [row.data for row in column]))
+            elif column.ndim == 1 and column.dtype.kind in "iu":
+                self._targets.append((leaf.path, _INTEGER, column.data))
+            else:
+                self._targets.append((leaf.path, _ARRAY, column))
+        is_one_vector = buffers.layout.is_one_array and self._targets[0][1] == _VECTOR
+        self.vectors: list[Any] = self._targets[0][2] if is_one_vector else []
+        """The rows, if an observation is just one vector."""
+
+    def write(self, index: int, observation: Any) -> bool:
+        """Returns False if the observation needs a closer look, which `Buffers.store` takes."""
+        try:
+            for path, kind, target in self._targets:
+                value = observation
+                for key in path:
+                    value = value[key]
+                if kind == _VECTOR:
+                    target[index][:] = value
+                elif kind == _OBJECT:
+                    target[index] = snapshot(value)
+                elif kind == _INTEGER or (value.dtype, value.shape) == (
+                    target.dtype,
+                    target.shape[1:],
+                ):
+                    target[index] = value
+                else:
+                    return False
+        except Exception as error:
+            pass_on_interrupt(error)
+            return False
+        return True

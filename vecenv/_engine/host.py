@@ -1,0 +1,46 @@
+"""What a shard gets from the worker that it runs in."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from vecenv._data.buffers import Memory
+    from vecenv._data.lending import Spare
+
+Board: TypeAlias = Any
+"""A few integers that the caller and a worker can both see, even in the middle of a request."""
+BOARD_BYTES = 64
+
+RUNNING = 0
+"""One more than the index, within its shard, of the member whose code is running; or 0."""
+CANCELLED = 1
+"""Set by the caller: nobody waits for the current request any more."""
+ENDING = 2
+"""Set by the caller: the next SIGTERM is its own."""
+PAUSED = 3
+"""Set by the worker: it is at a debugger's prompt, or waits for its turn there."""
+PARENT = 4
+"""Set by a worker process as soon as it is up: the id of its parent."""
+
+
+def new_board() -> Board:
+    return memoryview(bytearray(BOARD_BYTES)).cast("q")
+
+
+def clear_board(board: Board) -> None:
+    board[:] = new_board()
+
+
+@dataclasses.dataclass
+class Host:
+    board: Board
+    memory: Memory | None = None
+    """The caller's buffers, if they can be reached."""
+    spare: Spare | None = None
+    isolated: bool = True
+    """Whether this is another process than the caller's."""
+    is_callers_thread: bool = False
+    owners: dict[int, int] = dataclasses.field(default_factory=dict)
+    """By `id`, which member each env of this process is."""

@@ -1,0 +1,282 @@
+"""What the pool and its shards say to each other.
+
+Members and rows are numbered across the whole pool. A request's `members` is None for all of its
+shard's, and its lists have one entry for each member that it is for.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from gymnasium import Space
+from gymnasium.vector import AutoresetMode
+
+from vecenv._data.buffers import Buffers, Memory, Rows
+from vecenv._data.infos import Columns, Info
+from vecenv._data.layout import Layout
+from vecenv._data.values import Array
+
+EnvFn = Callable[[], Any]
+Keywords = dict[str, Any]
+Failures = dict[int | None, BaseException]
+"""By member. None is the key of a failure that is no one member's."""
+
+
+class Description(NamedTuple):
+    """What the caller needs to know of a member that it never sees."""
+
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    metadata: dict[str, Any]
+    render_mode: str | None
+    num_rows: int = 1
+    reward_space: Space[Any] | None = None
+    is_async: bool = False
+
+
+class Plan(NamedTuple):
+    """How shards fill the batch. Decided by the front, once it has every Description."""
+
+    observations: Layout
+    actions: Layout
+    autoreset_mode: AutoresetMode | None
+    """None is like DISABLED, but allows a step after the end."""
+    infos_by_row: bool = False
+    """Keep one info dict per env instead of building columns."""
+    whole_keys: tuple[str, ...] = ()
+    """Info keys whose values are never stacked."""
+    reward_shape: tuple[int, ...] | None = None
+    """Of a reward that is a vector."""
+    lenient: bool = False
+    """Cast an observation that does not fit its space, with a warning if that loses data."""
+    # The pool fills in the rest.
+    row_starts: Sequence[int] = ()
+    """Each member's first row, then the number of rows."""
+    step_timeout: float | None = None
+    lends: bool = False
+
+    def rows_of(self, members: Sequence[int]) -> Rows:
+        starts = self.row_starts
+        if isinstance(members, range):
+            return slice(starts[members.start], starts[members.stop])
+        return self.row_list(members)
+
+    def row_list(self, members: Sequence[int]) -> list[int]:
+        starts = self.row_starts
+        return [row for member in members for row in range(starts[member], starts[member + 1])]
+
+    def buffers(self, num_rows: int, memory: Memory | None) -> Buffers:
+        """Only actions that are one array get room, and only where that can be shared."""
+        shares_actions = memory and self.actions.is_one_array
+        action_space = self.actions.leaves[0].space if shares_actions else None
+        return Buffers(self.observations, num_rows, memory, action_space, self.reward_shape)
+
+
+@dataclass
+class Memo:
+    """What a member was told, and its successor must know."""
+
+    seed: Any = None
+    options: Any = None
+    """Of its last reset."""
+    once: Keywords = dataclasses.field(default_factory=dict)
+    """For its next autoreset alone."""
+    standing: Any = None
+    """The options of all its autoresets."""
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    rebuilds: int = 0
+
+
+# Requests
+
+
+@dataclass
+class Request:
+    members: list[int] | None = None
+    name: ClassVar[str] = "call"
+    """For error messages."""
+    advances: ClassVar[bool] = False
+    """Whether it writes rows."""
+
+    @property
+    def num_timeouts(self) -> int:
+        """How many times `step_timeout` it may take. 0 is no limit."""
+        return int(self.advances)
+
+    def again(self, members: list[int], worker_was_lost: bool) -> Request:
+        """What is left of this request, now that these of its members have been rebuilt."""
+        return self
+
+
+class Greeting(Request):
+    """Never sent: a worker replies to it by being up."""
+
+    name = "start"
+
+
+class Build(Request):
+    name = "start"
+
+
+class Ping(Request):
+    """Goes before a call that may take any time, to find out whether the worker can begin it."""
+
+    num_timeouts = 1
+
+
+class Close(Request):
+    pass
+
+
+@dataclass(kw_only=True)
+class Open(Request):
+    plan: Plan
+    name = "start"
+
+
+@dataclass(kw_only=True)
+class Rebuild(Request):
+    memos: list[Memo]
+    seeds: list[int]
+    observations: list[Array] | None
+    """The last good ones, by leaf."""
+    env_fns: list[EnvFn] | None
+    """Pristine factories, for a shard that shares its own with the caller."""
+    name = "restart"
+
+
+@dataclass(kw_only=True)
+class Reset(Request):
+    keywords: dict[int, Keywords]
+    is_partial: bool
+    """Whether it stands in for an autoreset, so that a failure deserves a restart."""
+    name, advances = "reset", True
+
+    def again(self, members: list[int], worker_was_lost: bool) -> Request:
+        return dataclasses.replace(self, members=members)
+
+
+@dataclass
+class Step(Request):
+    columns: list[Array] | None = None
+    """The actions. None if they are in the buffers; empty if the members only report a loss."""
+    dtype: str | None = None
+    """Of the actions in the buffers, if that is not their space's."""
+    name, advances = "step", True
+
+    def again(self, members: list[int], worker_was_lost: bool) -> Request:
+        return Step(members, [])
+
+
+PLAIN_STEP = Step()
+
+
+@dataclass(kw_only=True)
+class Roll(Request):
+    policy: Callable[[Any], Any] | bytes
+    num_steps: int
+    extras: bool
+    seed: int | None
+    resumed: list[int] | None = None
+    """The members that failed in the step at which the shard has stopped."""
+    done: int | None = None
+    """After the loss of a worker, steps come one to a reply so that no crash undoes them again.
+    Then this counts them."""
+    name, advances = "rollout", True
+
+    @property
+    def num_timeouts(self) -> int:
+        return self.num_steps if self.done is None else 1
+
+    def again(self, members: list[int], worker_was_lost: bool) -> Request:
+        if worker_was_lost:
+            return dataclasses.replace(self, resumed=None, done=self.done or 0)
+        return dataclasses.replace(self, resumed=members)
+
+    def rest(self) -> Roll | None:
+        if self.done is None or self.done + 1 == self.num_steps:
+            return None
+        return dataclasses.replace(self, resumed=None, done=self.done + 1)
+
+
+@dataclass(kw_only=True)
+class Call(Request):
+    function: Callable[..., Any]
+    arguments: list[tuple[Any, ...]]
+    """Each member runs `function(env, *arguments)`."""
+
+
+@dataclass(kw_only=True)
+class SetAttribute(Request):
+    attribute: str
+    values: list[Any]
+
+
+@dataclass(kw_only=True)
+class SetAutoreset(Request):
+    once: list[Keywords]
+    standing: list[Any]
+    """None leaves a member's as they are."""
+
+
+@dataclass(kw_only=True)
+class Save(Request):
+    exact: bool
+    skipped: list[int]
+    """Members whose envs travel some other way."""
+
+
+@dataclass(kw_only=True)
+class Load(Request):
+    states: list[dict[str, Any]]
+    memos: list[Memo]
+    rows: list[Any] | None
+    """As `Buffers.export` gives them. None asks only whether the states would fit."""
+
+
+# Replies
+
+
+class Ending(NamedTuple):
+    """The last of an episode whose row already holds the next one's first observation."""
+
+    observation: Any
+    info: Info
+
+
+class Reply(NamedTuple):
+    infos: bytes | Columns | dict[int, Info] | None = None
+    """A table, columns, or a dict for each row that has one, as the Plan says."""
+    results: list[Any] | None = None
+    rows: list[Any] | None = None
+    """What the shard wrote to buffers that the caller cannot see."""
+    failures: Mapping[int | None, BaseException] = {}
+    endings: Mapping[int, Ending] = {}
+    """By row."""
+    restarted: Sequence[int] = ()
+    """Rows whose truncation only reports that their env was lost."""
+    halted: Sequence[int] = ()
+    """All the shard's rows that wait for a reset, because autoreset is disabled."""
+    reseeded: Sequence[int] = ()
+    """Members that have used up the keywords for their next autoreset."""
+    warning: str | None = None
+
+
+QUIET = Reply()
+"""All that there is to say is in the buffers."""
+
+
+class Recording(NamedTuple):
+    """Some steps of some rows, time first. Observations and actions are by leaf."""
+
+    observations: list[Array]
+    actions: list[Array]
+    rewards: Array
+    reward_vectors: Array
+    terminated: Array
+    truncated: Array
+    extras: dict[Any, Array]
+    replies: list[tuple[Reply, ...]]

@@ -1,0 +1,1 @@
+"""The caller's side: turning calls into jobs, waiting for them, and mending failures."""

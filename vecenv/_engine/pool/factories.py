@@ -1,0 +1,151 @@
+"""The factories as they were at construction, whatever the caller does to their data later."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import io
+import pickle
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import cloudpickle
+import gymnasium
+import numpy as np
+from gymnasium.utils import EzPickle
+
+from vecenv._data.interrupts import pass_on_interrupt
+from vecenv._engine.messages import EnvFn
+
+_LARGEST_COPY = 1 << 24
+"""Bytes. A larger array is a data set, which forked workers are meant to share."""
+_SHARED_ON_PURPOSE = frozenset(
+    "asyncio concurrent logging multiprocessing queue socket subprocess threading".split()  # noqa: SIM905
+)
+_PLAIN = frozenset({type(None), bool, int, float, bytes, tuple, list, dict, set, types.CodeType})
+_FAMILIAR = frozenset(
+    "builtins cloudpickle copyreg functools gymnasium numpy types vecenv ale_py".split()  # noqa: SIM905
+)
+_SAFE_TO_IMPORT = ("gymnasium.envs.", "ale_py.")
+"""Their modules hold no generator or device that forked workers would then have in common."""
+
+
+class Factories:
+    def __init__(self, env_fns: Iterable[EnvFn]) -> None:
+        if isinstance(env_fns, str) or not isinstance(env_fns, Iterable):
+            raise TypeError(
+                f"Expected a list of functions that each build an env, got {env_fns!r}."
+            )
+        self.given = list(env_fns)
+        if not self.given:
+            raise ValueError(
+                "A vector env needs at least one env, but the list of factories is empty."
+            )
+        for index, factory in enumerate(self.given):
+            if not callable(factory):
+                raise TypeError(
+                    f"The factory of env {index} must be a function that builds it, got "
+                    f'{factory!r}. Pass one such as `lambda: gymnasium.make("CartPole-v1")`.'
+                )
+        self._freezer: _Freezer | None = None
+
+    def freeze(self) -> None:
+        freezer = _Freezer(io.BytesIO())
+        try:
+            freezer.dump(self.given)
+            freezer.clear_memo()
+            self._freezer = freezer
+        except Exception as error:  # Then all of it stays shared.
+            pass_on_interrupt(error)
+
+    def pristine(self) -> list[EnvFn]:
+        if self._freezer:
+            try:
+                return _Thawer(self._freezer).load()  # type: ignore[no-any-return]
+            except Exception as error:
+                pass_on_interrupt(error)
+        return self.given
+
+    def import_their_envs(self) -> None:
+        """Before a fork, so that the workers need not each import the simulator.
+
+        Only if the factories are seen to do nothing first, such as choosing MuJoCo's renderer.
+        """
+        if not self._freezer or self._freezer.is_opaque:
+            return
+        for text in self._freezer.texts:
+            module, _, env_id = text.rpartition(":")
+            with contextlib.suppress(ImportError, gymnasium.error.Error):
+                if f"{module}.".startswith(_SAFE_TO_IMPORT):
+                    importlib.import_module(module)
+                entry_point = getattr(gymnasium.registry.get(env_id), "entry_point", None)
+                if isinstance(entry_point, str) and entry_point.startswith(_SAFE_TO_IMPORT):
+                    importlib.import_module(entry_point.partition(":")[0])
+
+
+class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles what can be copied, and keeps a reference to everything else."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.file = file
+        self.shared: dict[int, Any] = {}
+        self.texts: dict[str, None] = {}
+        self.is_opaque = False
+        """Whether the factories reach code that is neither theirs nor Gymnasium's."""
+
+    def persistent_id(self, value: Any) -> int | None:
+        kind = type(value)
+        if kind is str and len(value) < 200:
+            self.texts[value] = None
+        if kind in _PLAIN or kind is str:
+            return None
+        if isinstance(value, types.ModuleType | type | types.FunctionType):
+            name = value.__name__ if kind is types.ModuleType else value.__module__
+            is_inline = kind is types.FunctionType and (
+                name == "__main__" or "<" in value.__qualname__
+            )
+            self.is_opaque |= not is_inline and str(name).partition(".")[0] not in _FAMILIAR
+            if is_inline:
+                return None
+        elif not _stays_shared(value):
+            return None
+        self.shared[id(value)] = value
+        return id(value)
+
+
+def _stays_shared(value: Any) -> bool:
+    kind = type(value)
+    if kind in cloudpickle.Pickler.dispatch_table and not isinstance(value, io.IOBase):
+        return False
+    if isinstance(value, np.ndarray):
+        owner = value
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        return owner.base is not None or value.nbytes > _LARGEST_COPY
+    if (
+        kind is object  # A sentinel.
+        or str(kind.__module__).partition(".")[0] in _SHARED_ON_PURPOSE
+        or hasattr(kind, "__del__")  # A copy would release what the original holds.
+        or isinstance(value, (ctypes.Array, ctypes.Structure, ctypes._SimpleCData, EzPickle))
+    ):
+        return True
+    try:
+        if hasattr(kind, "is_shared") and (value.is_shared() or value.nbytes > _LARGEST_COPY):
+            return True  # A tensor.
+        value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    except Exception as error:
+        pass_on_interrupt(error)
+        return True
+    return False
+
+
+class _Thawer(pickle.Unpickler):
+    def __init__(self, freezer: _Freezer) -> None:
+        super().__init__(io.BytesIO(freezer.file.getvalue()))
+        self._shared = freezer.shared
+
+    def persistent_load(self, key: int) -> Any:
+        return self._shared[key]

@@ -1,0 +1,136 @@
+"""When a failed env may be rebuilt, and what its successor must know."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv._data.buffers import Buffers, Rows
+from vecenv._data.values import is_count, snapshot
+from vecenv._engine.messages import (
+    EnvFn,
+    Memo,
+    Rebuild,
+    Reply,
+    Request,
+    Reset,
+    SetAttribute,
+    SetAutoreset,
+)
+
+logger = logging.getLogger("vecenv")
+
+DEFAULT_MAX_RESTARTS = 10
+_MOST_RESTARTS_IN_A_ROW = 4
+"""Where `max_restarts` is None, and so would not end a call that always fails."""
+
+
+class Recovery:
+    def __init__(
+        self,
+        on_failure: str = "raise",
+        step_timeout: float | None = None,
+        max_restarts: int | None = DEFAULT_MAX_RESTARTS,
+    ) -> None:
+        if on_failure not in ("raise", "restart"):
+            raise ValueError(f"`on_failure` must be 'raise' or 'restart', got {on_failure!r}.")
+        if step_timeout is not None and not (
+            isinstance(step_timeout, numbers.Real) and step_timeout > 0
+        ):
+            raise ValueError(
+                f"`step_timeout` must be positive seconds or None, got {step_timeout!r}."
+            )
+        if max_restarts is not None and not is_count(max_restarts, least=0):
+            raise ValueError(f"`max_restarts` must be a count or None, got {max_restarts!r}.")
+        self.restarts = on_failure == "restart"
+        self.step_timeout: float | None = step_timeout
+        self.memos: dict[int, Memo] = collections.defaultdict(Memo)
+        self._max_restarts = max_restarts
+        self._restart_count = 0
+        self._last_good: Buffers | None = None
+
+    def grant_restart(self, who: str, cause: BaseException, in_a_row: int) -> bool:
+        if not self.restarts:
+            return False
+        if self._max_restarts is None and in_a_row > _MOST_RESTARTS_IN_A_ROW:
+            logger.error("Not restarting %s: one call has failed %d times in a row.", who, in_a_row)
+            return False
+        if self._max_restarts is not None and self._restart_count >= self._max_restarts:
+            logger.error("Not restarting %s: max_restarts=%d is used up.", who, self._max_restarts)
+            return False
+        self._restart_count += 1
+        logger.warning(
+            "Restarting %s (restart %d) after %s: %s",
+            *(who, self._restart_count, type(cause).__name__, cause),
+            exc_info=cause if cause.__cause__ or cause.__traceback__ else None,
+        )
+        return True
+
+    def note(
+        self, request: Request, members: Sequence[int], reply: Reply, copy: Callable[[Any], Any]
+    ) -> None:
+        """Remember what these members have accepted."""
+        failures = reply.failures
+        if isinstance(request, Reset | SetAttribute | SetAutoreset) and None not in failures:
+            for place, member in enumerate(members):
+                if member not in failures:
+                    _remember(self.memos[member], request, member, place, copy)
+        for member in reply.reseeded:
+            memo = self.memos[member]
+            _remember_reset(memo, memo.once, copy)
+            memo.once = {}
+
+    def keep(self, buffers: Buffers, rows: Rows) -> None:
+        """Copy finished observations out of reach of a worker that dies while writing."""
+        if self._last_good is None:
+            self._last_good = Buffers(buffers.layout, len(buffers.rewards))
+        for saved, column in zip(self._last_good.observations, buffers.observations, strict=True):
+            saved[rows] = column[rows]
+
+    def restore(self, memos: Sequence[Memo], buffers: Buffers) -> None:
+        self.memos.update(enumerate(memos))
+        if self.restarts:
+            self.keep(buffers, slice(None))
+
+    def rebuild_request(
+        self, members: Sequence[int], rows: Rows, env_fns: list[EnvFn] | None
+    ) -> Rebuild:
+        saved = self._last_good and [column[rows].copy() for column in self._last_good.observations]
+        seeds = [self._next_seed(member) for member in members]
+        memos = [self.memos[member] for member in members]
+        return Rebuild(list(members), memos=memos, seeds=seeds, observations=saved, env_fns=env_fns)
+
+    def _next_seed(self, member: int) -> int:
+        """A fresh seed, so that the successor does not replay the episodes that led to a crash."""
+        memo = self.memos[member]
+        memo.rebuilds += 1
+        given = [abs(seed) for seed in np.ravel(memo.seed).tolist() if isinstance(seed, int)]
+        sequence = np.random.SeedSequence(given or None, spawn_key=(member, memo.rebuilds))
+        return int(sequence.generate_state(1)[0] >> 1)
+
+
+def _remember(memo: Memo, request: Request, member: int, place: int, copy: Any) -> None:
+    if isinstance(request, Reset):
+        _remember_reset(memo, {"options": None, **request.keywords[member]}, copy)
+    elif isinstance(request, SetAttribute):
+        memo.settings.pop(request.attribute, None)  # Replayed in the order of their latest values.
+        memo.settings[request.attribute] = copy(request.values[place])
+    elif isinstance(request, SetAutoreset):
+        memo.once = {**memo.once, **snapshot(request.once[place])}
+        if request.standing[place] is not None:
+            memo.standing = snapshot(request.standing[place])
+
+
+def _remember_reset(memo: Memo, keywords: dict[str, Any], copy: Callable[[Any], Any]) -> None:
+    if keywords.get("seed") is not None:
+        memo.seed = keywords["seed"]
+    options = keywords.get("options", {})
+    if isinstance(options, dict):
+        options = {key: value for key, value in options.items() if key != "reset_mask"}
+    if options is None or not isinstance(options, dict) or options:  # A bare mask changes no task.
+        memo.options = copy(options)

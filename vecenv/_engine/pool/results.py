@@ -1,0 +1,94 @@
+"""What a pool gives back for a reset or a step, and for a rollout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv._data.infos import Info, unpack
+from vecenv._data.values import Array
+from vecenv._engine.messages import Ending, Recording, Reply
+
+
+class StepResult:
+    """The arrays have a row for each of `rows`, and are the caller's own."""
+
+    observations: Any
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    endings: Mapping[int, Ending] = {}
+    """By row, under same-step autoreset. The row's own info is then that of its reset."""
+    restarted: Sequence[int] = ()
+    """Rows whose truncation only reports that their env was lost."""
+
+    def __init__(self, rows: Sequence[int], replies: Sequence[Reply], by_row: bool) -> None:
+        self.rows = rows
+        self.info_parts: list[Any] = []
+        """Each shard's infos, in the form that the Plan asked for."""
+        self._by_row = by_row
+        for reply in replies:
+            if reply.infos:
+                self.info_parts.append(reply.infos)
+            if reply.endings:
+                self.endings = {**self.endings, **reply.endings}
+            if reply.restarted:
+                self.restarted = [*self.restarted, *reply.restarted]
+
+    def infos(self) -> list[Info]:
+        """A dict for each of `rows`."""
+        found: dict[int, Info] = {}
+        for part in self.info_parts:
+            found.update(part if self._by_row else unpack(part))
+        return [found.get(row) or {} for row in self.rows]
+
+
+def split_by_row(replies: Sequence[Reply], rows: Sequence[int]) -> list[Reply]:
+    """A reply for each row, so that the rows of one job can be handed out apart."""
+    if len(rows) == len(replies) == 1:
+        return [replies[0]]
+    whole = StepResult(rows, replies, by_row=True)
+    return [
+        Reply(
+            {row: info},
+            endings={row: whole.endings[row]} if row in whole.endings else {},
+            restarted=[row] if row in whole.restarted else (),
+        )
+        for row, info in zip(rows, whole.infos(), strict=True)
+    ]
+
+
+def join_recordings(lanes: list[list[Recording]]) -> Recording:
+    """Each lane's recordings one after another, and then the lanes side by side."""
+    return _joined([_joined(recordings, axis=0) for recordings in lanes], axis=1)
+
+
+def _joined(parts: list[Recording], axis: int) -> Recording:
+    if len(parts) == 1:
+        return parts[0]
+    if any(part.extras.keys() != parts[0].extras.keys() for part in parts):
+        raise ValueError("The policy's extras must have the same keys for every batch.")
+
+    def join(arrays: Any) -> Array:
+        return np.concatenate(list(arrays), axis)
+
+    # In time, each part begins with the observations that ended the one before.
+    observations = [
+        [leaf[int(axis == 0 and at > 0) :] for leaf in part.observations]
+        for at, part in enumerate(parts)
+    ]
+    replies = [part.replies for part in parts]
+    return Recording(
+        [*map(join, zip(*observations, strict=True))],
+        [*map(join, zip(*(part.actions for part in parts), strict=True))],
+        join(part.rewards for part in parts),
+        join(part.reward_vectors for part in parts),
+        join(part.terminated for part in parts),
+        join(part.truncated for part in parts),
+        {key: join(part.extras[key] for part in parts) for key in parts[0].extras},
+        [sum(step, ()) for step in zip(*replies, strict=True)]
+        if axis
+        else [step for steps in replies for step in steps],
+    )

@@ -1,0 +1,190 @@
+"""The plain kind of member: one env, with one row. The other kinds fill several.
+
+A kind knows how to call its env and how to write the results. When that happens is up to the shard.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from vecenv._data.values import Array, as_reward, fit, snapshot
+from vecenv._engine.messages import Description, Keywords
+from vecenv._engine.shard.output import Output
+
+Adapter = Callable[[Any], Any]
+"""Gives Gymnasium's API to an env that has another."""
+_OLD_API = "Envs with gym's old API run under vecenv.compat.gym21, or inside shimmy's wrapper."
+
+
+class Member:
+    has_one_row = True
+    noun = "env"
+
+    output: Output
+    rows: range
+    """Within the shard."""
+
+    def __init__(self, env: Any, adapter: Adapter | None, number: int) -> None:
+        self.number, self.name = number, f"{self.noun} {number}"
+        self.env, self.api = env, adapter(env) if adapter else env
+        self.once: Keywords = {}
+        self.standing: Any = None
+        self._last_good: list[Array] | None = None
+
+    def describe(self) -> Description:
+        api = self.api
+        if not hasattr(api, "observation_space") or not hasattr(api, "action_space"):
+            raise AttributeError(
+                f"Without an `observation_space` and an `action_space`, {self.name} cannot be "
+                "batched. Set both in its constructor."
+            )
+        if hasattr(self.env, "possible_agents") and callable(api.observation_space):
+            raise TypeError(
+                f"The factory of {self.name} returned a PettingZoo game. Pass one game to "
+                "MarkovVectorEnv, or factories of several to ConcatVectorEnv."
+            )
+        layers = _layers(self.env)
+        return Description(
+            api.observation_space,
+            api.action_space,
+            dict(getattr(api, "metadata", None) or {}),
+            getattr(api, "render_mode", None),
+            reward_space=_reward_space(layers),
+            is_async=_checked_is_async(layers, self.name),
+        )
+
+    def seat(self, output: Output, rows: range) -> None:
+        self.output, self.rows = output, rows
+
+    def own_actions(self, columns: list[Array]) -> Any:
+        """What `step` takes, from the member's rows of the actions."""
+        return self.output.plan.actions.samples(columns, 1)[0]
+
+    # Calling the env. Each result may be an awaitable.
+
+    def reset(self, keywords: Keywords) -> Any:
+        if keywords.get(
+            "options"
+        ):  # An env may pop an option, which must not reach its neighbours.
+            keywords = {**keywords, "options": copy.copy(keywords["options"])}
+        return self.api.reset(**keywords)
+
+    def step(self, action: Any) -> Any:
+        return self.api.step(action)
+
+    def set_autoreset(self, once: Keywords, standing: Any) -> None:
+        self.once = {**self.once, **once}
+        if standing is not None:
+            self.standing = standing
+
+    def autoreset_keywords(self) -> Keywords:
+        if self.standing is None:
+            return self.once
+        return {"options": snapshot(self.standing), **self.once}
+
+    # Writing its results
+
+    def write_reset(self, result: Any, keywords: Keywords) -> None:
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise TypeError(f"The reset of {self.name} must return (observation, info). {_OLD_API}")
+        output, row = self.output, self.rows[0]
+        output.store(row, result[0], self.name)
+        output.note_info(row, result[1])
+        output.halted.discard(row)
+
+    def write_step(self, result: Any) -> bool:
+        """Returns whether the member's episode is over."""
+        if not isinstance(result, (tuple, list)) or len(result) != 5:
+            raise ValueError(
+                f"The step of {self.name} must return (observation, reward, terminated, "
+                f"truncated, info). {_OLD_API}"
+            )
+        observation, reward, terminated, truncated, info = result
+        output, row = self.output, self.rows[0]
+        if output.plan.reward_shape and np.ndim(reward):
+            vectors = output.buffers.reward_vectors
+            vectors[row] = fit(
+                reward, vectors.shape[1:], vectors.dtype, f"The reward of {self.name}"
+            )
+            output.buffers.gives_vectors[row], reward = True, 0.0
+        output.rewards[row] = as_reward(reward, self.name)
+        output.store(row, observation, self.name)
+        output.note_info(row, info)
+        if not (terminated or truncated):
+            return False
+        output.flag(row, bool(terminated), bool(truncated))
+        output.note_ending(row, observation)
+        return True
+
+    def write_no_reward(self) -> None:
+        output = self.output
+        for row in self.rows:
+            output.rewards[row] = 0.0
+            if output.plan.reward_shape:
+                output.buffers.reward_vectors[row] = 0.0
+
+    def stand_in(self, last_good: list[Array] | None) -> None:
+        """Show the last observations of the env that this one replaces, until it has reported."""
+        columns, rows = self.output.buffers.observations, slice(self.rows.start, self.rows.stop)
+        self._last_good = last_good or [column[rows].copy() for column in columns]
+        for column, saved in zip(columns, self._last_good, strict=True):
+            column[rows] = saved
+
+    def forget_loss(self) -> None:
+        self._last_good = None
+
+    def write_loss(self) -> None:
+        output = self.output
+        self.stand_in(self._last_good)
+        self.forget_loss()
+        self.write_no_reward()
+        for row in self.rows:
+            output.flag(row, False, True)
+            output.note_info(row, None)
+            output.note_ending(row, output.buffers.sample(row))
+        output.restarted += self.rows
+
+    # Checkpoints
+
+    def own_state(self) -> dict[str, Any]:
+        """What a kind knows beyond its env."""
+        return {}
+
+    def load_own_state(self, state: dict[str, Any]) -> None:
+        pass
+
+
+def _layers(env: Any) -> list[Any]:
+    return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+
+
+def _reward_space(layers: list[Any]) -> Any:
+    # Not `hasattr`, which gym's wrappers forward, and some envs answer with an exception.
+    owners = (
+        env for env in layers if inspect.getattr_static(env, "reward_space", None) is not None
+    )
+    return next((env.reward_space for env in owners), None)
+
+
+def _checked_is_async(layers: list[Any], name: str) -> bool:
+    found = False
+    for method in ("reset", "step"):
+        waits = False
+        for layer in reversed(layers):
+            function = getattr(type(layer), method, None)
+            if inspect.iscoroutinefunction(function):
+                found = waits = True
+            elif waits and function is not getattr(gymnasium.Wrapper, method):
+                raise TypeError(
+                    f"The `{method}` of {name} is `async def`, but the wrapper "
+                    f"{type(layer).__name__} around it cannot await. Build the env without "
+                    "`gymnasium.make` and Gymnasium's single-env wrappers. Wrap the vector env "
+                    f"instead, or give the wrapper an `async def {method}`."
+                )
+    return found

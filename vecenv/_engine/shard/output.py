@@ -1,0 +1,149 @@
+"""Where a shard's members put their results: its rows of the buffers, and its next reply."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from vecenv._data import infos as info_columns
+from vecenv._data.buffers import Rows
+from vecenv._data.infos import Info
+from vecenv._data.lending import Blocks
+from vecenv._data.row_writer import RowWriter
+from vecenv._data.tables import TableWriter
+from vecenv._data.values import Array, snapshot, snapshot_info
+from vecenv._engine.host import Host
+from vecenv._engine.messages import QUIET, Ending, Failures, Plan, Reply
+
+
+class Output:
+    """Rows are numbered from the shard's first, until they go into a reply."""
+
+    def __init__(self, plan: Plan, host: Host, members: range) -> None:
+        self.plan = plan
+        self.first_row, stop = plan.row_starts[members.start], plan.row_starts[members.stop]
+        self.num_rows = stop - self.first_row
+        self._is_shared = host.memory is not None
+        self._span = slice(self.first_row, stop) if self._is_shared else slice(None)
+        self._whole = plan.buffers(
+            plan.row_starts[-1] if host.memory else self.num_rows, host.memory
+        )
+        self.buffers = self._whole.part(self._span)
+        self.exports = not self._is_shared or not all(
+            leaf.is_array for leaf in plan.observations.leaves
+        )
+        self.plain_actions = None if self._whole.plain_actions is None else self.actions(None)
+
+        self.rewards: Any = self.buffers.rewards.data
+        self._terminated: Any = self.buffers.terminated.data
+        self._truncated: Any = self.buffers.truncated.data
+        self._no_flags = np.zeros(self.num_rows, np.bool_).data
+        self.flags_are_clear = False
+        self.writer = RowWriter(self.buffers)
+        self.blocks = Blocks(self._whole, host.spare) if plan.lends and host.spare else None
+        self._views = {0: (self.buffers.observations, self.writer)}
+
+        self.keeps_endings = plan.autoreset_mode is AutoresetMode.SAME_STEP
+        self.halted: set[int] = set()
+        self._tables = None if plan.infos_by_row else TableWriter(self.first_row, plan.whole_keys)
+        self._has_warned = False
+        self.forget_news()
+
+    def forget_news(self) -> None:
+        self.infos: dict[int, Info] = {}
+        self._endings: dict[int, Ending] = {}
+        self.restarted: list[int] = []
+        self.reseeded: list[int] = []
+        self._warning: str | None = None
+
+    def follow_block(self) -> None:
+        """Write where the caller has chosen."""
+        assert self.blocks
+        block = self._whole.block[0]
+        if block not in self._views:
+            self.buffers.observations = [
+                column[self._span] for column in self.blocks.columns(block)
+            ]
+            self._views[block] = self.buffers.observations, RowWriter(self.buffers)
+        self.buffers.observations, self.writer = self._views[block]
+
+    def actions(self, dtype: str | None) -> Array:
+        view = self._whole.actions(np.dtype(dtype)) if dtype else self._whole.plain_actions
+        assert view is not None
+        return view[self._span]
+
+    def store(self, row: int, observation: Any, owner: str) -> None:
+        if self.writer.write(row, observation):
+            return
+        if not self.plan.lenient:
+            self.buffers.store(row, observation, owner)
+        elif (loss := self.buffers.store_anyhow(row, observation, owner)) and not self._has_warned:
+            self._warning, self._has_warned = loss, True
+
+    def flag(self, row: int, terminated: bool, truncated: bool) -> None:
+        self.flags_are_clear = False
+        self._terminated[row], self._truncated[row] = terminated, truncated
+
+    def clear_flags(self, rows: Rows | None) -> None:
+        if rows is None:
+            self._terminated[:] = self._truncated[:] = self._no_flags
+            self.flags_are_clear = True
+        else:
+            self.buffers.terminated[rows] = self.buffers.truncated[rows] = False
+
+    def note_info(self, row: int, info: Info | None) -> None:
+        """Copied now: the next env may reuse what is in it."""
+        if info:
+            self.infos[row] = snapshot_info(info)
+        else:
+            self.infos.pop(row, None)
+
+    def note_ending(self, row: int, observation: Any) -> None:
+        """Keep what a reset in the same step is about to replace."""
+        if self.keeps_endings:
+            info = dict(self.infos.get(row, ()))
+            self._endings[self.first_row + row] = Ending(snapshot(observation), info)
+
+    def export(self, rows: Rows | None) -> list[Any] | None:
+        if not self.exports:
+            return None
+        return self.buffers.export(slice(None) if rows is None else rows, not self._is_shared)
+
+    def reply(self, failures: Failures, exported: list[Any] | None, in_order: bool = True) -> Reply:
+        """All that has been noted since the last reply."""
+        infos = self._packed_infos(in_order) if self.infos else None
+        has_events = self._endings or self.restarted or self.reseeded or self._warning
+        if not (has_events or self.halted):
+            is_quiet = not (infos or exported or failures)
+            return QUIET if is_quiet else Reply(infos, None, exported, failures)
+        first = self.first_row
+        reply = Reply(
+            infos,
+            None,
+            exported,
+            failures,
+            self._endings,
+            [first + row for row in self.restarted],
+            [first + row for row in self.halted],
+            self.reseeded,
+            self._warning,
+        )
+        self.forget_news()
+        return reply
+
+    def _packed_infos(self, in_order: bool) -> Any:
+        infos = self.infos if in_order else dict(sorted(self.infos.items()))
+        self.infos = {}
+        if (
+            self._tables
+            and len(infos) == self.num_rows
+            and (table := self._tables.write(infos.values()))
+        ):
+            return table
+        first = self.first_row
+        if self.plan.infos_by_row:
+            return {first + row: info for row, info in infos.items()}
+        rows = [first + row for row in infos]
+        return info_columns.pack(rows, list(infos.values()), self.plan.whole_keys)

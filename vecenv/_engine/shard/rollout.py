@@ -1,0 +1,169 @@
+"""Running a policy on a shard's own rows for many steps, with no word to the caller."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vecenv._data.values import Array, as_numpy, snapshot
+from vecenv._engine.exceptions import transfer_error
+from vecenv._engine.host import CANCELLED
+from vecenv._engine.messages import QUIET, Recording, Reply, Roll
+from vecenv._engine.randomness import Stream
+
+if TYPE_CHECKING:
+    from vecenv._engine.shard.shard import Shard
+
+
+class Tape:
+    """The steps that a shard has taken so far, of those that one reply is to hold."""
+
+    def __init__(self, shard: Shard, request: Roll) -> None:
+        self.policy: Any = request.policy
+        if isinstance(self.policy, bytes):
+            try:
+                self.policy = pickle.loads(self.policy)
+            except Exception as error:
+                raise transfer_error("A worker cannot unpickle the policy", error) from error
+        self.num_steps, self.step = request.num_timeouts, 0
+        key = (shard.member_ids.start, request.done or 0)
+        self.stream = None if request.seed is None else Stream(request.seed, key)
+        buffers = shard.output.buffers
+        self._sources = [buffers.rewards, buffers.terminated, buffers.truncated]
+        if shard.plan.reward_shape:
+            self._sources.append(buffers.reward_vectors)
+        self._outcomes = [_room(self.num_steps, source) for source in self._sources]
+        self.observations = [_room(self.num_steps + 1, column) for column in buffers.observations]
+        for kept, column in zip(self.observations, buffers.observations, strict=True):
+            kept[0] = column
+        following = zip((kept[1:] for kept in self.observations), buffers.observations, strict=True)
+        self._copies = [*zip(self._outcomes, self._sources, strict=True), *following]
+        self.actions: list[list[Array]] = []
+        self.extras: list[dict[Any, Array]] = []
+        self.replies: list[tuple[Reply, ...]] = [()] * self.num_steps
+
+    def note(self, reply: Reply) -> bool:
+        """Returns whether the step is complete."""
+        step = self.step
+        if reply is not QUIET:
+            self.replies[step] += (reply._replace(failures={}) if reply.failures else reply,)
+            if reply.failures:
+                return False
+        for kept, source in self._copies:
+            kept[step] = source
+        self.step = step + 1
+        return True
+
+    def recording(self) -> Recording:
+        rewards, terminated, truncated, *vectors = self._outcomes
+        if any(extras.keys() != self.extras[0].keys() for extras in self.extras):
+            raise ValueError("The policy's extras must have the same keys in every step.")
+        keys = self.extras[0] if self.extras else ()
+        return Recording(
+            self.observations,
+            [np.array(leaf) for leaf in zip(*self.actions, strict=True)],
+            rewards,
+            vectors[0] if vectors else rewards[..., None][..., :0],
+            terminated,
+            truncated,
+            {key: np.array([extras[key] for extras in self.extras]) for key in keys},
+            self.replies,
+        )
+
+
+def _room(length: int, like: Array) -> Array:
+    return np.empty((length, *like.shape), like.dtype)
+
+
+def roll(shard: Shard, request: Roll) -> Reply:
+    """If an env fails, the tape waits in the shard, and goes on once that env has been rebuilt."""
+    tape, shard.tape = (shard.tape if request.resumed else Tape(shard, request)), None
+    assert tape
+    first_step = tape.step
+    # Threads share the generators, so each takes them only for its turn.
+    takes_turns = not shard.host.isolated and not shard.host.is_callers_thread
+    stream = tape.stream.installed if tape.stream else contextlib.nullcontext
+    policy = _within(stream, tape.policy) if takes_turns and tape.stream else tape.policy
+    with contextlib.nullcontext() if takes_turns else stream():
+        reply = _resume(shard, tape, request.resumed) if request.resumed else QUIET
+        failures = reply.failures or _run(shard, tape, policy, request.extras)
+    replies = [reply for step in tape.replies[first_step:] for reply in step]
+    news = Reply(
+        failures=failures,
+        restarted=[row for reply in replies for row in reply.restarted if tape.step > first_step],
+        reseeded=[member for reply in replies for member in reply.reseeded],
+    )
+    if failures or tape.step < tape.num_steps:
+        shard.tape = tape if None not in failures else None
+        return news
+    return news._replace(results=[tape.recording()], rows=shard.output.export(None))
+
+
+def _within(context: Callable[[], Any], policy: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def wrapped(observations: Any) -> Any:
+        with context():
+            return policy(observations)
+
+    return wrapped
+
+
+def _resume(shard: Shard, tape: Tape, members: list[int]) -> Reply:
+    indices = shard.indices(members)
+    for index in indices:
+        member = shard.members[index]
+        member.stand_in([kept[tape.step, member.rows] for kept in tape.observations])
+    reply = shard.step(indices, [None] * len(indices), exports=False)
+    tape.note(reply)
+    return reply
+
+
+def _run(
+    shard: Shard, tape: Tape, policy: Callable[[Any], Any], has_extras: bool
+) -> Mapping[int | None, BaseException]:
+    output, board, everyone = shard.output, shard.host.board, shard.all
+    layout, count, observe = shard.plan.actions, output.num_rows, output.buffers.batch
+    is_one_array = layout.is_one_array
+    while tape.step < tape.num_steps and not board[CANCELLED]:
+        try:
+            actions = policy(observe())
+            if has_extras:
+                actions, extras = _split_extras(actions, count)
+                tape.extras.append(extras)
+            if is_one_array and type(actions) is np.ndarray and actions.shape[:1] == (count,):
+                columns = [actions.copy()]
+            else:
+                columns = layout.columns(as_numpy(actions), count, "the policy's actions")
+        except Exception as error:
+            shard.runner.screen(error)
+            return {None: error}
+        # An env may edit its action.
+        tape.actions.append([_own(column) for column in columns])
+        reply = shard.step(everyone, shard.split_actions(everyone, columns), exports=False)
+        if not tape.note(reply):
+            return reply.failures
+    return {}
+
+
+def _own(column: Array) -> Array:
+    return snapshot(column) if column.dtype.hasobject else column.copy()  # type: ignore[no-any-return]
+
+
+def _split_extras(result: Any, count: int) -> tuple[Any, dict[Any, Array]]:
+    if not (
+        isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)
+    ):
+        raise TypeError(
+            "With `extras=True` the policy must return a pair: the actions, and a dict of arrays."
+        )
+    extras = {key: np.array(as_numpy(value)) for key, value in result[1].items()}
+    for key, value in extras.items():
+        if value.shape[:1] != (count,):
+            raise ValueError(
+                f"The policy's extra {key!r} must have a row for each of the {count} observations "
+                f"that it was given, but has shape {value.shape}."
+            )
+    return result[0], extras

@@ -1,0 +1,117 @@
+"""A shard's envs as objects: building them, calling into them, and closing them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from vecenv._data.values import snapshot
+from vecenv._engine.host import Host
+from vecenv._engine.messages import Call, EnvFn, Reply, SetAttribute
+from vecenv._engine.shard.member import Adapter, Member
+from vecenv._engine.shard.runner import Runner
+
+
+class Dialect(NamedTuple):
+    """How a front's envs are to be treated."""
+
+    kind: type[Member] = Member
+    adapter: Adapter | None = None
+    setter: Callable[[Any, str, Any], Any] = setattr
+
+
+class Roster:
+    """The members `first` onwards, one per factory. An *index* counts from that one."""
+
+    host: Host
+    runner: Runner
+
+    def __init__(self, env_fns: Sequence[EnvFn], first: int, dialect: Dialect) -> None:
+        self._env_fns = list(env_fns)
+        self._first, self.dialect = first, dialect
+        self.member_ids = range(first, first + len(env_fns))
+        self.all = range(len(env_fns))
+        self.members: list[Any] = [None] * len(env_fns)
+        self.envs: list[Any] = [None] * len(env_fns)
+        self._adopted, self._apis = list(self.envs), list(self.envs)
+        self.closed = False
+
+    def settle_in(self, host: Host) -> None:
+        self.host, self.runner = host, Runner(host, self._first)
+
+    def indices(self, members: Sequence[int] | None) -> Sequence[int]:
+        return self.all if members is None else [member - self._first for member in members]
+
+    def follow_replaced_envs(self) -> None:
+        """In its own thread, the caller may assign to an item of `envs`."""
+        if self.envs != self._adopted:
+            for index, env in enumerate(self.envs):
+                if env is not self._adopted[index]:
+                    self._adopt(index, env)
+
+    def build(self) -> Reply:
+        descriptions: list[Any] = [None] * len(self.all)
+
+        async def build_one(index: int) -> None:
+            env = await self._build(index)
+            number = self._first + index
+            owner = self.host.owners.setdefault(id(getattr(env, "unwrapped", env)), number)
+            if owner != number:
+                self.envs[index] = self._adopted[index] = None
+                raise ValueError(
+                    f"The factories of envs {min(owner, number)} and {max(owner, number)} "
+                    "returned the same object. Each must build an env of its own, as "
+                    '`lambda: gymnasium.make("CartPole-v1")` does.'
+                )
+            descriptions[index] = self.members[index].describe()
+
+        for index in self.all:
+            if not self.runner.failures:
+                self.runner.start(index, build_one(index))
+        failures = self.runner.finish()
+        return Reply(results=None if failures else descriptions, failures=failures)
+
+    async def _build(self, index: int) -> Any:
+        env = await self.runner.result(self._env_fns[index]())
+        if not hasattr(env, "step") or not hasattr(env, "reset"):
+            raise TypeError(
+                f"The factory of env {self._first + index} returned {env!r}, not an env."
+            )
+        self._adopt(index, env)
+        return env
+
+    def _adopt(self, index: int, env: Any) -> None:
+        self.envs[index] = self._adopted[index] = env
+        member = self.dialect.kind(env, self.dialect.adapter, self._first + index)
+        self.members[index], self._apis[index] = member, member.api
+
+    def call(self, indices: Sequence[int], request: Call) -> Reply:
+        results: list[Any] = [None] * len(indices)
+
+        async def call_one(place: int, index: int, arguments: tuple[Any, ...]) -> None:
+            if self.host.isolated and len(indices) > 1:
+                # As in a process of its own, no env shares a mutable argument with another.
+                arguments = snapshot(arguments)
+            result = request.function(self.envs[index], *arguments)
+            results[place] = await self.runner.result(result)
+
+        for place, (index, arguments) in enumerate(zip(indices, request.arguments, strict=True)):
+            self.runner.start(index, call_one(place, index, arguments))
+        return Reply(results=results, failures=self.runner.finish())
+
+    def set_attribute(self, indices: Sequence[int], request: SetAttribute) -> Reply:
+        arguments: list[tuple[Any, ...]] = [(request.attribute, value) for value in request.values]
+        reply = self.call(indices, Call(function=self.dialect.setter, arguments=arguments))
+        return Reply(failures=reply.failures)
+
+    def close(self) -> Reply:
+        self.closed = True
+        for index in self.all:
+            self.runner.start(index, self._close(index))
+        with contextlib.closing(self.runner):
+            return Reply(failures=self.runner.finish())
+
+    async def _close(self, index: int) -> None:
+        if close := getattr(self.envs[index], "close", None):
+            await self.runner.result(close())

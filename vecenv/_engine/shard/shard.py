@@ -1,0 +1,281 @@
+"""A shard runs its members' episodes. Nothing else resets, steps or autoresets an env."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from vecenv._data.buffers import Rows
+from vecenv._data.values import Array, as_reward, snapshot, snapshot_info
+from vecenv._engine import messages
+from vecenv._engine.host import RUNNING, new_board
+from vecenv._engine.messages import PLAIN_STEP, QUIET, Keywords, Memo, Plan, Reply, Request
+from vecenv._engine.shard import checkpoint, rollout
+from vecenv._engine.shard.output import Output
+from vecenv._engine.shard.roster import Roster
+
+# What a member's next step will do.
+STEP, AUTORESET, REPORT_LOSS = range(3)
+_NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
+
+
+class Shard(Roster):
+    plan: Plan
+    output: Output
+    upcoming: list[int]
+    tape: rollout.Tape | None = None
+    """A rollout that waits for some members to be rebuilt."""
+    _is_open = False
+    _is_revoked = False
+    _is_untidy = False
+
+    def handle(self, request: Request) -> Reply:
+        if self._is_untidy:  # An interrupt has cut the last request short.
+            self._tidy_up(request)
+        self._is_untidy = True
+        if self._is_open and self.output.blocks:
+            self.output.follow_block()
+        if request is PLAIN_STEP:
+            reply = self.step(self.all, self._actions(self.all, PLAIN_STEP))
+        else:
+            reply = self._dispatch(request, self.indices(request.members))
+        self._is_untidy = self._is_revoked
+        return reply
+
+    def _dispatch(self, request: Request, indices: Sequence[int]) -> Reply:
+        match request:
+            case messages.Step():
+                return self.step(indices, self._actions(indices, request))
+            case messages.Reset():
+                return self.reset(indices, request)
+            case messages.Call():
+                return self.call(indices, request)
+            case messages.SetAttribute():
+                return self.set_attribute(indices, request)
+            case messages.SetAutoreset():
+                return self.set_autoreset(indices, request)
+            case messages.Roll():
+                return rollout.roll(self, request)
+            case messages.Save():
+                return checkpoint.save(self, request)
+            case messages.Load():
+                return checkpoint.load(self, request)
+            case messages.Rebuild():
+                return self.rebuild(indices, request)
+            case messages.Build():
+                return self.build()
+            case messages.Open():
+                return self.open(request.plan)
+            case messages.Close():
+                return self.close()
+        return QUIET
+
+    def _tidy_up(self, request: Request) -> None:
+        self.runner.begin()
+        if self._is_open:
+            self.output.forget_news()
+        if self._is_revoked and isinstance(request, messages.Close):
+            self.runner.board = new_board()
+
+    def revoke_rows(self) -> None:
+        """From another thread: whatever this shard is doing, it must write no more."""
+        self._is_revoked = self._is_untidy = True
+        # Each path from an env's return to a row touches one of these first, which now raises.
+        self.host.board.release()
+        if self._is_open:
+            self.output.rewards.release()
+
+    def open(self, plan: Plan) -> Reply:
+        """Take up the shard's rows."""
+        self.plan, self.output = plan, Output(plan, self.host, self.member_ids)
+        self.upcoming = [STEP] * len(self.all)
+        starts = plan.row_starts[self._first : self._first + len(self.all) + 1]
+        self._rows = [range(a - starts[0], b - starts[0]) for a, b in itertools.pairwise(starts)]
+        self._is_plain = self.dialect.kind.has_one_row and not plan.reward_shape
+        self._is_open = True
+        for member, rows in zip(self.members, self._rows, strict=True):
+            if member:  # A worker that replaces another is opened first, and then built.
+                member.seat(self.output, rows)
+        return QUIET
+
+    def _adopt(self, index: int, env: Any) -> None:
+        predecessor = self.members[index]
+        super()._adopt(index, env)
+        if self._is_open:
+            self.members[index].seat(self.output, self._rows[index])
+        if predecessor:
+            self.members[index].once = predecessor.once
+            self.members[index].standing = predecessor.standing
+
+    def rows_of(self, indices: Sequence[int]) -> Rows | None:
+        """None for all."""
+        return None if indices is self.all else [row for i in indices for row in self._rows[i]]
+
+    # Episodes
+
+    def reset(self, indices: Sequence[int], request: messages.Reset) -> Reply:
+        self.output.clear_flags(self.rows_of(indices))
+        for index in indices:
+            self.members[index].write_no_reward()
+            self.runner.start(index, self._reset(index, request.keywords[self._first + index]))
+        return self._reply(indices, exports=True)
+
+    def step(self, indices: Sequence[int], actions: Iterable[Any], exports: bool = True) -> Reply:
+        """The hot loop. It writes out the plain step of a plain env, and hands on all the rest."""
+        output, runner, upcoming = self.output, self.runner, self.upcoming
+        if not output.flags_are_clear:
+            output.clear_flags(self.rows_of(indices))
+        if not self._is_plain:
+            for index, action in zip(indices, actions, strict=True):
+                runner.start(index, self._advance(index, action))
+            return self._reply(indices, exports)
+        envs, board, infos = self._apis, runner.board, output.infos
+        rewards, vectors = output.rewards, output.writer.vectors
+        for index, action in zip(indices, actions):  # noqa: B905 - ending an array's iterator is slow
+            if upcoming[index]:
+                runner.start(index, self._advance(index, action))
+                continue
+            board[RUNNING] = index + 1
+            try:
+                result = envs[index].step(action)
+                if type(result) is not tuple or len(result) != 5 or result[2] or result[3]:
+                    runner.start(index, self._conclude(index, result))
+                    continue
+                observation, reward, _, _, info = result
+                if isinstance(reward, float):
+                    rewards[index] = reward
+                else:
+                    rewards[index] = as_reward(reward, self.members[index].name)
+                if vectors:
+                    try:  # No signal handler runs in here.
+                        vectors[index][:] = observation
+                    except Exception:
+                        vectors = []  # This env's neighbours are likely to need a cast too.
+                if not vectors:
+                    output.store(index, observation, self.members[index].name)
+                if info:  # Copied now: the next env may reuse what is in it.
+                    infos[index] = snapshot_info(info)
+            except BaseException as error:
+                runner.fail(index, error)
+        return self._reply(indices, exports)
+
+    async def _advance(self, index: int, action: Any) -> None:
+        member, upcoming = self.members[index], self.upcoming[index]
+        if upcoming == STEP:
+            await self._conclude(index, member.step(action))
+        elif upcoming == AUTORESET:
+            member.write_no_reward()
+            await self._reset(index, None)
+        else:
+            member.write_loss()
+            if self._end(index):
+                await self._reset(index, None)
+
+    async def _conclude(self, index: int, result: Any) -> None:
+        if type(result) is not tuple or self._is_revoked:
+            result = await self.runner.result(result)
+        if self.members[index].write_step(result) and self._end(index):
+            await self._reset(index, None)
+
+    def _end(self, index: int) -> bool:
+        """Apply the autoreset mode. Returns whether it asks for a reset at once."""
+        mode = self.plan.autoreset_mode
+        self.upcoming[index] = AUTORESET if mode is _NEXT_STEP else STEP
+        if mode is AutoresetMode.DISABLED:
+            self.output.halted.update(self._rows[index])
+        return mode is _SAME_STEP
+
+    async def _reset(self, index: int, keywords: Keywords | None) -> None:
+        """With no `keywords`, an autoreset."""
+        member = self.members[index]
+        self.upcoming[index] = STEP
+        given = member.autoreset_keywords() if keywords is None else keywords
+        result = member.reset(given)
+        if type(result) is not tuple or self._is_revoked:
+            result = await self.runner.result(result)
+        member.write_reset(result, given)
+        if keywords is None and member.once:
+            member.once = {}
+            self.output.reseeded.append(member.number)
+
+    def _reply(self, indices: Sequence[int], exports: bool) -> Reply:
+        output, in_order = self.output, not self.runner.suspended
+        failures = self.runner.finish(self.plan.step_timeout)
+        exported = output.export(self.rows_of(indices)) if exports and output.exports else None
+        return output.reply(failures, exported, in_order)
+
+    def _actions(self, indices: Sequence[int], request: messages.Step) -> Any:
+        if request is PLAIN_STEP and self._is_plain:
+            return self.output.plain_actions.copy()  # type: ignore[union-attr]
+        if request.columns is None:
+            shared, rows = self.output.actions(request.dtype), self.rows_of(indices)
+            return self.split_actions(indices, [shared.copy() if rows is None else shared[rows]])
+        if not request.columns:
+            return [None] * len(indices)
+        columns = [np.require(column, requirements="W") for column in request.columns]
+        return self.split_actions(indices, columns)
+
+    def split_actions(self, indices: Sequence[int], columns: list[Array]) -> Any:
+        """An action for each of these members."""
+        if self.dialect.kind.has_one_row:
+            return self.plan.actions.samples(columns, len(indices))
+        bounds = itertools.accumulate((len(self._rows[index]) for index in indices), initial=0)
+        return [
+            self.members[index].own_actions([column[start:stop] for column in columns])
+            for index, (start, stop) in zip(indices, itertools.pairwise(bounds), strict=True)
+        ]
+
+    def set_autoreset(self, indices: Sequence[int], request: messages.SetAutoreset) -> Reply:
+        async def set_one(index: int, once: Keywords, standing: Any) -> None:
+            self.members[index].set_autoreset(snapshot(once), snapshot(standing))
+
+        for index, *given in zip(indices, request.once, request.standing, strict=True):
+            self.runner.start(index, set_one(index, *given))
+        return self.output.reply(self.runner.finish(), None)
+
+    # Lost episodes
+
+    def rebuild(self, indices: Sequence[int], request: messages.Rebuild) -> Reply:
+        """Replace these members with new ones, whose next step reports the lost episode."""
+
+        async def rebuild_one(index: int, memo: Memo, seed: int, rows: slice) -> None:
+            with contextlib.suppress(Exception):  # It has failed already; its close may too.
+                await self._close(index)
+            await self._build(index)
+            await self.start_afresh(index, memo, seed)
+            saved = request.observations
+            self.members[index].stand_in(saved and [column[rows] for column in saved])
+
+        start = 0
+        for place, index in enumerate(indices):
+            if request.env_fns:
+                self._env_fns[index] = request.env_fns[place]
+            rows = slice(start, start := start + len(self._rows[index]))
+            work = rebuild_one(index, request.memos[place], request.seeds[place], rows)
+            self.runner.start(index, work)
+        failures = self.runner.finish()
+        self.output.forget_news()
+        return Reply(failures=failures)
+
+    async def start_afresh(self, index: int, memo: Memo, seed: int | None) -> None:
+        """Give a member its predecessor's task, and reset it so that it can render."""
+        member = self.members[index]
+        self.replay_settings(index, memo)
+        member.once = {}
+        if memo.standing is not None:
+            member.set_autoreset({}, snapshot(memo.standing))
+        elif memo.options is not None:
+            member.once["options"] = snapshot(memo.options)
+        member.once.update(snapshot(memo.once))
+        keywords = {"seed": seed, **snapshot(member.autoreset_keywords())}
+        await self.runner.result(member.reset(keywords))
+        self.upcoming[index] = REPORT_LOSS
+
+    def replay_settings(self, index: int, memo: Memo) -> None:
+        for name, value in memo.settings.items():
+            self.dialect.setter(self.envs[index], name, snapshot(value))

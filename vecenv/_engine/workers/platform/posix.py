@@ -1,0 +1,293 @@
+"""Linux and macOS.
+
+A name in `os`, `signal` or `fcntl` exists only if the C library that Python was built against had
+it, and conda builds against an old one. So whatever is not in every POSIX system comes from the C
+library that is loaded now.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import faulthandler
+import fcntl
+import mmap
+import multiprocessing.connection
+import os
+import resource
+import signal
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from multiprocessing import forkserver, reduction, resource_tracker
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+from vecenv._engine.host import ENDING, Board
+from vecenv._engine.workers.platform import terminal
+
+_IS_LINUX = sys.platform == "linux"
+HAS_MAILBOXES = _IS_LINUX
+"""Whether a semaphore can live in shared memory."""
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_MAP_FIXED, _MFD_CLOEXEC, _F_SETSIG = 0x10, 1, 10
+_MOST_CORES = 8192
+
+_SHOW_STACK = signal.SIGURG  # Ignored by default, so harmless to a worker that is not ready.
+_JOB_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+"""What schedulers send to every process of a job, to warn that it is about to end."""
+_LOST_STATUS = 255
+"""What `multiprocessing` reports for the children of a fork server that has died."""
+
+on_fork = os.register_at_fork
+yield_core = getattr(os, "sched_yield", _libc.sched_yield)
+
+
+# Memory
+
+
+class Segment:
+    """Shared memory with no name: nothing in /dev/shm to fill up, unlink or leak.
+
+    A worker inherits it empty, and it grows afterwards. That order lets workers build their envs
+    before anyone knows how large the buffers must be.
+    """
+
+    def __init__(self, inherited: Any = None) -> None:
+        if inherited is not None:
+            self.descriptor: int = inherited.detach()
+        elif _IS_LINUX and hasattr(_libc, "memfd_create"):
+            self.descriptor = _libc.memfd_create(b"vecenv", _MFD_CLOEXEC)
+            if self.descriptor < 0:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        else:
+            self.descriptor, path = tempfile.mkstemp(prefix="vecenv")
+            os.unlink(path)
+        self.close = weakref.finalize(self, os.close, self.descriptor)
+        self.close.atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Segment, (reduction.DupFd(self.descriptor),)
+
+    def map(self, size: int, offset: int = 0, private: bool = False) -> mmap.mmap:
+        """These bytes, valid while anything refers to them. Writes to a `private` map stay in it.
+
+        Python's map of a file would hold a descriptor for that long too, past the env's `close()`.
+        So the file is laid over an anonymous map, which frees it with no finalizer that could
+        swallow Ctrl-C.
+        """
+        size = max(size, 1)
+        if not private and os.fstat(self.descriptor).st_size < offset + size:
+            os.ftruncate(self.descriptor, offset + size)
+        try:
+            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+            flags = _MAP_FIXED | (mmap.MAP_PRIVATE if private else mmap.MAP_SHARED)
+            access = mmap.PROT_READ | mmap.PROT_WRITE
+            if _libc.mmap(address, size, access, flags, self.descriptor, offset) != address:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        except OSError as error:
+            if error.errno != errno.ENOMEM:
+                raise
+            advice = "Use fewer envs or smaller observations."
+            raise OSError(errno.ENOMEM, f"Cannot map {size:,} bytes. {advice}") from None
+        return memory
+
+
+# Cores and descriptors
+
+
+def allowed_cores() -> list[int]:
+    mask = ctypes.create_string_buffer(_MOST_CORES // 8)
+    if not _IS_LINUX or _libc.sched_getaffinity(0, len(mask), mask):
+        return list(range(os.cpu_count() or 1))
+    bits = int.from_bytes(mask.raw, "little")
+    return [core for core in range(bits.bit_length()) if bits >> core & 1]
+
+
+def allow_cores(cores: Sequence[int]) -> None:
+    if _IS_LINUX:
+        mask = sum(1 << core for core in cores).to_bytes(_MOST_CORES // 8, "little")
+        _libc.sched_setaffinity(0, len(mask), mask)
+
+
+def reserve_descriptors(count: int) -> None:
+    """Raise the soft limit on open files if so many more need that, or fail."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return
+    missing = count
+    for descriptor in reversed(range(soft)):  # Some sandboxes have no /dev/fd to list.
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_GETFD)
+        except OSError:
+            missing -= 1
+        if not missing:
+            return
+    most = sys.maxsize if hard == resource.RLIM_INFINITY else hard
+    if soft + missing > most:
+        raise OSError(
+            errno.EMFILE,
+            f"The workers need about {soft + missing} file descriptors, but the limit is {hard}. "
+            "Raise it with `ulimit -n`, or pass a smaller `num_workers`.",
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * soft + missing, most), hard))
+
+
+def wait_readable(sockets: Sequence[Any], timeout: float) -> list[Any]:
+    return multiprocessing.connection.wait(sockets, timeout)
+
+
+# Starting a worker
+
+
+def start_helpers(start_method: str) -> None:
+    """Started with a worker, these would unblock Ctrl-C for it, or block it for others."""
+    if start_method != "fork":
+        resource_tracker.ensure_running()
+    if start_method == "forkserver":
+        forkserver.ensure_running()
+
+
+@contextlib.contextmanager
+def signals_blocked() -> Iterator[None]:
+    """A process that is started here gets no signal before `bind_to_caller` is ready for it."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, *_JOB_SIGNALS})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def bind_to_caller(
+    caller: int, lifeline: Connection, notes: Connection, board: Board, lock: Segment
+) -> terminal.Terminal | None:
+    """In a new worker: leave signals to the caller, and die when its end of `lifeline` closes.
+
+    The worker leads a process group, so that whatever its envs start ends with it.
+    """
+    os.set_blocking(notes.fileno(), False)
+    faulthandler.enable(notes.fileno())
+    faulthandler.register(_SHOW_STACK, notes.fileno(), all_threads=False)
+    os.setpgid(0, 0)
+    # Outside the terminal's group, writing to it still works, and reading fails at once.
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+    signal.set_wakeup_fd(-1)
+    _leave_signals_to(caller, board)
+    if _IS_LINUX:
+        # The kernel does the killing, so a C call that holds the GIL is no obstacle. Unlike
+        # PDEATHSIG, this outlasts the creating thread and works through a fork server.
+        fcntl.fcntl(lifeline, _F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        if lifeline.poll():
+            os._exit(1)
+    else:
+        threading.Thread(target=_die_with, args=(lifeline,), daemon=True).start()
+    return terminal.Terminal(caller, lifeline, board, lock.descriptor)
+
+
+def _leave_signals_to(caller: int, board: Board) -> None:
+    """Handlers, because SIG_IGN would be inherited by the programs that envs run."""
+    worker, handled_at_first = os.getpid(), _handled_signals(caller)
+
+    def end_unless_handled(number: int, frame: Any) -> None:
+        # The caller's handler may have come later, or have removed itself by now.
+        is_handled = (handled_at_first | _handled_signals(caller)) >> (number - 1) & 1
+        if board[ENDING] or not is_handled or os.getpid() != worker:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    signal.signal(signal.SIGINT, lambda number, frame: None)
+    for number in _JOB_SIGNALS:
+        signal.signal(number, end_unless_handled)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, *_JOB_SIGNALS})
+
+
+def _handled_signals(pid: int) -> int:
+    """A bit for each that it catches or ignores. All, where unknown: if it dies, so do workers."""
+    try:
+        lines = Path(f"/proc/{pid}/status").read_bytes().splitlines()
+    except OSError:
+        return -1
+    masks = [int(line[7:], 16) for line in lines if line.startswith((b"SigIgn:", b"SigCgt:"))]
+    return sum(masks) if masks else -1
+
+
+def _die_with(lifeline: Connection) -> None:
+    with contextlib.suppress(OSError):
+        lifeline.poll(None)
+    with contextlib.suppress(OSError):
+        os.killpg(os.getpid(), signal.SIGKILL)
+    os._exit(1)
+
+
+# Watching and ending a worker
+
+
+def ask_for_stack(process: BaseProcess, lifeline: Connection) -> None:
+    if process.pid:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, _SHOW_STACK)
+
+
+def read_notes(notes: Connection) -> bytes:
+    return os.read(notes.fileno(), 1 << 16)
+
+
+def has_ended(process: BaseProcess) -> bool:
+    if process.exitcode is None:
+        if _exists(process.pid):
+            return False
+        # With SIGCHLD ignored there is no exit status. A fork server reports it a moment late.
+        process.join(0.05)
+        return True
+    return not (process.exitcode == _LOST_STATUS and _is_running(process.pid))
+
+
+def exit_status(process: BaseProcess, parent: int) -> int | None:
+    is_lost = process.exitcode == _LOST_STATUS and parent and not _is_running(parent)
+    return None if is_lost else process.exitcode
+
+
+def _exists(pid: int | None) -> bool:
+    try:
+        os.kill(pid or 0, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True
+
+
+def _is_running(pid: int | None) -> bool:
+    """An orphan may stay a zombie for good, and a process of another session has only its id."""
+    import psutil
+
+    try:
+        status = psutil.Process(pid).status()
+        return bool(status != psutil.STATUS_ZOMBIE and os.getsid(pid or 0) == os.getsid(0))
+    except (psutil.Error, ProcessLookupError):
+        return False
+
+
+def end_group(process: BaseProcess, kill: bool) -> None:
+    """Terminate or kill a worker, and whatever its envs have started."""
+    pid, number = process.pid, signal.SIGKILL if kill else signal.SIGTERM
+    is_gone = has_ended(process)
+    if not pid or (is_gone and _exists(pid) and process.exitcode != _LOST_STATUS):
+        return  # Its id has passed to a stranger, so nothing was left of its group.
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        if not is_gone and os.getpgid(pid) != pid:  # It is starting, or at a prompt.
+            os.kill(pid, number)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, number)

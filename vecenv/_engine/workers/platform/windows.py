@@ -1,0 +1,112 @@
+"""Windows. The names are those of `posix.py`, which says what each is for."""
+
+# ruff: noqa: E402
+from __future__ import annotations
+
+import sys
+
+assert sys.platform == "win32"  # Elsewhere, mypy skips the rest.
+
+import contextlib
+import faulthandler
+import mmap
+import msvcrt
+import os
+import secrets
+import select
+import signal
+import threading
+import time
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from vecenv._engine.host import Board
+
+HAS_MAILBOXES = False
+_MOST_SOCKETS = 500
+"""`select` takes 512. Before Python 3.13, `multiprocessing.connection.wait` takes only 63."""
+
+signals_blocked = contextlib.nullcontext
+
+
+def on_fork(**hooks: Any) -> None:
+    """Nothing forks here."""
+
+
+def yield_core() -> None:
+    time.sleep(0)
+
+
+class Segment:
+    """A section of the paging file for each offset. It lasts while some process maps it."""
+
+    def __init__(self) -> None:
+        self._name = f"vecenv-{secrets.token_hex(16)}"
+
+    def map(self, size: int, offset: int = 0, private: bool = False) -> mmap.mmap:
+        access = mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE
+        return mmap.mmap(-1, max(size, 1), f"{self._name}-{offset}", access)
+
+    def close(self) -> None:
+        """Each map has a handle of its own."""
+
+
+def allowed_cores() -> list[int]:
+    import psutil
+
+    return psutil.Process().cpu_affinity()
+
+
+def reserve_descriptors(count: int) -> None:
+    """Handles have no limit that matters."""
+
+
+def wait_readable(sockets: Sequence[Any], timeout: float) -> list[Any]:
+    groups = [sockets[at : at + _MOST_SOCKETS] for at in range(0, len(sockets), _MOST_SOCKETS)]
+    each = timeout if len(groups) == 1 else min(timeout, 0.001)
+    return [ready for group in groups for ready in select.select(group, [], [], each)[0]]
+
+
+def start_helpers(start_method: str) -> None:
+    """`multiprocessing` has none here."""
+
+
+def bind_to_caller(
+    caller: int, lifeline: Connection, notes: Connection, board: Board, lock: Segment
+) -> None:
+    signal.signal(signal.SIGINT, lambda number, frame: None)
+    signal.signal(signal.SIGBREAK, lambda number, frame: None)
+    descriptor = msvcrt.open_osfhandle(notes.fileno(), os.O_WRONLY)
+    faulthandler.enable(descriptor)
+    threading.Thread(target=_obey, args=(lifeline, notes, descriptor), daemon=True).start()
+
+
+def _obey(lifeline: Connection, notes: Connection, descriptor: int) -> None:
+    """A message asks for the stack, and the end of the pipe for the end. Holds `notes` open."""
+    with contextlib.suppress(OSError, EOFError):
+        while lifeline.recv_bytes():
+            faulthandler.dump_traceback(descriptor)
+    os._exit(1)
+
+
+def ask_for_stack(process: BaseProcess, lifeline: Connection) -> None:
+    with contextlib.suppress(OSError):
+        lifeline.send_bytes(b"stack")
+
+
+def read_notes(notes: Connection) -> bytes:
+    return notes.recv_bytes()
+
+
+def has_ended(process: BaseProcess) -> bool:
+    return process.exitcode is not None
+
+
+def exit_status(process: BaseProcess, parent: int) -> int | None:
+    return process.exitcode
+
+
+def end_group(process: BaseProcess, kill: bool) -> None:
+    process.kill()

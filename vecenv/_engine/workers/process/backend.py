@@ -1,0 +1,207 @@
+"""Starting worker processes on this machine, and ending them."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+from collections.abc import Iterable, Iterator
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from vecenv._data.interrupts import handlers_deferred, pass_on_interrupt
+from vecenv._engine import randomness, wire
+from vecenv._engine.host import clear_board
+from vecenv._engine.messages import Request
+from vecenv._engine.shard.shard import Shard
+from vecenv._engine.workers import resources
+from vecenv._engine.workers.base import Backend, Worker
+from vecenv._engine.workers.platform import system
+from vecenv._engine.workers.process.serve import Setup, Shared, serve
+from vecenv._engine.workers.process.stream import stream_pair
+from vecenv._engine.workers.process.worker import (
+    MAIN_GUARD_HINT,
+    TERMINATE_GRACE,
+    ProcessWorker,
+    await_exit,
+)
+from vecenv.errors import WorkerDiedError
+from vecenv.utils import clear_mpi_env_vars
+
+_START_METHODS = ("fork", "spawn", "forkserver")
+_DESCRIPTORS_PER_WORKER = 5
+_SPARE_DESCRIPTORS = 16
+
+
+class _Parcel:
+    """Pickles a shard while its process is being spawned, but keeps the bytes back.
+
+    Locks and events in a factory's closure pickle at no other time. Yet a long message sent then
+    would block `Process.start` for good if the worker died before reading it.
+    """
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        self.pickled = b""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.pickled = wire.pickle_shard(self._shard)
+        return bytes, ()
+
+
+class ProcessBackend(Backend):
+    """`first_ready` asks for workers that can be waited on together, which mailboxes cannot."""
+
+    def __init__(
+        self,
+        shared_memory: bool = True,
+        context: str | None = None,
+        daemon: bool = True,
+        first_ready: bool = False,
+        per_core: bool = False,
+    ) -> None:
+        self._context: Any = multiprocessing.get_context(context)
+        self._method: str = self._context.get_start_method()
+        self.forks = self._method == "fork"
+        self._shares_memory = shared_memory
+        self._uses_mailboxes = shared_memory and not first_ready and system.HAS_MAILBOXES
+        self._daemon = daemon
+        self._per_core = per_core
+        self._segments: list[system.Segment] = []
+        self.workers: dict[int, ProcessWorker] = {}
+        self._started = 0
+        self._forking: ProcessWorker | None = None
+
+    @property
+    def processes(self) -> list[BaseProcess]:
+        return [worker.process for worker in self.workers.values() if worker.process]
+
+    def prepare(self, num_members: int, num_workers: int | None) -> int:
+        if multiprocessing.current_process().daemon:
+            raise _DaemonError(
+                "This process is daemonic, so it cannot start workers. If it is a vector env's "
+                "worker, pass that vector env `daemon=False`. If it belongs to a "
+                "`multiprocessing.Pool`, use joblib or ProcessPoolExecutor instead. "
+                "SyncVectorEnv and ThreadVectorEnv work anywhere."
+            )
+        cores = resources.usable_cores()
+        count = num_workers or (min(cores, num_members) if self._per_core else num_members)
+        system.reserve_descriptors(count * _DESCRIPTORS_PER_WORKER + _SPARE_DESCRIPTORS)
+        self._spins = count <= cores
+        batch, spare = (system.Segment(), system.Segment()) if self._shares_memory else (None, None)
+        if batch and spare:
+            self.memory, self.spare = batch.map, spare
+        threads = resources.ThreadCap(max(1, cores // count), self._method)
+        self._shared = Shared(
+            os.getpid(), count, system.Segment(), batch, spare, threads, randomness.global_entropy()
+        )
+        self._segments = [segment for segment in (self._shared.boards, batch, spare) if segment]
+        self._boards = self._shared.map_boards()
+        return count
+
+    def _channel_pair(self, index: int) -> tuple[ProcessWorker, Any]:
+        if not self._uses_mailboxes:
+            return stream_pair()
+        from vecenv._engine.workers.process.mailbox import mailbox_pair
+
+        # With cores to spare, the kernel places workers well by itself.
+        cores = system.allowed_cores() if self._spins else []
+        is_full = len(cores) == self._shared.num_workers > 1
+        return mailbox_pair(self._spins, cores[index] if is_full else None)
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        # An interrupt anywhere in here could leave a worker unrecorded, or the caller changed.
+        with handlers_deferred(), clear_mpi_env_vars(), _known_default(self._method):
+            system.start_helpers(self._method)
+            with system.signals_blocked(), self._shared.threads.inherited():
+                yield
+
+    def start(self, index: int, shard: Shard) -> Worker:
+        with contextlib.ExitStack() as stack:
+            if index in self.workers:
+                self.workers[index].kill()
+            worker, server = self._channel_pair(index)
+            stack.callback(server.close_in_caller)
+            lifeline, worker.lifeline = self._context.Pipe(duplex=False)
+            worker.notes, notes = self._context.Pipe(duplex=False)
+            stack.callback(lifeline.close)
+            stack.callback(notes.close)
+            worker.board, worker.imports_main = self._boards[index], not self.forks
+            clear_board(worker.board)
+            self.workers[index] = worker
+
+            self._started += 1
+            setup = Setup(index, self._started, server, lifeline, notes)
+            parcel = _Parcel(shard)
+            process = self._context.Process(
+                target=serve,
+                args=(self._shared, setup, shard if self.forks else parcel),
+                name=f"vecenv-worker-{index}",
+                daemon=self._daemon,
+            )
+            self._forking = worker
+            stack.callback(setattr, self, "_forking", None)
+            try:
+                process.start()
+            except (EOFError, ConnectionError) as error:
+                pass_on_interrupt(error)
+                # From Python 3.14 on, it is the fork server that dies of a missing guard.
+                raise WorkerDiedError(shard.member_ids, 1, MAIN_GUARD_HINT) from error
+            worker.adopt(process)
+            worker.send(parcel.pickled)
+        return worker
+
+    def encode(self, request: Request) -> bytes:
+        return wire.encode_request(request, self.forks)
+
+    def wait(self, workers: Iterable[Any], timeout: float) -> Iterable[Worker]:
+        busy = list(workers)
+        if not self._uses_mailboxes:
+            return system.wait_readable(busy, timeout)
+        busy[0].wait(timeout)
+        return busy
+
+    def stop(self, patience: float) -> None:
+        workers = list(self.workers.values())
+        try:
+            await_exit(workers, patience)
+            for worker in workers:
+                worker.terminate()
+            await_exit(workers, TERMINATE_GRACE)
+        finally:
+            with handlers_deferred():
+                for worker in workers:
+                    worker.kill()
+                for segment in self._segments:
+                    segment.close()
+                super().stop(patience)
+
+    def disown(self) -> None:
+        # Above all the lifelines: a child that held one would keep a worker alive.
+        for worker in self.workers.values():
+            if worker is self._forking:
+                ProcessWorker.close_descriptors(worker)  # Its mailbox is the new worker's too.
+            else:
+                worker.close_descriptors()
+            worker.forget()
+        for segment in () if self._forking else self._segments:
+            segment.close()
+
+
+class _DaemonError(RuntimeError, AssertionError):
+    """Also an AssertionError, because that is what `multiprocessing` raises."""
+
+
+@contextlib.contextmanager
+def _known_default(start_method: str) -> Iterator[None]:
+    """A spawned child takes over the default start method, and would not know joblib's "loky"."""
+    default = multiprocessing.get_start_method(allow_none=True)
+    is_foreign = default not in (None, *_START_METHODS) and start_method in _START_METHODS
+    if is_foreign:
+        multiprocessing.set_start_method(start_method, force=True)
+    try:
+        yield
+    finally:
+        if is_foreign:
+            multiprocessing.set_start_method(default, force=True)

@@ -1,0 +1,159 @@
+"""The shared-memory channel (Linux): one message slot, and a semaphore for each direction.
+
+A message is written, and then its semaphore is posted; only the semaphore says that it is there.
+Requests and replies alternate strictly, so they share the slot. Reading takes nothing away, which
+is why Ctrl-C cannot split a message here.
+
+The semaphores are POSIX ones inside the segment. Those of `multiprocessing` would need room in
+/dev/shm, and under spawn would stay there if the caller were killed.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import time
+
+from vecenv._engine.messages import QUIET, Reply
+from vecenv._engine.wire import decode_reply
+from vecenv._engine.workers.platform.posix import Segment
+from vecenv._engine.workers.process.placement import Home
+from vecenv._engine.workers.process.worker import ProcessWorker
+from vecenv._engine.workers.spin import Spinner
+
+_blocking = ctypes.CDLL(None)
+_instant = ctypes.PyDLL(None)  # Keeps the GIL, which is cheaper for calls that never wait.
+_post, _try_wait = _instant.sem_post, _instant.sem_trywait
+# `sem_timedwait` follows the wall clock. Before glibc 2.30 there is no other, and we poll.
+_wait_until = getattr(_blocking, "sem_clockwait", None)
+_CLOCK_MONOTONIC = 1
+_POLL_SECONDS = 0.0002
+
+# Offsets, a cache line apart where different sides write.
+_REQUEST_SEMAPHORE, _REPLY_SEMAPHORE, _WORDS, _BODY = 0, 64, 128, 192
+_SIZE, _ANSWERED = range(2)
+_MAPPED = 1 << 16
+"""Longer messages are written to the segment's file, which grows to hold them."""
+_LONGEST_KEPT = 1 << 26
+_REQUESTS_BETWEEN_LOOKS = 4
+
+
+class _Timespec(ctypes.Structure):
+    _fields_ = (("seconds", ctypes.c_long), ("nanoseconds", ctypes.c_long))
+
+
+def mailbox_pair(spin: bool, core: int | None) -> tuple[MailboxWorker, MailboxServer]:
+    segment = Segment()
+    return MailboxWorker(segment, spin), MailboxServer(segment, spin, core)
+
+
+class _Mailbox:
+    def __init__(self, segment: Segment, spin: bool) -> None:
+        self._segment = segment
+        self._may_spin = spin
+
+    def open(self) -> None:
+        memory = self._segment.map(_MAPPED)
+        view, start = memoryview(memory), ctypes.c_char.from_buffer(memory)
+        self._request_semaphore = ctypes.byref(start, _REQUEST_SEMAPHORE)
+        self._reply_semaphore = ctypes.byref(start, _REPLY_SEMAPHORE)
+        self._words = view[_WORDS:_BODY].cast("q")
+        self._body = view[_BODY:]
+        self._spinner = Spinner(self._may_spin)
+
+    def _write(self, message: bytes) -> None:
+        size = self._words[_SIZE] = len(message)
+        if size <= len(self._body):
+            self._body[:size] = message
+            return
+        done, view = 0, memoryview(message)
+        while done < size:
+            done += os.pwrite(self._segment.descriptor, view[done:], _MAPPED + done)
+
+    def _read(self) -> bytes:
+        size = self._words[_SIZE]
+        if size <= len(self._body):
+            return self._body[:size].tobytes()
+        message = b""
+        while missing := size - len(message):
+            message += os.pread(self._segment.descriptor, missing, _MAPPED + len(message))
+        if size > _LONGEST_KEPT:
+            os.ftruncate(self._segment.descriptor, _MAPPED)
+        return message
+
+
+class MailboxWorker(_Mailbox, ProcessWorker):
+    busy = False
+
+    def __init__(self, segment: Segment, spin: bool) -> None:
+        super().__init__(segment, spin)
+        self.open()
+        for semaphore in (self._request_semaphore, self._reply_semaphore):
+            _instant.sem_init(semaphore, 1, 0)
+        self._asked = 0
+
+    def send(self, message: bytes) -> None:
+        if message or self._words[_SIZE]:
+            self._write(message)
+        # Python runs no signal handler between these assignments and the C call after them.
+        self._asked += 1
+        self.busy = True
+        _post(self._request_semaphore)
+
+    def receive(self, timeout: float) -> Reply | None:
+        semaphore = self._reply_semaphore
+        if (
+            _try_wait(semaphore)
+            and not (timeout and self._spinner.spin(_try_wait, semaphore))
+            and not self._block(timeout)
+        ):
+            return None
+        self.busy = False
+        return decode_reply(self._read()) if self._words[_SIZE] else QUIET
+
+    def wait(self, timeout: float) -> None:
+        """Sleep until the reply is there, and leave it for `receive`."""
+        if self._block(timeout):
+            _post(self._reply_semaphore)
+
+    def _block(self, timeout: float) -> bool:
+        # An interrupt may have taken the post and lost it. The worker counts its replies after
+        # posting, so a count that is up to date proves that the wait below would be in vain.
+        if self._words[_ANSWERED] == self._asked:
+            _try_wait(self._reply_semaphore)
+            return True
+        deadline = time.monotonic_ns() + int(timeout * 1e9)
+        if _wait_until:
+            moment = ctypes.byref(_Timespec(*divmod(deadline, 10**9)))
+            return not _wait_until(self._reply_semaphore, _CLOCK_MONOTONIC, moment)
+        while (failed := _try_wait(self._reply_semaphore)) and time.monotonic_ns() < deadline:
+            time.sleep(_POLL_SECONDS)
+        return not failed
+
+    def close_descriptors(self) -> None:
+        self._segment.close()
+        super().close_descriptors()
+
+
+class MailboxServer(_Mailbox):
+    def __init__(self, segment: Segment, spin: bool, core: int | None) -> None:
+        super().__init__(segment, spin)
+        self._home = None if core is None else Home(core)
+
+    def receive(self) -> bytes:
+        semaphore = self._request_semaphore
+        if not self._spinner.spin(_try_wait, semaphore):
+            while _blocking.sem_wait(semaphore):
+                pass  # Woken by a signal.
+        elif self._home and not self._words[_ANSWERED] % _REQUESTS_BETWEEN_LOOKS:
+            self._home.go_back()  # A worker that slept has been placed well by its wake-up.
+        return self._read() if self._words[_SIZE] else b""
+
+    def send(self, message: bytes) -> None:
+        if message or self._words[_SIZE]:
+            self._write(message)
+        _post(self._reply_semaphore)
+        self._words[_ANSWERED] += 1
+
+    def close_in_caller(self) -> None:
+        """The segment is the caller's too, and stays open."""

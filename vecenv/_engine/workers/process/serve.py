@@ -1,0 +1,69 @@
+"""What runs inside a worker process."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+from vecenv._engine import randomness, wire
+from vecenv._engine.host import BOARD_BYTES, PARENT, Board, Host
+from vecenv._engine.shard.shard import Shard
+from vecenv._engine.workers import resources
+from vecenv._engine.workers.platform import system
+
+
+class Shared(NamedTuple):
+    """What all the workers of a backend start with."""
+
+    caller: int
+    num_workers: int
+    boards: system.Segment
+    batch: system.Segment | None
+    spare: system.Segment | None
+    threads: resources.ThreadCap
+    entropy: list[int]
+
+    def map_boards(self) -> list[Board]:
+        memory = memoryview(self.boards.map(self.num_workers * BOARD_BYTES))
+        starts = range(0, len(memory), BOARD_BYTES)
+        return [memory[start : start + BOARD_BYTES].cast("q") for start in starts]
+
+
+class Setup(NamedTuple):
+    index: int  # type: ignore[assignment]
+    serial: int
+    """How many workers the backend has started, so that a successor gets new random streams."""
+    channel: Any
+    lifeline: Connection
+    notes: Connection
+
+
+def serve(shared: Shared, setup: Setup, shard: Shard | None) -> None:
+    """Answer requests until the shard closes. Unless forked, the first message is the shard."""
+    gc.freeze()  # A collection would write to, and so copy, every page that came with a fork.
+    board = shared.map_boards()[setup.index]
+    board[PARENT] = os.getppid()
+    terminal = system.bind_to_caller(
+        shared.caller, setup.lifeline, setup.notes, board, shared.boards
+    )
+    shared.threads.apply_in_worker()
+    channel = setup.channel
+    channel.open()
+    receive, send, answer = channel.receive, channel.send, wire.answer
+    with contextlib.suppress(ConnectionError):  # The caller has gone.
+        pickled = receive()
+        shard, greeting = (shard, b"") if shard else wire.unpickle_shard(pickled)
+        randomness.seed_globals(shared.entropy, (setup.index, setup.serial))
+        send(greeting)
+        if not shard:
+            return
+        maps = [segment.map if segment else None for segment in (shared.batch, shared.spare)]
+        shard.settle_in(Host(board, *maps))
+        while not shard.closed:
+            reply = answer(shard, receive())
+            if terminal and terminal.is_held:
+                terminal.release()
+            send(reply)

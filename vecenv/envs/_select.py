@@ -1,0 +1,33 @@
+"""The view that `select` gives."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vecenv._data.infos import Info
+from vecenv._data.values import Array
+from vecenv._engine import Pool
+from vecenv.envs._addressing import Addressing
+from vecenv.envs._arguments import Options, Seeds
+from vecenv.envs._calls import EachEnv
+from vecenv.envs._infos import InfoJoiner
+
+
+class Selected(EachEnv):
+    """Some envs of a vector env. Arguments and results have one row for each, in their order."""
+
+    def __init__(self, pool: Pool, joiner: InfoJoiner, env_ids: Any) -> None:
+        self._pool, self._joiner = pool, joiner
+        self._addressing = Addressing(pool, pool.select(env_ids))
+
+    def reset(self, *, seed: Seeds = None, options: Options = None) -> tuple[Any, Info]:
+        """Reset these envs. Row `k` gets `seed + k`."""
+        keywords, how = self._addressing.reset(seed, options)
+        result = self._pool.reset(keywords, **how)
+        return result.observations, self._joiner.join(result)
+
+    def step(self, actions: Any) -> tuple[Any, Array, Array, Array, Info]:
+        """Step these envs, and autoreset them as their vector env would."""
+        result = self._pool.step(actions, self._addressing.chosen)
+        infos = self._joiner.join(result)
+        return result.observations, result.rewards, result.terminated, result.truncated, infos
