@@ -1,6 +1,8 @@
 """Helpers that tests share."""
 
 import contextlib
+import copy
+import pathlib
 import subprocess
 import sys
 import textwrap
@@ -10,7 +12,10 @@ import numpy as np
 import psutil
 from gymnasium.vector import AutoresetMode
 
+import vecenv
+
 MODES = list(AutoresetMode)
+README = pathlib.Path(__file__).parents[1] / "README.rst"
 
 
 def assert_identical(ours, theirs, path="result"):
@@ -53,6 +58,29 @@ def assert_same_rollout(ours, theirs, steps, seed=7):
     return endings
 
 
+def play(envs, steps):
+    """The results of so many steps with fixed actions, without the wall time of episodes."""
+    space, results = copy.deepcopy(envs.action_space), []
+    space.seed(steps)
+    for _ in range(steps):
+        results.append(result := envs.step(space.sample()))
+        result[4].get("episode", {}).pop("t", None)
+        done = result[2] | result[3]
+        if envs.metadata["autoreset_mode"] is AutoresetMode.DISABLED and done.any():
+            results.append(envs.reset(options={"reset_mask": done}))
+    return results
+
+
+def assert_resumes(source, target, moments=(0, 1, 9, 4), steps=14):
+    """After each of these many further steps, `target` takes over and does as `source` does."""
+    source.reset(seed=0)
+    for moment in moments:
+        play(source, moment)
+        vecenv.load_state(target, vecenv.save_state(source))
+        assert_identical(play(target, steps), play(source, steps))
+        play(target, 2)
+
+
 def wait_until(condition, seconds):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -82,16 +110,21 @@ _PREAMBLE = (
 )
 
 
-@contextlib.contextmanager
-def script(folder, body, guard=True, prefix=(), preamble=_PREAMBLE):
-    """Run a user's program in a session of its own."""
+def write_script(folder, body, guard=True, preamble=_PREAMBLE):
+    """Returns the command that runs it."""
     body = textwrap.dedent(body)
     if guard:
         body = 'if __name__ == "__main__":\n' + textwrap.indent(body, "    ")
     path = folder / "program.py"
     path.write_text(preamble + body)
+    return [sys.executable, "-u", "-W", "ignore::DeprecationWarning", path]
+
+
+@contextlib.contextmanager
+def script(folder, body, prefix=(), **options):
+    """Run a user's program in a session of its own."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    command = [*prefix, sys.executable, "-u", "-W", "ignore::DeprecationWarning", path]
+    command = [*prefix, *write_script(folder, body, **options)]
     with subprocess.Popen(command, start_new_session=True, **pipes) as process:
         try:
             yield process

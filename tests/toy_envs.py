@@ -174,6 +174,11 @@ def hang_with_gil():
     ctypes.PyDLL(None).sleep(600)
 
 
+def spin_with_gil():
+    while True:
+        ctypes.PyDLL(None).sleep(600)
+
+
 def nap():
     time.sleep(0.6)
 
@@ -182,11 +187,9 @@ def kill():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def segfault():
-    import faulthandler
+def crash():
     import resource
 
-    faulthandler.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     ctypes.string_at(0)
 

@@ -23,7 +23,7 @@ FAIL = np.array([9, 9, 9])
     ("fault", "exitcode", "text"),
     [
         (toy_envs.kill, -9, "SIGKILL"),
-        (toy_envs.segfault, -11, "SIGSEGV"),
+        (toy_envs.crash, -11, "SIGSEGV"),
         (toy_envs.leave, 3, "status 3"),
     ],
 )

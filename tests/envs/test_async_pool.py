@@ -158,3 +158,32 @@ def test_restart(make_pool, fault):
     )
     assert observations[truncated].tolist() == [[2, 0, 0, 0]]
     assert not pool.step([1, 1, 1], infos["env_id"])[3].any()
+
+
+def test_drain_gives_all_the_rest_however_few(make_pool):
+    pool = make_pool(one_faulty(toy_envs.nap), 2, 3)
+    assert pool.drain()[0].shape == (0, 4)
+    pool.async_reset()
+    assert sorted(pool.drain()[4]["env_id"]) == [0, 1, 2]
+    pool.send([9], [2])
+    with pytest.raises(multiprocessing.TimeoutError):
+        pool.drain(0.05)
+    observations, rewards, *_, infos = pool.drain()
+    assert (observations.tolist(), rewards.tolist()) == ([[2, 0, 1, 9]], [9])
+    assert (infos["env_id"].tolist(), infos["t"].tolist()) == ([2], [1])
+
+
+def test_a_busy_env_takes_calls_after_its_step(make_pool):
+    pool = make_pool(counters(3, length=1, delay=0.1), 3, 2)
+    pool.async_reset(options=[None, {"level": 1}, None])
+    pool.recv()
+    pool.send([4, 5, 6], [0, 1, 2])
+    assert [state[3] for state in pool.get_attr("state")] == [4, 5, 6]
+    assert pool.get_attr("last_options") == (None, {"level": 1}, None)
+    pool.set_attr("index", [10, 20, 30])
+    pool.set_autoreset(seed=7)
+    assert (pool.call("add", 1), pool.call_each("add", [1, 2, 3])) == ((11, 21, 31), (11, 22, 33))
+    _, rewards, terminated, _, infos = pool.recv()
+    assert (rewards == infos["env_id"] + 4).all() and terminated.all()
+    pool.step([0, 0, 0], infos["env_id"])
+    assert pool.get_attr("np_random_seed") == (7, 8, 9)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 from typing import Any
 
@@ -28,6 +29,13 @@ def snapshot(value: Any) -> Any:
     if kind in (list, tuple):
         is_flat = _IMMUTABLE.issuperset(map(type, value))
         return value[:] if is_flat else kind([snapshot(item) for item in value])
+    # For these three `deepcopy` runs a bare `except` in `copyreg`, which can swallow an interrupt.
+    if kind is set and _IMMUTABLE.issuperset(map(type, value)):
+        return value.copy()
+    if kind is collections.OrderedDict:
+        return kind(snapshot_info(value))
+    if kind is collections.deque:
+        return kind([snapshot(item) for item in value], value.maxlen)
     try:
         if kind.__name__ == "Tensor" and hasattr(value, "detach"):
             return value.detach().clone()  # A deep copy of one row would take its whole storage.

@@ -133,7 +133,7 @@ class MarkovVectorEnv(_SuperSuitEnv):
         # PettingZoo games pickle as their constructor's arguments, so a copy starts afresh.
         return type(self), (self.par_env, self.black_death)
 
-    def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:  # type: ignore[override]
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         """Reset the game. Returns observations, and an info for each agent."""
         return self._reset(list(self._addressing.seeds(seed).values()), options)
 
@@ -202,7 +202,7 @@ class ConcatVecEnv(_SuperSuitEnv):
         self.metadata, self.render_mode = inner[0].metadata, inner[0].render_mode
         return same_step_plan(self.observation_space, Layout(as_gymnasium_space(self.action_space)))
 
-    def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:  # type: ignore[override]
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         """Reset every game. Returns observations, and an info for each agent."""
         if seed is None and self._needs_seed:
             seed = secrets.randbits(31)

@@ -33,7 +33,7 @@ def choose_backend(env_fns: Sequence[Callable[[], Any]], keywords: dict[str, Any
         return "shared_memory", keywords
     cores, num_envs = usable_cores(), len(env_fns)
     needs_processes = not keywords.keys() <= {*_SYNC_KEYWORDS, "autoreset_mode"}
-    start = {key: keywords[key] for key in ("context", "daemon") if key in keywords}
+    start: dict[str, Any] = {key: keywords[key] for key in ("context", "daemon") if key in keywords}
     with contextlib.closing(probe_pool([env_fns[0]], start)) as probe:
         if probe.call_all(is_async)[0]:  # Such envs wait together, wherever they are.
             return "shared_memory" if needs_processes else "sync", keywords

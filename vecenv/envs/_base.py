@@ -100,7 +100,7 @@ class PoolVectorEnv(
 
     # Episodes
 
-    def reset(self, *, seed: Seeds = None, options: Options = None) -> tuple[ObsType, Info]:  # type: ignore[override]
+    def reset(self, *, seed: Seeds = None, options: Options = None) -> tuple[ObsType, Info]:
         """Reset every env, or those in `options["reset_mask"]`. Returns observations and infos.
 
         Env `i` gets `seed + i`. `seed` and `options` may also be lists, with an entry for each env.

@@ -27,7 +27,7 @@ class Workers(NamedTuple):
     """Where a front's envs are to run."""
 
     backend: Backend
-    count: int | None = None
+    number: int | None = None
     options: Options = {}
 
     def open(self, front: Any, env_fns: Any, planner: Planner, **engine: Any) -> Pool:
@@ -36,7 +36,7 @@ class Workers(NamedTuple):
         known, unknown = _split(self.options, _POOL_KEYWORDS)
         if unknown:
             raise TypeError(f"{owner}() got an unexpected keyword argument {next(iter(unknown))!r}")
-        config = Config(num_workers=self.count, **known, **engine)
+        config = Config(num_workers=self.number, **known, **engine)
         return Pool(owner, env_fns, self.backend, planner, config)
 
 
@@ -59,7 +59,7 @@ def processes(
     )
 
 
-def actors(count: int | None, options: Options, **habits: bool) -> Workers:
+def actors(count: int | None, options: Options, **habits: Any) -> Workers:
     own, others = _split(options, ("actor_options", "startup_timeout"))
     return Workers(RayBackend(**own, **habits), count, others)
 

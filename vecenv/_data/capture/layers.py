@@ -42,9 +42,9 @@ def find_layers(root: Any) -> dict[Path, Any]:
         for step, inner in _inner_layers(found[path]):
             if id(inner) not in seen:
                 seen.add(id(inner))
-                found[path + step] = inner  # type: ignore[index]
+                found[path + step] = inner
                 pending.append(path + step)
-    return found  # type: ignore[return-value]
+    return found
 
 
 def _inner_layers(layer: Any) -> Iterator[tuple[Path, Any]]:

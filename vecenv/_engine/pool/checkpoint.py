@@ -47,7 +47,7 @@ def unpack(plan: Plan, state: dict[str, Any]) -> tuple[Buffers, list[Memo]]:
 
 def _traits(plan: Plan) -> dict[str, Any]:
     starts = plan.row_starts
-    traits = {
+    traits: dict[str, Any] = {
         "number of envs": starts[-1],
         "split into games or inner envs": None if starts[-1] == len(starts) - 1 else list(starts),
         "autoreset mode": plan.autoreset_mode and plan.autoreset_mode.value,

@@ -19,6 +19,8 @@ from gymnasium.utils import EzPickle
 from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._engine.messages import EnvFn
 
+_PROTOCOL = 4
+"""With 5, an array would hand over its memory in place of a copy."""
 _LARGEST_COPY = 1 << 24
 """Bytes. A larger array is a data set, which forked workers are meant to share."""
 _SHARED_ON_PURPOSE = frozenset(
@@ -89,7 +91,7 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles what can be copied, and keeps a reference to everything else."""
 
     def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
+        super().__init__(file, _PROTOCOL)
         self.file = file
         self.shared: dict[int, Any] = {}
         self.texts: dict[str, None] = {}
@@ -135,7 +137,7 @@ def _stays_shared(value: Any) -> bool:
     try:
         if hasattr(kind, "is_shared") and (value.is_shared() or value.nbytes > _LARGEST_COPY):
             return True  # A tensor.
-        value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        value.__reduce_ex__(_PROTOCOL)
     except Exception as error:
         pass_on_interrupt(error)
         return True

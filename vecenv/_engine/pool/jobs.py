@@ -50,6 +50,11 @@ class Job:
         self.members: Sequence[int] = request.members or lane.members
         """The members of the original request, even after a retry has narrowed it."""
 
+    @property
+    def failed_members(self) -> list[int]:
+        failures = self.failures
+        return [m for m in self.members if m in failures or None in failures] if failures else []
+
 
 def split_evenly(num_members: int, num_workers: int) -> list[Lane]:
     size, extra = divmod(num_members, num_workers)

@@ -8,41 +8,41 @@ from __future__ import annotations
 import functools
 import itertools
 import multiprocessing
-import multiprocessing.util
 import warnings
-import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 from gymnasium import logger
 
-from vecenv._data import lending
 from vecenv._data.capture import InPlace, Uncapturable, forgets_when_pickled
 from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._data.values import is_count
 from vecenv._engine import messages, wire
 from vecenv._engine.exceptions import ResetRequired
 from vecenv._engine.messages import Description, EnvFn, Keywords, Plan, Recording, Reply, Request
-from vecenv._engine.pool import checkpoint, shutdown
+from vecenv._engine.pool import checkpoint
+from vecenv._engine.pool.batches import Batches
 from vecenv._engine.pool.factories import Factories
+from vecenv._engine.pool.first_ready import FirstReady
 from vecenv._engine.pool.jobs import Job, JobMaker, Selection, select, split_evenly
+from vecenv._engine.pool.lifetime import Lifetime
 from vecenv._engine.pool.recovery import DEFAULT_MAX_RESTARTS, Recovery
-from vecenv._engine.pool.results import StepResult, join_recordings, split_by_row
+from vecenv._engine.pool.results import StepResult, join_recordings
 from vecenv._engine.pool.scheduler import Scheduler
 from vecenv._engine.pool.state import AsyncState, ErrorClass, StateMachine
 from vecenv._engine.pool.supervisor import Supervisor
 from vecenv._engine.shard.roster import Dialect
 from vecenv._engine.workers.base import Backend
 from vecenv._engine.workers.local import LocalBackend
-from vecenv._engine.workers.platform import system
 from vecenv._engine.workers.resources import fill_standard_descriptors
 from vecenv._wording import name_envs
 from vecenv.errors import AlreadyPendingCallError, NoAsyncCallError
 
 _DEFAULT, _RESET = AsyncState.DEFAULT, AsyncState.WAITING_RESET
 _STEP, _CALL = AsyncState.WAITING_STEP, AsyncState.WAITING_CALL
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 Planner = Callable[[list[Description]], Plan]
 """The front's part in building a pool: it checks the members, and chooses the layouts."""
@@ -106,32 +106,21 @@ class Pool(InPlace):
         self._jobs: list[Job] | None = []
         """The pending call's. None for a bare step."""
         self._rows: list[int] | None = None
-        self._underway: dict[int, None] = {}
-        """Members that were sent something first-ready, and have not been received since."""
-        self._ready: dict[int, Reply] = {}
         self._is_supervised = bool(
             config.max_concurrency or recovery.restarts or config.step_timeout
         )
-
         self._supervisor = Supervisor(backend, factories, config.dialect, recovery)
-        self._finalizer: Any = None
+        self._lifetime = Lifetime(backend, self._machine, self._supervisor)
         try:
-            self._start(factories)
-            self._open(planner)
+            self._open(planner, self._build(factories))
         except BaseException:
             self.discard()
             raise
 
-    def _start(self, factories: Factories) -> None:
+    def _build(self, factories: Factories) -> list[Description]:
         backend, wanted = self.backend, self.config.num_workers
         if backend.has_workers:
             factories.freeze()
-            _pools_with_workers.add(self)
-            # Unlike `atexit`, this runs before `multiprocessing` joins its children, and also when
-            # the caller is itself such a child.
-            self._finalizer = multiprocessing.util.Finalize(
-                self, shutdown.shut_down_quietly, (backend,), exitpriority=10
-            )
         if backend.forks:
             factories.import_their_envs()
         fill_standard_descriptors()
@@ -139,20 +128,17 @@ class Pool(InPlace):
         lanes = split_evenly(self.num_members, self.num_workers)
         self._maker = JobMaker(backend, lanes)
         self._scheduler = Scheduler(backend, lanes, self._supervisor, self.config.max_concurrency)
+        self._first_ready = FirstReady(self._scheduler)
+        return self._set_up(lambda _: messages.Build(), self._scheduler.launch())
 
-    def _open(self, planner: Planner) -> None:
-        descriptions = self._set_up(lambda _: messages.Build(), self._scheduler.launch())
+    def _open(self, planner: Planner, descriptions: list[Description]) -> None:
         starts = list(itertools.accumulate((each.num_rows for each in descriptions), initial=0))
-        self.num_rows = starts[-1]
         plan = planner(descriptions)._replace(row_starts=starts)
-        buffers = self._buffers = plan.buffers(self.num_rows, self.backend.memory)
-        self._lender = None
-        if buffers.observation_bytes >= lending.LEAST_BYTES_TO_LEND:
-            is_shared = self.backend.isolates and self.backend.memory
-            self._lender = lending.Lender(buffers, self.backend.spare.map, not is_shared)
-        self.plan = plan._replace(step_timeout=self.config.step_timeout, lends=bool(self._lender))
+        self.num_rows, self._batches = starts[-1], Batches(plan, self.backend)
+        self._buffers, lends = self._batches.buffers, bool(self._batches.lender)
+        self.plan = plan._replace(step_timeout=self.config.step_timeout, lends=lends)
         self._set_up(lambda _: messages.Open(plan=self.plan))
-        self._supervisor.open(self.plan, buffers, any(each.is_async for each in descriptions))
+        self._supervisor.open(self.plan, self._buffers, any(each.is_async for each in descriptions))
 
     def _set_up(
         self, make_request: Callable[[Any], Request], earlier: Sequence[Job] = ()
@@ -178,7 +164,7 @@ class Pool(InPlace):
 
     @property
     def underway(self) -> list[int]:
-        return [] if self._machine.in_flux else list(self._underway)
+        return [] if self._machine.in_flux else list(self._first_ready.underway)
 
     @property
     def members(self) -> list[Any]:
@@ -203,8 +189,8 @@ class Pool(InPlace):
 
     def observations(self) -> Any:
         """The latest, uncopied."""
-        if self._lender and self._machine.state is _DEFAULT:
-            self._lender.come_home()
+        if self._machine.state is _DEFAULT:
+            self._batches.prepare(for_lending=False)
         return self._buffers.batch(copy=False)
 
     def note_seeds(self, seeds: Sequence[int | None]) -> None:
@@ -225,12 +211,12 @@ class Pool(InPlace):
             raise
 
     @_guarded
-    def reset(self, keywords: Mapping[int, Keywords], **how: Any) -> StepResult:
+    def reset(self, /, keywords: Mapping[int, Keywords], **how: Any) -> StepResult:
         self._begin_reset(keywords, **how)
         return self._finish_rows(None, True)
 
     @_guarded
-    def reset_async(self, keywords: Mapping[int, Keywords], **how: Any) -> None:
+    def reset_async(self, /, keywords: Mapping[int, Keywords], **how: Any) -> None:
         self._begin_reset(keywords, **how)
         self._machine.hand_back()
 
@@ -285,7 +271,7 @@ class Pool(InPlace):
         machine, plain = self._machine, self._buffers.plain_actions
         if machine.state is not _DEFAULT:
             machine.refuse("step_async")
-        if self._needs_reset or self._halted or self._underway:
+        if self._needs_reset or self._halted or self._first_ready.underway:
             self._require_steppable(chosen)
         if (
             type(actions) is np.ndarray
@@ -297,8 +283,8 @@ class Pool(InPlace):
             plain[...] = actions
             machine.begin(_STEP)
             self._jobs = self._rows = None
-            if self._lender:
-                self._lender.move_on() if copy else self._lender.come_home()
+            if self._batches.lender:
+                self._batches.prepare(for_lending=copy)
             self._scheduler.send_bare()
         else:
             jobs = self._maker.step_jobs(self.plan, self._buffers, actions, chosen)
@@ -336,8 +322,8 @@ class Pool(InPlace):
         """`writes_all` is None for a call that writes no row."""
         self._machine.begin(state)
         self._jobs, self._rows = jobs, chosen.rows if chosen else None
-        if self._lender and writes_all is not None:
-            self._lender.move_on() if writes_all else self._lender.come_home()
+        if writes_all is not None:
+            self._batches.prepare(for_lending=writes_all)
         if state is _CALL and self.config.step_timeout:
             members = (member for job in jobs for member in job.members)
             self._jobs = [*self._maker.jobs(members, lambda _: messages.Ping()), *jobs]
@@ -355,7 +341,7 @@ class Pool(InPlace):
         for reply in replies:
             if reply.halted:
                 self._halted.update(reply.halted)
-        result = self._result(self._rows, replies, copy)
+        result = self._batches.result(self._rows, replies, copy)
         self._machine.finish()
         return result
 
@@ -389,42 +375,14 @@ class Pool(InPlace):
             return wait(*arguments)
         except multiprocessing.TimeoutError as error:
             pass_on_interrupt(error)
-            if self._underway and self._machine.state is _CALL:  # It could never be waited for.
+            if (
+                self._first_ready.underway and self._machine.state is _CALL
+            ):  # It could never be waited for.
                 self._scheduler.withdraw(self._jobs or ())
                 self._machine.begin()
             if not self._supervisor.fatal:
                 self._machine.time_out()
             raise
-
-    def _result(self, rows: list[int] | None, replies: Sequence[Reply], copy: bool) -> StepResult:
-        buffers, plan = self._buffers, self.plan
-        result = StepResult(
-            range(self.num_rows) if rows is None else rows, replies, plan.infos_by_row
-        )
-        rewards = self._rewards() if plan.reward_shape else buffers.rewards
-        if rows is None:
-            lent = self._lender.lend() if self._lender and copy else None
-            result.observations = buffers.layout.batch(lent) if lent else buffers.batch(None, copy)
-            result.rewards = rewards.copy()
-            result.terminated, result.truncated = (
-                buffers.terminated.copy(),
-                buffers.truncated.copy(),
-            )
-        else:
-            result.observations, result.rewards = buffers.batch(rows), rewards[rows]
-            result.terminated, result.truncated = buffers.terminated[rows], buffers.truncated[rows]
-        return result
-
-    def _rewards(self) -> Any:
-        """Only a step shows whether a wrapper has made one number of an env's vector."""
-        buffers = self._buffers
-        if not buffers.gives_vectors.any():
-            return buffers.rewards
-        if len(scalars := np.flatnonzero(buffers.rewards)):
-            raise ValueError(
-                f"The reward of {name_envs(scalars)} is one number, but other rewards are vectors."
-            )
-        return buffers.reward_vectors
 
     def _raise_failure(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
@@ -441,7 +399,7 @@ class Pool(InPlace):
     def _abandon(self) -> None:
         self._machine.begin()
         self._needs_reset = set(range(self.num_members))
-        self._underway, self._ready = {}, {}
+        self._first_ready = FirstReady(self._scheduler)
         self._scheduler.abandon()
         self._machine.finish()
 
@@ -562,26 +520,23 @@ class Pool(InPlace):
     def _send(self, jobs: list[Job], members: Sequence[int]) -> None:
         self._machine.require_idle("send")
         self._machine.begin()
-        if self._lender:
-            self._lender.come_home()
-        self._underway.update(dict.fromkeys(members))
-        for job in jobs:
-            job.is_first_ready = True
-        self._scheduler.submit(jobs)
+        self._batches.prepare(for_lending=False)
+        self._first_ready.send(jobs, members)
 
     @_guarded
     def receive(self, least: int | None, most: int | None, timeout: float | None) -> StepResult:
         """The members that have been ready longest, so that none starves. None stands for all."""
         self._require_sound()
-        least = len(self._underway) if least is None else least
-        if len(self._underway) < least:
+        underway = len(self._first_ready.underway)
+        least = underway if least is None else least
+        if underway < least:
             raise NoAsyncCallError(
-                f"`recv` could never fill a batch of {least}: only {len(self._underway)} envs are "
-                "under way. Call `async_reset` or `send` first, or `drain` for the rest.",
+                f"`recv` could never fill a batch of {least}: only {underway} envs are under way. "
+                "Call `async_reset` or `send` first, or `drain` for the rest.",
                 "step",
             )
         self._machine.begin()
-        if not self._waiting(self._gather, least, timeout):
+        if not self._gather(least, timeout):
             self._machine.finish()
             raise multiprocessing.TimeoutError(f"The wait has timed out after {timeout} second(s).")
         return self._take(most)
@@ -593,53 +548,29 @@ class Pool(InPlace):
         """Step `chosen`. Returns all that are ready once `count` are, or after `timeout` any is."""
         if chosen:
             self._send_step(actions, chosen)
-        if not self._underway:
+        if not self._first_ready.underway:
             self._machine.finish()
             raise NoAsyncCallError("No env is stepping, so there is nothing to wait for.", "step")
         self._machine.begin()
-        if not self._waiting(self._gather, min(count, len(self._underway)), timeout):
-            self._waiting(self._gather, 1, None)
+        if not self._gather(min(count, len(self._first_ready.underway)), timeout):
+            self._gather(1, None)
         return self._take(None)
 
     def _gather(self, count: int, timeout: float | None) -> bool:
         """Returns whether `count` members were ready in time."""
-        scheduler = self._scheduler
-        deadline = scheduler.deadline(timeout)
-        # Even with enough in hand, look once: a worker that has finished may have work queued.
-        in_time = scheduler.advance(0.0) or timeout != 0
-        while self._harvest() < count and in_time:
-            in_time = scheduler.advance(deadline)
-        return len(self._ready) >= count
-
-    def _harvest(self) -> int:
-        """Move finished members to the ready queue. Returns its length."""
-        finished, failed = self._scheduler.finished, []
-        while finished:
-            job = finished.popleft()
-            for member, reply in zip(
-                job.members, split_by_row(job.replies, job.members), strict=True
-            ):
-                if member in job.failures or None in job.failures:
-                    self._needs_reset.add(member)
-                    del self._underway[member]
-                    failed.append(job)
-                else:
-                    self._ready[member] = reply
-        if failed:
+        if failed := self._waiting(self._first_ready.gather, count, timeout):
+            self._needs_reset.update(member for job in failed for member in job.failed_members)
             self._machine.finish()
             self._raise_failure(failed)
-        return len(self._ready)
+        return len(self._first_ready.ready) >= count
 
     def _take(self, count: int | None) -> StepResult:
-        members = list(itertools.islice(self._ready, count))
-        for member in members:
-            del self._underway[member]
-        result = self._result(members, [self._ready.pop(member) for member in members], True)
+        result = self._batches.result(*self._first_ready.take(count), copy=True)
         self._machine.finish()
         return result
 
     def require_not_underway(self, members: Iterable[int]) -> None:
-        underway = () if self._machine.in_flux else self._underway
+        underway = () if self._machine.in_flux else self._first_ready.underway
         if busy := underway and [member for member in members if member in underway]:
             raise self._machine.error(
                 AlreadyPendingCallError,
@@ -721,18 +652,7 @@ class Pool(InPlace):
         if machine.closed_because:
             return
         was_pending = machine.state is not _DEFAULT and not machine.in_flux
-        self._let_go("after a call to `close()`")
-        if machine.lock.locked():
-            machine.is_left_soon()
-        timeout = shutdown.CLOSE_GRACE if timeout is None else timeout
-        if terminate and self.backend.isolates:
-            timeout = None
-        elif terminate and self.backend.has_workers:
-            timeout = min(timeout, shutdown.HURRIED_GRACE)
-        hurry = self._supervisor.fatal is not None or not self.backend.isolates
-        failures = shutdown.shut_down(self.backend, timeout, hurry)
-        if failures:
-            raise self._supervisor.blamed(*min(failures.items(), key=lambda item: item[0] or 0))
+        self._lifetime.close(timeout, terminate)
         if was_pending:
             logger.warn(
                 f"Calling `close` while waiting for a pending call to `{machine.state.value}` "
@@ -741,15 +661,7 @@ class Pool(InPlace):
 
     def discard(self) -> None:
         """Close quickly and quietly, because the front's construction has failed."""
-        self._let_go("after its construction failed")
-        shutdown.shut_down_quietly(self.backend, hurry=True)
-
-    def _let_go(self, reason: str) -> None:
-        self._machine.close(reason)
-        self._supervisor.is_retired = True
-        _pools_with_workers.discard(self)
-        if self._finalizer:
-            self._finalizer.cancel()
+        self._lifetime.discard()
 
 
 def _revive(owner: str, envs: list[Any], plan: Plan, config: Config, state: Any) -> Pool:
@@ -758,7 +670,7 @@ def _revive(owner: str, envs: list[Any], plan: Plan, config: Config, state: Any)
     if state:
         pool.load_state(state, only_check=False)
     else:
-        pool._let_go("after a call to `close()`")
+        pool._lifetime.let_go("after a call to `close()`")
     return pool
 
 
@@ -787,16 +699,3 @@ def _check_counts(config: Config, num_members: int) -> None:
             f"`num_workers` is {config.num_workers}, but there are only {num_members} envs to "
             f"share out. Pass at most {num_members}."
         )
-
-
-_pools_with_workers: weakref.WeakSet[Pool] = weakref.WeakSet()
-
-
-def _after_fork_in_child() -> None:
-    lending.after_fork_in_child()
-    for pool in list(_pools_with_workers):
-        pool._let_go("in a forked child of the process that created it")
-        pool.backend.disown()
-
-
-system.on_fork(before=lending.before_fork, after_in_child=_after_fork_in_child)

@@ -100,7 +100,7 @@ class Recovery:
     def rebuild_request(
         self, members: Sequence[int], rows: Rows, env_fns: list[EnvFn] | None
     ) -> Rebuild:
-        saved = self._last_good and [column[rows].copy() for column in self._last_good.observations]
+        saved = [c[rows].copy() for c in self._last_good.observations] if self._last_good else None
         seeds = [self._next_seed(member) for member in members]
         memos = [self.memos[member] for member in members]
         return Rebuild(list(members), memos=memos, seeds=seeds, observations=saved, env_fns=env_fns)

@@ -71,7 +71,7 @@ class Block(Member):
         self.output.halted.difference_update(self.rows if mask is None else self._rows_in(mask))
 
     def _rows_in(self, mask: Array) -> list[int]:
-        return (np.flatnonzero(mask) + self.rows.start).tolist()  # type: ignore[no-any-return]
+        return (np.flatnonzero(mask) + self.rows.start).tolist()
 
     def _require_untouched(self, observations: Any, kept: Array) -> None:
         """Natively batched envs tend to ignore `reset_mask` and reset every row."""

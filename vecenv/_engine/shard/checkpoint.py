@@ -46,7 +46,9 @@ def load(shard: Shard, request: Load) -> Reply:
         member = shard.members[index]
         restoration = state["env"] and Restoration(member.env, member.name, state["env"])
         if request.rows is None:
-            return restoration and restoration.check()
+            if restoration:
+                restoration.check()
+            return
         if restoration:
             shard.replay_settings(index, memo)
             restoration.apply()
@@ -65,6 +67,6 @@ def load(shard: Shard, request: Load) -> Reply:
     if request.rows is not None:
         output.buffers.absorb(slice(None), request.rows)
         output.flags_are_clear = False
-    for index, *given in zip(shard.all, request.states, request.memos, strict=True):
-        shard.runner.start(index, load_one(index, *given))
+    for index, state, memo in zip(shard.all, request.states, request.memos, strict=True):
+        shard.runner.start(index, load_one(index, state, memo))
     return output.reply(shard.runner.finish(), None)

@@ -149,7 +149,7 @@ def _run(
 
 
 def _own(column: Array) -> Array:
-    return snapshot(column) if column.dtype.hasobject else column.copy()  # type: ignore[no-any-return]
+    return snapshot(column) if column.dtype.hasobject else column.copy()
 
 
 def _split_extras(result: Any, count: int) -> tuple[Any, dict[Any, Array]]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import multiprocessing
 import types
+import warnings
 from collections.abc import Coroutine, Generator
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 Work = Coroutine[Any, Any, None]
 _SECONDS_TO_UNWIND = 0.25
 
+# Ctrl-C can land between the making of some work and its start.
+warnings.filterwarnings("ignore", r"coroutine '(Shard|Roster)\.\S+' was never awaited")
+
 
 class _Dropped(BaseException):
     """Ends the work of an env that went on although it was cancelled."""
@@ -31,6 +35,12 @@ class _Dropped(BaseException):
 @types.coroutine
 def _suspend() -> Generator[None, None, None]:
     yield
+
+
+@types.coroutine
+def _resumed(work: Work) -> Generator[Any, Any, None]:
+    """`await` refuses a coroutine that has been started."""
+    yield from work.__await__()
 
 
 class Runner:
@@ -110,9 +120,8 @@ class Runner:
         if self._tasks is tasks and not everyone.done():
             for task, index in tasks.items():
                 if not task.done():
-                    self.failures[self._first + index] = _overrun(
-                        self._first + index, task, timeout
-                    )
+                    member = self._first + index
+                    self.failures[member] = _overrun(member, suspended[index], timeout)
             self._cancel()
             await asyncio.wait([everyone], timeout=_SECONDS_TO_UNWIND)
 
@@ -120,7 +129,7 @@ class Runner:
         import asyncio
 
         try:
-            await work
+            await _resumed(work)
         except BaseException as error:
             if asyncio.current_task() not in self._tasks:
                 return
@@ -168,13 +177,13 @@ async def _wind_down() -> None:
     await asyncio.wait(others, timeout=_SECONDS_TO_UNWIND)
 
 
-def _overrun(member: int, task: asyncio.Task[None], timeout: float | None) -> BaseException:
+def _overrun(member: int, work: Work, timeout: float | None) -> BaseException:
     import traceback
 
-    frames, waiting = [], task.get_coro()
+    frames, waiting = [], work
     while frame := getattr(waiting, "cr_frame", None):
         frames.append((frame, frame.f_lineno))
-        waiting = waiting.cr_await  # type: ignore[union-attr]
+        waiting = waiting.cr_await  # type: ignore[attr-defined]
     stack = "".join(traceback.StackSummary.extract(frames).format())
     return multiprocessing.TimeoutError(
         f"The step or reset of env {member} overran step_timeout={timeout}, and was cancelled."

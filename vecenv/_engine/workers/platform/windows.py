@@ -56,7 +56,7 @@ class Segment:
 def allowed_cores() -> list[int]:
     import psutil
 
-    return psutil.Process().cpu_affinity()
+    return list(psutil.Process().cpu_affinity())
 
 
 def reserve_descriptors(count: int) -> None:

@@ -58,10 +58,11 @@ def serve(shared: Shared, setup: Setup, shard: Shard | None) -> None:
         shard, greeting = (shard, b"") if shard else wire.unpickle_shard(pickled)
         randomness.seed_globals(shared.entropy, (setup.index, setup.serial))
         send(greeting)
-        if not shard:
-            return
-        maps = [segment.map if segment else None for segment in (shared.batch, shared.spare)]
-        shard.settle_in(Host(board, *maps))
+        if not shard:  # The request to build is on its way, and a death would hide the cause.
+            receive()
+            return send(greeting)  # type: ignore[no-any-return]
+        batch, spare = (each.map if each else None for each in (shared.batch, shared.spare))
+        shard.settle_in(Host(board, batch, spare))
         while not shard.closed:
             reply = answer(shard, receive())
             if terminal and terminal.is_held:

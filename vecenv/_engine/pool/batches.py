@@ -1,0 +1,58 @@
+"""The caller's side of the buffers: choosing where a call writes, and reading what it wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv._data.lending import LEAST_BYTES_TO_LEND, Lender
+from vecenv._data.values import Array
+from vecenv._engine.messages import Plan, Reply
+from vecenv._engine.pool.results import StepResult
+from vecenv._engine.workers.base import Backend
+from vecenv._wording import name_envs
+
+
+class Batches:
+    def __init__(self, plan: Plan, backend: Backend) -> None:
+        self._plan, self._all_rows = plan, range(plan.row_starts[-1])
+        self.buffers = plan.buffers(len(self._all_rows), backend.memory)
+        self.lender = None
+        if self.buffers.observation_bytes >= LEAST_BYTES_TO_LEND:
+            is_shared = backend.isolates and backend.memory
+            self.lender = Lender(self.buffers, backend.spare.map, forks_apart=not is_shared)
+
+    def prepare(self, for_lending: bool) -> None:
+        """Before a call that writes rows. Only one that writes them all can have its block lent."""
+        if self.lender:
+            self.lender.move_on() if for_lending else self.lender.come_home()
+
+    def result(self, rows: list[int] | None, replies: Sequence[Reply], copy: bool) -> StepResult:
+        buffers, plan = self.buffers, self._plan
+        result = StepResult(self._all_rows if rows is None else rows, replies, plan.infos_by_row)
+        rewards = self._rewards() if plan.reward_shape else buffers.rewards
+        if rows is None:
+            lent = self.lender.lend() if self.lender and copy else None
+            result.observations = buffers.layout.batch(lent) if lent else buffers.batch(None, copy)
+            result.rewards = rewards.copy()
+            result.terminated = buffers.terminated.copy()
+            result.truncated = buffers.truncated.copy()
+        else:
+            places: Any = np.array(rows, np.intp)
+            result.observations, result.rewards = buffers.batch(places), rewards[places]
+            result.terminated = buffers.terminated[places]
+            result.truncated = buffers.truncated[places]
+        return result
+
+    def _rewards(self) -> Array:
+        """Only a step shows whether a wrapper has made one number of an env's vector."""
+        buffers = self.buffers
+        if not buffers.gives_vectors.any():
+            return buffers.rewards
+        if len(scalars := np.flatnonzero(buffers.rewards)):
+            raise ValueError(
+                f"The reward of {name_envs(scalars)} is one number, but other rewards are vectors."
+            )
+        return buffers.reward_vectors
