@@ -1,8 +1,10 @@
 import contextlib
 import functools
 import gc
+import multiprocessing
 import os
 import pathlib
+import sys
 
 import psutil
 import pytest
@@ -24,6 +26,29 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+_NEED_PEERS = ("cli", "compat", "integration")
+_POSIX_FILES = """test_builds test_deaths test_interrupts test_lifetime test_overlaps test_ray
+test_soak test_surroundings test_terminal""".split()  # noqa: SIM905
+_IS_WINDOWS = sys.platform == "win32"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--core", action="store_true", help="only quick tests that need no extra")
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_extra = config.getoption("--core") and collection_path.name in _NEED_PEERS
+    return is_extra or (_IS_WINDOWS and collection_path.stem in _POSIX_FILES) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    unwanted = ["thorough"] * config.getoption("--core") + ["posix"] * _IS_WINDOWS
+    config.hook.pytest_deselected(
+        items=[item for item in items if any(map(item.get_closest_marker, unwanted))]
+    )
+    items[:] = [item for item in items if not any(map(item.get_closest_marker, unwanted))]
 
 
 def _workers():

@@ -195,7 +195,7 @@ _HANDLES = {
     "socket": socket.socket,
     "file": lambda: open(__file__),  # noqa: SIM115
     "generator": lambda: (step for step in ()),
-    "buried env": lambda: {"inner": Forgetful()},
+    "buried env": lambda: [[Forgetful()]],
 }
 
 

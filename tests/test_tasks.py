@@ -192,3 +192,35 @@ def test_episodes_that_were_stored_by_version_0_1():
     ]
     assert episodes[1].rewards.tolist() == [1, 2, 3] and "Episode(" in repr(episodes[0])
     assert_identical(vars(vecenv.join_episodes(episodes)), vars(transitions))
+
+
+class NeedsOptions(Counter):
+    def reset(self, *, seed=None, options=None):
+        self.length = options["length"]
+        return super().reset(seed=seed, options=options)
+
+
+@pytest.mark.parametrize(
+    ("mode", "is_pool"), [*((mode, False) for mode in MODES), *((m, True) for m in MODES[:2])]
+)
+def test_no_reset_goes_without_options(mode, is_pool):
+    pool = functools.partial(vecenv.AsyncPool, batch_size=2, backend="thread")
+    lengths = [1, 9, 2, 3, 1]
+    with (pool if is_pool else vecenv.SyncVectorEnv)(
+        [NeedsOptions] * 3, autoreset_mode=mode
+    ) as envs:
+        options = [{"length": length} for length in lengths]
+        policy = lambda rows: [0] * len(rows)  # noqa: E731
+        episodes = vecenv.collect(envs, policy, episode_seeds=range(5), options=options)
+    assert list(map(len, episodes)) == lengths
+
+
+def test_a_collect_that_fails_leaves_no_task_behind():
+    envs, actions = vecenv.SyncVectorEnv([lambda: Counter(length=1)]), iter([[0]])
+    envs.set_autoreset(seed=7)
+    with pytest.raises(StopIteration):
+        vecenv.collect(envs, lambda _: next(actions), episode_seeds=[1, 99], options={"task": 1})
+    envs.reset()
+    envs.step([0])
+    envs.step([0])
+    assert (envs.np_random_seed, envs.get_attr("last_options")) == ((7,), (None,))

@@ -10,7 +10,7 @@ from typing import Any
 
 import cloudpickle
 
-from vecenv._data.capture import Restoration, capture
+from vecenv._data.capture import Restoration, Uncapturable, capture
 from vecenv._data.interrupts import pass_on_interrupt
 
 _MAGIC = b"vecenv state"
@@ -28,7 +28,13 @@ def save_state(envs: Any, *, exact: bool = True) -> bytes:
     after loading its next step reports a truncation. State outside the env object is not covered.
     """
     _require_ours(envs, "save_state")
-    body = zlib.compress(cloudpickle.dumps(capture(envs, _NAME, exact, lenient=False), 4), 1)
+    state = capture(envs, _NAME, exact, lenient=False)
+    try:
+        body = zlib.compress(cloudpickle.dumps(state, 4), 1)
+    except (TypeError, pickle.PicklingError) as error:
+        pass_on_interrupt(error)
+        problem = f"The last observations or the options of `set_autoreset` do not pickle: {error}"
+        raise Uncapturable(problem) from error
     return _HEADER.pack(_MAGIC, _VERSION, hashlib.sha256(body).digest()) + body
 
 

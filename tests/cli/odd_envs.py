@@ -1,5 +1,6 @@
 """Envs with one fault each, registered for `module:id`."""
 
+import threading
 import time
 
 import gymnasium
@@ -10,11 +11,16 @@ from tests.toy_envs import Counter
 
 
 class Odd(Counter):
-    steps_in_process = 0
+    steps_in_process = instances = 0
 
     def __init__(self, fault):
         super().__init__()
         self.fault = fault
+        self.number = Odd.instances = Odd.instances + 1
+        if fault == "Lonely" and self.number > 1:
+            raise RuntimeError("only one")
+        if fault == "Locked":
+            self.lock = threading.Lock()
 
     def step(self, action):
         Odd.steps_in_process += 1
@@ -23,6 +29,8 @@ class Odd(Counter):
             "Unseeded": np.random.default_rng().random,
             "GlobalRandom": np.random.random,
             "ClassState": lambda: Odd.steps_in_process,
+            "Twins": lambda: self.number,
+            "Vectors": lambda: np.ones(2),
             "SetOrder": lambda: hash("any text") % 10**6,
             "Threads": lambda: threadpoolctl.threadpool_info()[0]["num_threads"],
         }
@@ -43,6 +51,10 @@ for _fault in (
     "OutOfSpace",
     "Raises",
     "Timed",
+    "Twins",
+    "Vectors",
+    "Lonely",
+    "Locked",
 ):
     gymnasium.register(f"{_fault}-v0", Odd, kwargs={"fault": _fault}, disable_env_checker=True)
 

@@ -20,7 +20,7 @@ def test_bench_ends_with_code_that_builds_the_fastest():
     ranked = [
         line[:30].strip() for line in lines if line.endswith("%") and not line.startswith("limit")
     ]
-    assert len(ranked) == 5 and any(line.startswith("limit") for line in lines)
+    assert len(ranked) == 6 and any(line.startswith("limit") for line in lines)
     names = {"vecenv": vecenv, "gymnasium": sys.modules["gymnasium"]}
     exec(lines[-1], names)
     names["envs"].close()
@@ -56,12 +56,23 @@ def test_bad_input_gets_one_line(arguments, text):
     assert len(result.stderr.splitlines()) == 1 and text in result.stderr
 
 
-@pytest.mark.parametrize("env_id", ["CartPole-v1", "tests.cli.odd_envs:Statistics-v0"])
+@pytest.mark.parametrize(
+    "env_id",
+    ["CartPole-v1", "tests.cli.odd_envs:Statistics-v0", "mo_gymnasium:deep-sea-treasure-v0"],
+)
 def test_check_passes_a_sound_env(env_id):
     result = _run("check", env_id)
     assert result.returncode == 0 and "same results on every backend" in result.stdout
+    assert "ok    It resumes exactly" in result.stdout
 
 
+def test_an_env_that_cannot_resume_still_passes():
+    result = _run("check", "tests.cli.odd_envs:Locked-v0", "--steps", "5")
+    assert result.returncode == 0 and "does not resume exactly" in result.stdout
+    assert "Odd.lock" in result.stdout
+
+
+_CANNOT_RESUME = ("Unseeded", "GlobalRandom", "ClassState", "Vectors")
 _CAUSES = {
     "Unseeded": "ignores its seed",
     "GlobalRandom": "draws from `np.random`",
@@ -69,6 +80,9 @@ _CAUSES = {
     "SetOrder": "fresh interpreter",
     "Threads": "BLAS thread count",
     "OutOfSpace": "outside its space",
+    "Twins": "two copies in one process, with one seed",
+    "Vectors": "has no `reward_space`",
+    "Lonely": "fails beside a second copy",
 }
 
 
@@ -78,6 +92,7 @@ def test_check_names_the_cause_and_no_other(fault, monkeypatch):
     result = _run("check", f"tests.cli.odd_envs:{fault}-v0", "--steps", "10")
     assert result.returncode == 1
     assert [name for name, cause in _CAUSES.items() if cause in result.stdout] == [fault]
+    assert ("does not resume" in result.stdout) == (fault in _CANNOT_RESUME)
 
 
 def test_check_shows_where_an_env_raises():

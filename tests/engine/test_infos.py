@@ -5,7 +5,7 @@ import itertools
 
 import gymnasium
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import assume, given, reject, settings
 from hypothesis import strategies as st
 
 from tests.support import assert_identical
@@ -47,12 +47,24 @@ def _plain(value):
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def _by_row(joined, count):
+    """Read by the masks alone, with none of the code under test."""
+    rows = [{} for _ in range(count)]
+    for key, column in joined.items():
+        if not key.startswith("_"):
+            values = _by_row(column, count) if isinstance(column, dict) else column
+            for row in np.flatnonzero(joined[f"_{key}"]):
+                rows[row][key] = _plain(values[row])
+    return rows
+
+
 @settings(max_examples=500)
 @given(_infos, st.sets(st.integers(1, 4)))
 def test_no_value_changes_and_the_split_does_not_matter(infos, cuts):
     joined = _join(infos, cuts)
     assert_identical(joined, _join(infos, ()))
-    assert [_plain(info) for info in split(joined, len(infos))] == [_plain(info) for info in infos]
+    assert _by_row(joined, len(infos)) == [_plain(info) for info in infos]
+    assert [_plain(info) for info in split(joined, len(infos))] == _by_row(joined, len(infos))
 
 
 @settings(max_examples=500)
@@ -65,10 +77,12 @@ def test_where_gymnasium_changes_no_value_the_result_is_gymnasiums(infos, cuts):
             theirs = functools.reduce(
                 lambda so_far, row: oracle._add_info(so_far, infos[row], row), range(len(infos)), {}
             )
-    except Exception:
-        return
-    if [_plain(info) for info in split(theirs, len(infos))] == [_plain(info) for info in infos]:
-        assert_identical(_join(infos, cuts), theirs)
+        rows = _by_row(theirs, len(infos))
+    except (TypeError, ValueError, OverflowError, AttributeError, LookupError):
+        reject()
+    assume(any(infos))
+    assume(rows == [_plain(info) for info in infos])
+    assert_identical(_join(infos, cuts), theirs)
 
 
 def test_an_envs_own_underscore_key_is_not_overwritten_by_a_mask():
@@ -82,6 +96,7 @@ def test_a_table_does_not_depend_on_the_one_before(steps):
     for info in steps:
         table = writer.write([info, info])
         assert table == TableWriter(0).write([info, info])
+        assert table or not info or not all(type(value) is float for value in info.values())
         results.append(joiner.join([table or pack([0, 1], [info, info])]))
     assert_identical(results, [Joiner(2).from_rows([info, info]) for info in steps])
 

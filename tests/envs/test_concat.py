@@ -121,3 +121,13 @@ def test_the_engines_keywords_are_not_accepted(keyword):
         TypeError, match=f"ConcatVectorEnv.*unexpected keyword argument '{keyword}'"
     ):
         vecenv.ConcatVectorEnv([_native(2)], 1, **{keyword: None})
+
+
+def test_a_partial_mask_that_meets_a_restart_is_refused_with_the_reason():
+    with vecenv.ConcatVectorEnv([_sync(counters(2))], 1, on_failure="restart") as envs:
+        envs.reset()
+        envs.processes[0].kill()
+        with pytest.raises(ValueError, match=r"restart has rebuilt all of inner env 0.*all of its"):
+            envs.reset(options={"reset_mask": np.array([True, False])})
+        envs.reset()
+        assert not envs.step([1, 1])[3].any()

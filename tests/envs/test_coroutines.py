@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import multiprocessing
+import random
 import signal
 
 import gymnasium
@@ -206,3 +208,44 @@ def test_make_vec_collect_and_a_pool(mode):
     with vecenv.AsyncPool([Waits] * 2, 1, backend="thread") as pool:
         (other,) = vecenv.collect(pool, lambda rows: [1] * len(rows), episode_seeds=[0])
     assert_identical(episode.observations, other.observations)
+
+
+def _keep_stepping(envs):
+    for _ in range(10_000):
+        envs.step([1] * envs.num_envs)
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="no timer signals here")
+@pytest.mark.timeout(60, method="thread")
+@pytest.mark.parametrize("error_class", [KeyboardInterrupt, ValueError])
+def test_an_interrupt_at_any_moment_leaves_no_step_running(error_class):
+    def handler(*_):
+        raise error_class
+
+    envs, moments = vecenv.SyncVectorEnv(_waiting(16)), random.Random(0)
+    envs.step([1] * 16)
+    previous = signal.signal(signal.SIGALRM, handler)
+    gc.disable()
+    try:
+        for _ in range(150):
+            with pytest.raises(error_class):
+                signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-5, 3e-3))
+                _keep_stepping(envs)
+            envs.reset()
+            assert envs.step([2] * 16)[0][:, 2:].tolist() == [[1, 2]] * 16
+    finally:
+        gc.enable()
+        signal.signal(signal.SIGALRM, previous)
+        envs.close()
+
+
+def test_an_attribute_that_is_a_task_is_not_waited_for():
+    class Beats(Counter):
+        async def reset(self, **arguments):
+            self.heartbeat = asyncio.create_task(asyncio.sleep(600))
+            return super().reset(**arguments)
+
+    with vecenv.SyncVectorEnv([Beats]) as envs:
+        envs.reset()
+        (heartbeat,) = envs.get_attr("heartbeat")
+    assert heartbeat.cancelled()

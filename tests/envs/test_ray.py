@@ -132,3 +132,35 @@ def test_actors_fit_a_placement_group_of_cpus_alone(ray):
             assert envs.call("add", 1) == (1, 2)
     finally:
         ray.util.remove_placement_group(group)
+
+
+def test_actors_stay_in_the_placement_group_of_a_trial(ray):
+    """A Tune trial is an actor that captures its children in its group."""
+    group = ray.util.placement_group([{"CPU": 1}])
+    strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, -1, True)
+
+    @ray.remote(num_cpus=1, scheduling_strategy=strategy)
+    def trial():
+        with vecenv.RayVectorEnv(counters(3), startup_timeout=30) as envs:
+            context = ray.get_runtime_context
+            return envs.num_workers, envs.call("run", lambda: context().get_placement_group_id())
+
+    try:
+        assert ray.get(trial.remote()) == (1, (group.id.hex(),) * 3)
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+def test_tianshous_front_joins_the_cluster_that_a_bare_init_would(tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    body = """
+        import ray
+        if {is_ours}:
+            from vecenv.compat.tianshou import RayVectorEnv
+        else:
+            from tianshou.env import RayVectorEnv
+        envs = RayVectorEnv(counters(1))
+        print(ray.get_runtime_context().gcs_address)
+    """
+    ours, theirs = (run_script(tmp_path, body.format(is_ours=flag)) for flag in (True, False))
+    assert ours.stdout.splitlines()[-1] == theirs.stdout.splitlines()[-1], ours.stderr

@@ -191,3 +191,13 @@ def test_rows_that_share_an_env_are_chosen_together(num_workers):
             with pytest.raises(ValueError, match="share one game or inner vector env"):
                 split()
         assert envs.call_each("add", [1, 1, 2, 3, 3]) == (1, 11, 2, 33, 43)
+
+
+def test_a_lost_envs_task_gives_way_to_any_newer_one():
+    for tell in ("reset", "set_autoreset"):
+        with vecenv.AsyncVectorEnv([Notes], on_failure="restart") as envs:
+            envs.reset(options={"task": ["old"]})
+            envs.step([8])
+            getattr(envs, tell)(options={"task": ["new"]})
+            _play_episodes(envs, 2)
+            assert "old" not in [task for _, task in envs.get_attr("resets")[0][1:]]

@@ -39,4 +39,5 @@ def test_every_public_name_is_in_the_manual(module):
 
 
 def test_ci_runs_the_readmes_test_command():
-    assert (_ROOT / ".ci/run").read_text().splitlines()[-1] in (_ROOT / "README.rst").read_text()
+    *_, readmes, others = (_ROOT / ".ci/run").read_text().splitlines()
+    assert f"    {readmes}\n" in (_ROOT / "README.rst").read_text() and "windows" in others

@@ -3,19 +3,43 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 _EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
+each_way = pytest.mark.parametrize("way", [(), ("--rollout",)], ids=["step", "rollout"])
 
 
-def _returns(name, *arguments):
-    command = [sys.executable, _EXAMPLES / name, *arguments]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def _command(name, *arguments):
+    return [sys.executable, _EXAMPLES / name, *arguments]
+
+
+def _output(*command):
+    return subprocess.run(_command(*command), capture_output=True, text=True, check=True).stdout
+
+
+def _returns(output):
     return [float(number) for number in re.findall(r"mean return.*: (\S+)", output)]
 
 
-def test_ppo_learns_cartpole():
-    assert _returns("ppo_cartpole.py")[0] > 400
+@each_way
+def test_ppo_learns_cartpole_and_a_killed_run_ends_with_the_same_weights(tmp_path, way):
+    unbroken = _output("ppo_cartpole.py", *way)
+    assert _returns(unbroken)[0] > 400
+    command = ("ppo_cartpole.py", *way, "--checkpoint", tmp_path / "run.pt")
+    with subprocess.Popen(_command(*command), stdout=subprocess.PIPE, text=True) as killed:
+        next(line for line in killed.stdout if line == "saved update 18\n")
+        killed.kill()
+    resumed = _output(*command)
+    assert 18 <= int(re.match(r"resuming after update (\d+)", resumed)[1]) < 36
+    assert resumed.splitlines()[-2:] == unbroken.splitlines()
 
 
-def test_sb3_trains_on_a_game():
-    before, after = _returns("sb3_simple_spread.py", "--steps", "4800")
-    assert before != after
+@pytest.mark.timeout(300)
+def test_sb3_learns_a_game():
+    before, after = _returns(_output("sb3_simple_spread.py", "--steps", "30000"))
+    assert after > before + 2
+
+
+def test_the_text_task_is_solved_alike_with_and_without_a_barrier():
+    first, second = re.findall(r"(\d+) tasks solved with (\d+)", _output("async_text_task.py"))
+    assert first == second and first[0] == "64" and 64 < int(first[1]) <= 64 * 7

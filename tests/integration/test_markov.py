@@ -1,3 +1,4 @@
+import functools
 import sys
 
 import gymnasium
@@ -8,7 +9,7 @@ from mpe2 import simple_adversary_v3, simple_spread_v4
 
 import vecenv
 import vecenv.testing
-from tests.support import MODES, assert_identical
+from tests.support import MODES, assert_identical, play
 from tests.toy_envs import Skirmish
 from vecenv.wrappers import ActionLimit, EpisodeLimit, ObservationLimit
 
@@ -171,3 +172,25 @@ def test_joined_games_do_not_depend_on_the_workers():
     for num_workers in (1, 2):
         pair = vecenv.ConcatVectorEnv(games), vecenv.ConcatVectorEnv(games, num_workers)
         vecenv.testing.assert_venvs_equal(*pair, 30)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_dead_steps_lengthen_no_episode(mode, is_joined):
+    game = functools.partial(_skirmish, mode, (1, 2, 4))
+    envs = vecenv.ConcatVectorEnv([game]) if is_joined else game()
+    envs = gymnasium.wrappers.vector.RecordEpisodeStatistics(envs)
+    envs.reset()
+    play(envs, 15)
+    assert list(envs.length_queue)[:9] == list(envs.return_queue)[:9] == [1, 2, 4] * 3
+
+
+def test_a_game_is_chosen_and_told_as_a_whole():
+    envs = _skirmish(lives=(1, 1))
+    with pytest.raises(ValueError, match="share one game"):
+        envs.select([0])
+    envs.reset()
+    envs.set_autoreset(seed=5)
+    assert envs.select([1, 0]).step([3, 4])[0][:, 2].tolist() == [3, 4]
+    assert_identical(envs.step([0, 0])[0], envs.reset(seed=5)[0])
+    assert vecenv.rollout(envs, lambda rows: [1, 2], 3).observations[1, :, 2].tolist() == [1, 2]

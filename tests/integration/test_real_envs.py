@@ -5,7 +5,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from tests.support import MODES, assert_same_rollout
+from tests.support import MODES, assert_same_rollout, run_script
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -30,3 +30,21 @@ def test_frozen_lakes_probabilities_are_not_truncated(backend):
     envs.reset(options={"reset_mask": np.array([False, True])})
     envs.step([0, 0])
     assert envs.step([0, 0])[4]["prob"].tolist() == pytest.approx([1, 1 / 3])
+
+
+@pytest.mark.parametrize(
+    ("preparation", "is_imported"),
+    [("pass", True), ("os.environ['MUJOCO_GL'] = 'disable'", False), ("import os", False)],
+)
+def test_a_simulator_is_imported_before_the_fork_only_if_that_is_safe(
+    tmp_path, preparation, is_imported
+):
+    body = f"""
+        def build():
+            {preparation}
+            return gymnasium.make("Hopper-v5")
+
+        vecenv.AsyncVectorEnv([build], context="fork").close()
+        print("mujoco" in sys.modules)
+    """
+    assert run_script(tmp_path, body).stdout == f"{is_imported}\n"

@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 
 import vecenv
+from tests.envs.test_lending import Screen
 from tests.support import assert_identical
 from tests.toy_envs import Counter, Fixed, Sampler, counters, uneven_counters
 from vecenv.testing import assert_venvs_equal
@@ -164,3 +165,63 @@ def test_infos_at_the_edge_of_what_torch_holds():
     infos = TorchWrapper(vecenv.SyncVectorEnv([lambda: Fixed(info)] * 2)).reset()[1]
     assert infos["hash"].dtype == torch.uint64 and infos["hash"].tolist() == [2**63 + 1] * 2
     assert_identical(infos["precise"].tolist(), [np.longdouble(1)] * 2)
+
+
+def test_each_worker_has_its_own_torch_stream(workers):
+    def draws():
+        torch.manual_seed(1)
+        values = workers(counters(2), num_workers=2).call("run", lambda: torch.rand(()).item())
+        assert torch.equal(torch.get_rng_state(), torch.manual_seed(1).get_state())
+        return values
+
+    first = draws()
+    assert first[0] != first[1] and (draws() == first or workers.options != {"context": "fork"})
+
+
+def test_a_torch_policy_in_a_rollout(backend):
+    network = torch.nn.Linear(4, 10)
+
+    def policy(observations):
+        choice = torch.distributions.Categorical(logits=network(torch.from_numpy(observations)))
+        actions = choice.sample()
+        return actions, {"log_prob": choice.log_prob(actions), "noise": torch.rand(len(actions))}
+
+    envs, results, before = backend(counters(4)), [], torch.get_rng_state()
+    for seed in (0, 0, 1):
+        envs.set_attr("state", [np.zeros(4, np.float32) for _ in range(4)])
+        envs.reset()
+        results.append(vecenv.rollout(envs, policy, 5, extras=True, seed=seed))
+    assert torch.equal(torch.get_rng_state(), before)
+    assert_identical(results[0].extras, results[1].extras)
+    assert len(np.unique([result.extras["noise"] for result in results])) == 40
+    logits = network(torch.from_numpy(results[2].observations[:-1])).log_softmax(-1)
+    expected = logits.gather(2, torch.from_numpy(results[2].actions)[..., None])[..., 0]
+    np.testing.assert_allclose(results[2].extras["log_prob"], expected.detach(), atol=1e-5)
+
+
+def test_a_tensors_rows_travel_without_its_storage(backend):
+    whole = torch.zeros(1000, 2)
+    envs = backend([lambda: Fixed({"row": whole[0]}, action_space=spaces.Box(0, 1, (2,)))] * 3)
+    infos = envs.step(whole[:3])[4]
+    rows = [*infos["row"], *(received[0] for received in envs.get_attr("received"))]
+    assert [row.untyped_storage().nbytes() for row in rows] == [8] * 6
+
+
+def test_a_lent_batch_that_is_held_as_a_tensor(backend):
+    envs = TorchWrapper(backend([Screen] * 3))
+    tensors = [envs.step(np.full(3, action))[0][1:] for action in (1, 2, 3, 5, 6, 7)]
+    assert [tensor.unique().tolist() for tensor in tensors] == [[1], [2], [3], [5], [6], [7]]
+
+
+def test_a_default_device_and_one_without_doubles(monkeypatch):
+    """No such device is here, so this checks what torch is asked for."""
+    asked, empty = [], torch.empty
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **__: tensor)
+    monkeypatch.setattr(
+        torch, "empty", lambda *a, pin_memory, **k: asked.append(k["device"]) or empty(*a, **k)
+    )
+    envs = vecenv.SyncVectorEnv([lambda: Fixed({"time": 0.5})])
+    assert TorchWrapper(envs, "mps").step([0])[4]["time"].dtype == torch.float32
+    with torch.device("meta"):
+        assert TorchWrapper(envs, "cuda").step([0])[4]["time"].tolist() == [0.5]
+    assert set(asked) == {"cpu"}

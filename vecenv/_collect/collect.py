@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -80,7 +80,7 @@ class _Run:
     ) -> None:
         self._envs, self._policy, self._goal = envs, policy, goal
         self._recorder, self._progress = recorder, progress
-        self._everyone = range(envs.num_envs)
+        self._everyone, self._core = range(envs.num_envs), getattr(envs, "unwrapped", envs)
 
     def _note_results(self, batch: Batch, *results: Any, lost: Iterable[int]) -> None:
         """`results` are the rewards and the two flags."""
@@ -112,13 +112,15 @@ class _Run:
 
     def lock_step(self, seed: int | None) -> None:
         envs, goal, recorder, everyone = self._envs, self._goal, self._recorder, self._everyone
-        core, rows = envs.unwrapped, RowTracker.of(envs)
+        core, rows = self._core, RowTracker.of(envs)
         if isinstance(goal, Tasks):
             _require_single_envs(core)
         observations, infos = envs.reset(**self._first_reset(seed))
         rows.after_reset(None, infos)
         batch = Batch(recorder, everyone, observations, infos)
         self._begin(np.flatnonzero(rows.playing).tolist(), batch)
+        if rows.mode is AutoresetMode.SAME_STEP:
+            self._cover_autoresets(everyone)
         has_played, endings = rows.playing.copy(), np.zeros(len(everyone), int)
         while True:
             actions = self._policy(observations)
@@ -131,7 +133,7 @@ class _Run:
             lost = getattr(core, "_lost_rows", ())
             self._note_results(batch, rewards, terminated, truncated, lost=lost)
             if goal.is_met:
-                return
+                return self._cover_autoresets(everyone, covered=False)
             self._begin(np.flatnonzero(rows.playing).tolist(), batch)
             if done.any():
                 observations = self._after_endings(done, rows, observations)
@@ -144,9 +146,12 @@ class _Run:
     def _after_endings(self, done: Array, rows: RowTracker, observations: Any) -> Any:
         """Start the next episodes, in the way that the mode's vector wrappers expect."""
         goal, unreset = self._goal, done.copy()
-        given = goal.hand_out(np.flatnonzero(done).tolist()) if isinstance(goal, Tasks) else {}
-        if given and rows.mode is AutoresetMode.NEXT_STEP:
-            self._envs.unwrapped._pool.set_autoreset(given, {})
+        ended = np.flatnonzero(done).tolist()
+        given = goal.hand_out(ended) if isinstance(goal, Tasks) else {}
+        if rows.mode is AutoresetMode.NEXT_STEP:
+            self._cover_autoresets([env_id for env_id in ended if env_id not in given])
+            if given:
+                self._core._pool.set_errands(given)
             return observations
         for env_id, task in given.items():
             mask = np.arange(len(done)) == env_id
@@ -155,7 +160,15 @@ class _Run:
             unreset[env_id] = False
         if rows.mode is AutoresetMode.DISABLED and unreset.any():
             observations = self._reset(unreset, rows, self._spare_options)
+        elif rows.mode is AutoresetMode.SAME_STEP:
+            self._cover_autoresets(ended)
         return observations
+
+    def _cover_autoresets(self, env_ids: Sequence[int], covered: bool = True) -> None:
+        """An autoreset that begins no task still gets options, as the env may need some."""
+        if env_ids and self._spare_options is not None:
+            keywords = {"options": self._spare_options} if covered else {}
+            self._core._pool.set_errands(dict.fromkeys(env_ids, keywords))
 
     @property
     def _spare_options(self) -> Any:
@@ -179,10 +192,12 @@ class _Run:
             batch = Batch(recorder, ids, result.observations, row_infos(result))
             self._note_results(batch, result.rewards, *flags, lost=result.restarted)
             done = (result.terminated | result.truncated).tolist()
+            fresh = [i for i in ids if same_step and i not in recorder.running and goal.wants(i)]
             self._begin(
                 (i for i, over in zip(ids, done, strict=True) if same_step or not over), batch
             )
             going_on = [place for place, env_id in enumerate(ids) if goal.wants(env_id)]
+            self._cover_autoresets(fresh)
             if isinstance(goal, Tasks) and (given := goal.hand_out(ids)):
                 pool.send_reset(given, drops_all=False)
             if going_on:

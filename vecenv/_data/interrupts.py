@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+# `signal` wraps these in an `except ValueError`, which would swallow a handler's.
+import _signal  # type: ignore[import-not-found,unused-ignore]
 import contextlib
 import inspect
 import os
@@ -33,31 +35,38 @@ def _is_handler(frame: FrameType, interrupted: FrameType) -> bool:
     if any(argument is interrupted for argument in arguments):
         return True
     return any(argument is _DELETED for argument in arguments) and any(
-        getattr(signal.getsignal(number), "__code__", None) is frame.f_code for number in _SIGNALS
+        getattr(_signal.getsignal(number), "__code__", None) is frame.f_code for number in _SIGNALS
     )
 
 
 @contextlib.contextmanager
-def handlers_deferred() -> Iterator[None]:
+def handlers_deferred(hurry: Callable[[], Any] | None = None) -> Iterator[None]:
     """Run no signal handler until the block ends.
 
-    Blocking the signals is not enough: the kernel would deliver them to another thread.
+    Blocking the signals is not enough: the kernel would deliver them to another thread. A block
+    that may last gives `hurry`, to end it early; a signal that comes again gets through.
     """
-    pid, caught = os.getpid(), dict[int, None]()
+    pid, caught = os.getpid(), dict[int, bool]()
 
     def deferred(handler: Callable[..., Any]) -> Callable[..., Any]:
-        # A child that is forked in the block never leaves it.
-        return lambda number, frame: (
-            caught.setdefault(number) if os.getpid() == pid else handler(number, frame)
-        )
+        def note(number: int, frame: FrameType | None) -> None:
+            # A child that is forked in the block never leaves it.
+            if os.getpid() != pid or (hurry and caught.pop(number, False)):
+                handler(number, frame)
+            else:
+                caught[number] = True
+                if hurry:
+                    hurry()
+
+        return note
 
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: [*map(signal.raise_signal, caught)])
         is_main = threading.current_thread() is threading.main_thread()
         for number in _SIGNALS if is_main else ():
-            handler = signal.getsignal(number)
+            handler = _signal.getsignal(number)
             # asyncio's handler does nothing, and its loop would hear of the signal twice.
             if callable(handler) and "asyncio.unix" not in str(getattr(handler, "__module__", "")):
-                stack.callback(signal.signal, number, handler)
-                signal.signal(number, deferred(handler))
+                stack.callback(_signal.signal, number, handler)
+                _signal.signal(number, deferred(handler))
         yield

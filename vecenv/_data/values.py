@@ -48,7 +48,12 @@ def snapshot(value: Any) -> Any:
 
 def snapshot_info(info: Any) -> dict[Any, Any]:
     # Plain bytecode beats `all` or `issuperset` here: an env's step has left their code cold.
-    for value in info.values():
+    try:
+        values = info.values()
+    except AttributeError as error:
+        pass_on_interrupt(error)
+        raise TypeError(f"An env's info must be a dict, but is {info!r}.") from None
+    for value in values:
         if type(value) not in _IMMUTABLE:
             return {key: snapshot(item) for key, item in info.items()}
     return {**info}

@@ -91,10 +91,15 @@ def _subclasses(cls: type) -> Iterator[type]:
 
 
 def _remedy(error: BaseException) -> str:
-    """For errors that come of running in a worker, and whose own text does not say so."""
+    """For errors that come of running in a vector env, and whose own text does not say so."""
+    text = _describe(error)[1]
+    if "reset() got an unexpected keyword argument" in text:
+        return (
+            "Give it `reset(self, *, seed=None, options=None)`. Envs with gym's old API run under "
+            "vecenv.compat.gym21."
+        )
     if not isinstance(error.__cause__, RemoteTraceback):
         return ""
-    text = _describe(error)[1]
     if "daemonic processes are not allowed" in text:
         return "The env starts a process of its own, so pass the vector env `daemon=False`."
     if any(cls.__name__ == "UnregisteredEnv" for cls in type(error).__mro__):

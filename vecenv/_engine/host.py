@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
@@ -33,6 +34,16 @@ def clear_board(board: Board) -> None:
     board[:] = new_board()
 
 
+class Commons:
+    """What the shards of one pool in one process share."""
+
+    def __init__(self) -> None:
+        self.owners: dict[int, int] = {}
+        """By `id`, which member each env is."""
+        self.turn = threading.Lock()
+        """For the global generators."""
+
+
 @dataclasses.dataclass
 class Host:
     board: Board
@@ -42,5 +53,4 @@ class Host:
     isolated: bool = True
     """Whether this is another process than the caller's."""
     is_callers_thread: bool = False
-    owners: dict[int, int] = dataclasses.field(default_factory=dict)
-    """By `id`, which member each env of this process is."""
+    commons: Commons = dataclasses.field(default_factory=Commons)

@@ -223,6 +223,12 @@ class SetAutoreset(Request):
 
 
 @dataclass(kw_only=True)
+class SetErrand(Request):
+    keywords: list[Keywords]
+    """For each member's next autoreset, unless another reset comes first."""
+
+
+@dataclass(kw_only=True)
 class Save(Request):
     exact: bool
     skipped: list[int]

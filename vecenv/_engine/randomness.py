@@ -6,13 +6,10 @@ import contextlib
 import hashlib
 import pickle
 import sys
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-
-_turn = threading.RLock()
 
 
 def _torch_generators() -> list[Any]:
@@ -53,14 +50,13 @@ class Stream:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        with _turn:  # Threads share the generators.
-            outer = _get_state()
-            try:
-                if self._state:
-                    _set_state(self._state)
-                else:
-                    seed_globals([self._seed], self._stream)
-                yield
-            finally:
-                self._state = _get_state()
-                _set_state(outer)
+        outer = _get_state()
+        try:
+            if self._state:
+                _set_state(self._state)
+            else:
+                seed_globals([self._seed], self._stream)
+            yield
+        finally:
+            self._state = _get_state()
+            _set_state(outer)

@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium
 
 from vecenv.envs._make_vec import find_spec
+from vecenv.envs._timing import is_async
 
 
 def positive(kind: type[int] | type[float]) -> Callable[[str], Any]:
@@ -27,4 +28,13 @@ def positive(kind: type[int] | type[float]) -> Callable[[str], Any]:
 
 
 def env_factory(env_id: str) -> Callable[..., Any]:
-    return functools.partial(gymnasium.make, find_spec(env_id))
+    return functools.partial(_make, find_spec(env_id))
+
+
+def _make(spec: Any, **keywords: Any) -> Any:
+    env = gymnasium.make(spec, **keywords)
+    if is_async(env.unwrapped):
+        raise TypeError(
+            "This command drives an env in a plain loop, so it takes no `async def` env."
+        )
+    return env

@@ -26,6 +26,7 @@ from vecenv._engine import AsyncState, Block, Description, Dialect, Plan, StepRe
 from vecenv.compat._any_api import as_gymnasium_space
 from vecenv.compat._same_step import same_step_plan
 from vecenv.envs import _markov, _pools
+from vecenv.envs._absences import Absences
 from vecenv.envs._attributes import is_wrapped, write_rows
 from vecenv.envs._calls import CallsInHalves
 from vecenv.envs._infos import row_infos
@@ -51,11 +52,15 @@ class _SuperSuitEnv(CallsInHalves, VectorEnv[Any, Any, Any]):
     _not_state = frozenset({"_addressing", "_flag_dtype", "closed", "metadata", "par_env"})
     _flag_dtype: type[np.generic] = np.uint8
     _seeds_used = 1
+    _absences: Absences | None = None
 
     def _reset(self, seeds: Sequence[int | None], options: Any) -> tuple[Any, list[Info]]:
         keywords = {member: {"seed": seed, "options": options} for member, seed in enumerate(seeds)}
         result = self._pool.reset(keywords, cancel=True)
-        return result.observations, result.infos()
+        infos = result.infos()
+        if self._absences:
+            self._absences.note_reset(infos)
+        return result.observations, infos
 
     def step(self, actions: Any) -> Any:
         """`step_async`, then `step_wait`."""
@@ -70,6 +75,8 @@ class _SuperSuitEnv(CallsInHalves, VectorEnv[Any, Any, Any]):
         result: StepResult = self._pool.wait(AsyncState.WAITING_STEP)
         flags = (flag.astype(self._flag_dtype) for flag in (result.terminated, result.truncated))
         infos = [_flattened(info) for info in row_infos(result)]
+        if self._absences:
+            self._absences.note_step(result.terminated, result.truncated, infos)
         return (
             result.observations,
             result.rewards.astype(np.float32),
@@ -127,7 +134,7 @@ class MarkovVectorEnv(_SuperSuitEnv):
         self.observation_space = game.single_observation_space
         self.action_space = game.single_action_space
         self.num_envs, self.metadata = game.num_envs, game.metadata
-        self.render_mode = game.render_mode
+        self.render_mode, self._absences = game.render_mode, game._absences
 
     def __reduce__(self) -> tuple[Any, ...]:
         # PettingZoo games pickle as their constructor's arguments, so a copy starts afresh.
@@ -200,6 +207,7 @@ class ConcatVecEnv(_SuperSuitEnv):
         self.observation_space, self.action_space = common_spaces(inner)
         self.num_envs = sum(env.num_rows for env in inner)
         self.metadata, self.render_mode = inner[0].metadata, inner[0].render_mode
+        self._absences = Absences.of(self) if self.metadata.get("black_death") else None
         return same_step_plan(self.observation_space, Layout(as_gymnasium_space(self.action_space)))
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:

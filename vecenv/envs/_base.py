@@ -15,6 +15,7 @@ from vecenv._data.layout import Layout
 from vecenv._data.values import Array, snapshot
 from vecenv._engine import AsyncState, Description, Dialect, Plan, StepResult
 from vecenv.envs import _spaces
+from vecenv.envs._absences import Absences
 from vecenv.envs._arguments import Options, Seeds, checked_autoreset_mode
 from vecenv.envs._attributes import write_attribute
 from vecenv.envs._calls import CallsInHalves, EachEnv, show_base
@@ -45,6 +46,7 @@ class PoolVectorEnv(
     )
     _lost_rows: Sequence[int] = ()
     """Those that the last step reported as restarted. No env's info can pass for this."""
+    _absences: Absences | None = None
     _has_own_halves = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -68,6 +70,7 @@ class PoolVectorEnv(
         self.autoreset_mode = checked_autoreset_mode(autoreset_mode)
 
         def plan(envs: list[Description]) -> Plan:
+            _spaces.require_gymnasiums(envs)
             spaces = [env.observation_space for env in envs]
             batched, single = _spaces.observation_spaces(observation_mode, spaces)
             action_space = _spaces.require_equal("action space", [env.action_space for env in envs])
@@ -117,7 +120,13 @@ class PoolVectorEnv(
     def reset_wait(self, timeout: float | None = None) -> tuple[ObsType, Info]:
         """Finish a reset. After `multiprocessing.TimeoutError` it can be waited for again."""
         result = self._pool.wait(AsyncState.WAITING_RESET, timeout, self.copy)
-        return result.observations, self._joiner.join(result)
+        infos = self._reset_infos(result)
+        if self._absences:
+            self._absences.note_reset(infos)
+        return result.observations, infos
+
+    def _reset_infos(self, result: StepResult) -> Info:
+        return self._joiner.join(result)
 
     def step(self, actions: ActType) -> _Step[ObsType]:
         """Give each env its action. Returns observations, rewards, two flags and infos."""
@@ -136,6 +145,8 @@ class PoolVectorEnv(
     def _five(self, result: StepResult) -> _Step[ObsType]:
         self._lost_rows = result.restarted
         infos = self._joiner.join(result)
+        if self._absences:
+            self._absences.note_step(result.terminated, result.truncated, infos)
         return result.observations, result.rewards, result.terminated, result.truncated, infos
 
     def select(self, env_ids: Any) -> Selected:

@@ -104,5 +104,7 @@ class CallsInHalves(Calls):
 
 def show_base(cls: type, base: type) -> None:
     """skrl, for one, tells a library by the direct bases of an env's class."""
-    if len(cls.__bases__) == 1 and base not in cls.__bases__:
+    # After a user's own mixin, it would change which methods that mixin hides.
+    is_safe = len(cls.__bases__) == 1 or cls.__module__.startswith("vecenv.")
+    if is_safe and base not in cls.__bases__:
         cls.__bases__ += (base,)

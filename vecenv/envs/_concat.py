@@ -9,6 +9,7 @@ from typing import Any
 
 from vecenv._engine import Block, Description, Dialect, Factories, Plan
 from vecenv.envs import _pools, _spaces
+from vecenv.envs._absences import Absences
 from vecenv.envs._attributes import write_rows
 from vecenv.envs._base import PoolVectorEnv
 from vecenv.envs._markov import MarkovVectorEnv
@@ -45,6 +46,7 @@ class ConcatVectorEnv(PoolVectorEnv[Any, Any]):
         self.autoreset_mode = _spaces.require_equal("autoreset mode", modes, noun="inner env")
         plan = self._plan(inner, *_spaces.common_spaces(inner, "inner env"))
         self.metadata["black_death"] = any(env.metadata.get("black_death") for env in inner)
+        self._absences = Absences.of(self) if self.metadata["black_death"] else None
         return plan
 
     @property

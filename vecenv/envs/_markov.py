@@ -9,9 +9,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv._data.infos import Info
-from vecenv._engine import ALIVE, Description, Dialect, Game, GameWithDeaths, Plan
+from vecenv._engine import ALIVE, Description, Dialect, Game, GameWithDeaths, Plan, StepResult
 from vecenv._wording import import_extra
 from vecenv.envs import _pools
+from vecenv.envs._absences import Absences
 from vecenv.envs._arguments import checked_autoreset_mode
 from vecenv.envs._attributes import write_game_attribute
 from vecenv.envs._base import PoolVectorEnv
@@ -38,17 +39,16 @@ class MarkovVectorEnv(PoolVectorEnv[Any, Any]):
         env_fns = [functools.partial(itself, par_env)]
         self._pool = _pools.local().open(self, env_fns, self._plan_game, dialect=dialect)
         self.metadata["black_death"] = black_death
+        self._absences = Absences.of(self) if black_death else None
 
     def _plan_game(self, games: list[Description]) -> Plan:
         return self._plan(games, games[0].observation_space, games[0].action_space)
 
-    def reset_wait(self, timeout: float | None = None) -> tuple[Any, Info]:
-        """Finish a reset."""
-        observations, infos = super().reset_wait(timeout)
-        if self.black_death and not infos:  # The mask has left the game running.
+    def _reset_infos(self, result: StepResult) -> Info:
+        if self.black_death and not result.info_parts:  # The mask has left the game running.
             alive = np.array(self._pool.members[0].alive)
-            infos = {ALIVE: alive, f"_{ALIVE}": np.ones_like(alive)}
-        return observations, infos
+            return {ALIVE: alive, f"_{ALIVE}": np.ones_like(alive)}
+        return super()._reset_infos(result)
 
 
 def itself(par_env: Any) -> Any:

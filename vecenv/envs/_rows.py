@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -10,6 +10,8 @@ from gymnasium.vector import AutoresetMode
 from vecenv._data.capture import InPlace
 from vecenv._data.values import Array, as_numpy
 from vecenv._engine import ALIVE
+
+_Self = TypeVar("_Self", bound="RowTracker")
 
 
 def autoreset_mode_of(metadata: dict[str, Any]) -> AutoresetMode:
@@ -28,7 +30,7 @@ class RowTracker(InPlace):
         self._black_death = black_death
 
     @classmethod
-    def of(cls, envs: Any) -> RowTracker:
+    def of(cls: type[_Self], envs: Any) -> _Self:
         metadata = envs.metadata
         return cls(envs.num_envs, autoreset_mode_of(metadata), bool(metadata.get("black_death")))
 

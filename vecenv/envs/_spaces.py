@@ -29,6 +29,16 @@ def check_observation_mode(mode: Any) -> None:
         )
 
 
+def require_gymnasiums(descriptions: Sequence[Description]) -> None:
+    for index, env in enumerate(descriptions):
+        for space in (env.observation_space, env.action_space):
+            if not isinstance(space, Space):
+                raise TypeError(
+                    f"Env {index} has {space!r} for a space, which is not Gymnasium's. Envs with "
+                    "gym's spaces run under vecenv.compat.gym26 or gym21."
+                )
+
+
 def require_equal(what: str, values: Sequence[Any], advice: str = _WRAP, noun: str = "env") -> Any:
     """The value that all the envs have."""
     for index, value in enumerate(values):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorWrapper
 
 Path = tuple[Any, ...]
-"""Attribute names, and indices into lists, from the outermost layer."""
+"""Attribute names, and keys or indices each in a tuple of one, from the outermost layer."""
 
 _LINKS = ("env", "venv", "aec_env", "par_env")
 _CONSTRUCTION = frozenset(
@@ -51,14 +52,17 @@ def _inner_layers(layer: Any) -> Iterator[tuple[Path, Any]]:
     """What a wrapper wraps. Other envs that a layer holds count only if pickle would lose them."""
     attributes = attributes_of(layer)
     link = "env" if isinstance(layer, Wrapper | VectorWrapper) else "venv"
+    held = {} if speaks_for_itself(layer) else attributes
+    # Collections first: an attribute may point to one of their envs now, and to another later.
+    for name, value in held.items():
+        is_list = type(value) in (list, tuple)
+        items = enumerate(value) if is_list else value.items() if type(value) is dict else ()
+        for key, item in itertools.takewhile(lambda pair: _is_env(pair[1]), items):
+            if _needs_care(item):
+                yield (name, (key,)), item
+    yield from (((n,), value) for n, value in held.items() if n != link and _needs_care(value))
     if link in attributes:
         yield (link,), attributes[link]
-    if speaks_for_itself(layer):
-        return
-    for name, value in attributes.items():
-        if type(value) in (list, tuple) and value and _is_env(value[0]):
-            yield from (((name, at), item) for at, item in enumerate(value) if _needs_care(item))
-    yield from (((name,), value) for name, value in attributes.items() if _needs_care(value))
 
 
 def _is_env(value: Any) -> bool:
@@ -86,7 +90,8 @@ def follow(root: Any, path: Path) -> Any:
         if isinstance(step, str):
             root = attributes_of(root).get(step)
         else:
-            root = root[step] if isinstance(root, list | tuple) and step < len(root) else None
+            items = dict(enumerate(root)) if isinstance(root, list | tuple) else root
+            root = items.get(step[0]) if isinstance(items, dict) else None
     return root
 
 
@@ -101,7 +106,7 @@ def speaks_for_itself(layer: Any) -> bool:
 
 
 def name_of(layer: Any) -> str:
-    """What must match between the saved layer and the one that is to take its state."""
+    """What must match in the layer that is to take its state. A pickled env has lost the id."""
     name = getattr(type(layer), "_state_name", None) or type(layer).__name__
     spec = getattr(layer, "__dict__", {}).get("spec") if isinstance(layer, Env) else None
     return f"{name}<{spec.id}>" if hasattr(spec, "id") else name  # type: ignore[union-attr]

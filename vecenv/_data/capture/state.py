@@ -126,9 +126,11 @@ class Restoration:
         self._root, self._name, self._natives = root, name, state["natives"]
         self._layers = {path: finding.follow(root, path) for path in state["layers"]}
         for path, layer in self._layers.items():
-            if finding.name_of(layer) != state["layers"][path]:
+            if finding.name_of(layer) not in (saved := state["layers"][path], saved.split("<")[0]):
                 problem = f"it has {state['layers'][path]} in place of {finding.name_of(layer)}"
                 raise self._misfit(problem)
+        if len(set(map(id, self._layers.values()))) < len(self._layers):
+            raise self._misfit("two of its inner envs are one object here")
         try:
             self._contents = Unpacker(root, state["contents"], state["blobs"]).load()
         except (pickle.UnpicklingError, AttributeError, ImportError, EOFError) as error:
@@ -153,21 +155,22 @@ class Restoration:
                 pass_on_interrupt(error)
                 raise error if isinstance(value, InPlace) else self._misfit(str(error)) from None
 
-    def apply(self) -> None:
-        self._load_natives(only_check=False)
+    def apply(self, only_generators: bool = False) -> None:
+        if not only_generators:
+            self._load_natives(only_check=False)
         for path, content in self._contents.items():
             layer = self._layers[path]
-            if "state_dict" in content:
+            if only_generators or "generator" in content:
+                _assign(layer, content.get("generator", {}))
+            elif "state_dict" in content:
                 layer.load_state_dict(content["state_dict"])
-            elif "attributes" in content:
+            else:
                 saved = content["attributes"]
                 for key, value in finding.attributes_of(layer).items():
                     is_new = key not in saved and key not in content["kept"]
                     if is_new and not finding.is_for_display(layer, value):
                         object.__delattr__(layer, key)
                 _assign(layer, saved)
-            else:
-                _assign(layer, content["generator"])
 
 
 def _assign(layer: Any, attributes: dict[str, Any]) -> None:

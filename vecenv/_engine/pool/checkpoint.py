@@ -14,7 +14,7 @@ from vecenv._data.values import snapshot
 from vecenv._engine.messages import Memo, Plan
 from vecenv._engine.pool.recovery import Recovery
 
-_MEMO_FIELDS = ("seed", "options", "once", "standing", "rebuilds")
+_MEMO_FIELDS = ("seed", "once", "standing", "rebuilds")
 
 
 def pack(plan: Plan, buffers: Buffers, recovery: Recovery, members: list[Any]) -> dict[str, Any]:
@@ -27,6 +27,7 @@ def pack(plan: Plan, buffers: Buffers, recovery: Recovery, members: list[Any]) -
         "members": members,
         "memos": [
             {name: snapshot(getattr(memo, name)) for name in _MEMO_FIELDS}
+            | {"options": snapshot(memo.options) if _pickles(memo.options) else None}
             | {"settings": {key: item for key, item in memo.settings.items() if _pickles(item)}}
             for memo in memos
         ],
@@ -66,7 +67,7 @@ def _outline(space: Any) -> str:
 
 
 def _pickles(value: Any) -> bool:
-    """If a setting does not, the env has been refused already, or speaks for itself."""
+    """If not, an env that has kept the value has been refused already, or speaks for itself."""
     try:
         cloudpickle.dumps(value)
     except Exception as error:

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import importlib
 import io
+import opcode
 import pickle
 import types
 from collections.abc import Iterable
@@ -21,12 +22,13 @@ from vecenv._engine.messages import EnvFn
 
 _PROTOCOL = 4
 """With 5, an array would hand over its memory in place of a copy."""
-_LARGEST_COPY = 1 << 24
-"""Bytes. A larger array is a data set, which forked workers are meant to share."""
+_SMALL, _MOST_TO_COPY = 1 << 12, 1 << 24
+"""Bytes. Past the second, arrays that are not small are a data set, which workers are to share."""
+_IMPORT = opcode.opmap["IMPORT_NAME"]
 _SHARED_ON_PURPOSE = frozenset(
     "asyncio concurrent logging multiprocessing queue socket subprocess threading".split()  # noqa: SIM905
 )
-_PLAIN = frozenset({type(None), bool, int, float, bytes, tuple, list, dict, set, types.CodeType})
+_PLAIN = frozenset({type(None), bool, int, float, tuple, list, dict, set})
 _FAMILIAR = frozenset(
     "builtins cloudpickle copyreg functools gymnasium numpy types vecenv ale_py".split()  # noqa: SIM905
 )
@@ -94,6 +96,7 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, _PROTOCOL)
         self.file = file
         self.shared: dict[int, Any] = {}
+        self._copied: dict[int, int] = {}
         self.texts: dict[str, None] = {}
         self.is_opaque = False
         """Whether the factories reach code that is neither theirs nor Gymnasium's."""
@@ -102,7 +105,9 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is str and len(value) < 200:
             self.texts[value] = None
-        if kind in _PLAIN or kind is str:
+        if kind is types.CodeType:
+            self.is_opaque |= _IMPORT in value.co_code[::2]
+        if kind in _PLAIN or kind in (str, bytes, types.CodeType):
             return None
         if isinstance(value, types.ModuleType | type | types.FunctionType):
             name = value.__name__ if kind is types.ModuleType else value.__module__
@@ -112,10 +117,19 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
             self.is_opaque |= not is_inline and str(name).partition(".")[0] not in _FAMILIAR
             if is_inline:
                 return None
-        elif not _stays_shared(value):
+        elif not (_stays_shared(value) or self._is_over_budget(value)):
             return None
         self.shared[id(value)] = value
         return id(value)
+
+    def _is_over_budget(self, value: Any) -> bool:
+        size = value.nbytes if hasattr(type(value), "nbytes") else 0
+        if size <= _SMALL or id(value) in self._copied:
+            return False
+        if sum(self._copied.values()) + size > _MOST_TO_COPY:
+            return True
+        self._copied[id(value)] = size
+        return False
 
 
 def _stays_shared(value: Any) -> bool:
@@ -126,7 +140,7 @@ def _stays_shared(value: Any) -> bool:
         owner = value
         while isinstance(owner.base, np.ndarray):
             owner = owner.base
-        return owner.base is not None or value.nbytes > _LARGEST_COPY
+        return owner.base is not None
     if (
         kind is object  # A sentinel.
         or str(kind.__module__).partition(".")[0] in _SHARED_ON_PURPOSE
@@ -135,7 +149,7 @@ def _stays_shared(value: Any) -> bool:
     ):
         return True
     try:
-        if hasattr(kind, "is_shared") and (value.is_shared() or value.nbytes > _LARGEST_COPY):
+        if hasattr(kind, "is_shared") and value.is_shared():
             return True  # A tensor.
         value.__reduce_ex__(_PROTOCOL)
     except Exception as error:

@@ -472,6 +472,15 @@ class Pool(InPlace):
 
         self._ask("set_autoreset", once, request)
 
+    @_guarded
+    def set_errands(self, keywords: Mapping[int, Keywords]) -> None:
+        """The same for `collect`, which must leave the user's own as they are."""
+
+        def request(members: Sequence[int]) -> Request:
+            return messages.SetErrand(keywords=[keywords[member] for member in members])
+
+        self._ask("collect", keywords, request)
+
     def _ask(
         self, method: str, members: Iterable[int] | None, make_request: Callable[[Any], Request]
     ) -> dict[int, Any]:

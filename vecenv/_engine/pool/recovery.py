@@ -82,8 +82,7 @@ class Recovery:
                     _remember(self.memos[member], request, member, place, copy)
         for member in reply.reseeded:
             memo = self.memos[member]
-            _remember_reset(memo, memo.once, copy)
-            memo.once = {}
+            memo.seed, memo.once = memo.once.get("seed", memo.seed), {}
 
     def keep(self, buffers: Buffers, rows: Rows) -> None:
         """Copy finished observations out of reach of a worker that dies while writing."""
@@ -116,7 +115,7 @@ class Recovery:
 
 def _remember(memo: Memo, request: Request, member: int, place: int, copy: Any) -> None:
     if isinstance(request, Reset):
-        _remember_reset(memo, {"options": None, **request.keywords[member]}, copy)
+        _remember_reset(memo, request.keywords[member], copy)
     elif isinstance(request, SetAttribute):
         memo.settings.pop(request.attribute, None)  # Replayed in the order of their latest values.
         memo.settings[request.attribute] = copy(request.values[place])
@@ -129,8 +128,8 @@ def _remember(memo: Memo, request: Request, member: int, place: int, copy: Any) 
 def _remember_reset(memo: Memo, keywords: dict[str, Any], copy: Callable[[Any], Any]) -> None:
     if keywords.get("seed") is not None:
         memo.seed = keywords["seed"]
-    options = keywords.get("options", {})
+    options = keywords.get("options")
     if isinstance(options, dict):
         options = {key: value for key, value in options.items() if key != "reset_mask"}
-    if options is None or not isinstance(options, dict) or options:  # A bare mask changes no task.
+    if not isinstance(options, dict) or options:  # A bare mask changes no task.
         memo.options = copy(options)

@@ -28,6 +28,7 @@ def save(shard: Shard, request: Save) -> Reply:
             "upcoming": _UPCOMING[shard.upcoming[index]],
             "once": member.once,
             "standing": member.standing,
+            "errand": member.errand,
             "halted": [at for at, row in enumerate(member.rows) if row in shard.output.halted],
             "own": member.own_state(),
         }
@@ -54,12 +55,15 @@ def load(shard: Shard, request: Load) -> Reply:
             restoration.apply()
         member.load_own_state(state["own"])
         member.once, member.standing = snapshot(state["once"]), snapshot(state["standing"])
+        member.errand = snapshot(state["errand"])
         shard.upcoming[index] = _UPCOMING.index(state["upcoming"])
         output.halted.difference_update(member.rows)
         output.halted.update(member.rows[at] for at in state["halted"])
         is_lost = restoration and not restoration.is_exact
         if is_lost:
             await shard.start_afresh(index, memo, None)
+            # That reset has drawn from the generators.
+            Restoration(member.env, member.name, state["env"]).apply(only_generators=True)
         member.forget_loss()
         if is_lost or state["upcoming"] == "loss":
             member.stand_in(None)

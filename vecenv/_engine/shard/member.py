@@ -35,6 +35,8 @@ class Member:
         self.env, self.api = env, adapter(env) if adapter else env
         self.once: Keywords = {}
         self.standing: Any = None
+        self.errand: Keywords = {}
+        """Not the user's, but a lost env's task or one of `collect`. Any reset uses it up."""
         self._last_good: list[Array] | None = None
 
     def describe(self) -> Description:
@@ -48,6 +50,11 @@ class Member:
             raise TypeError(
                 f"The factory of {self.name} returned a PettingZoo game. Pass one game to "
                 "MarkovVectorEnv, or factories of several to ConcatVectorEnv."
+            )
+        if hasattr(api, "single_observation_space"):
+            raise TypeError(
+                f"The factory of {self.name} returned a vector env. To join vector envs, use "
+                "ConcatVectorEnv."
             )
         layers = _layers(self.env)
         return Description(
@@ -81,12 +88,13 @@ class Member:
     def set_autoreset(self, once: Keywords, standing: Any) -> None:
         self.once = {**self.once, **once}
         if standing is not None:
-            self.standing = standing
+            self.standing, self.errand = standing, {}
 
     def autoreset_keywords(self) -> Keywords:
-        if self.standing is None:
+        if self.standing is None and not self.errand:
             return self.once
-        return {"options": snapshot(self.standing), **self.once}
+        standing = {} if self.standing is None else {"options": self.standing}
+        return snapshot({**standing, **self.once, **self.errand})  # type: ignore[no-any-return]
 
     # Writing its results
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from vecenv._data.values import Array, as_numpy, snapshot
 from vecenv._engine.exceptions import transfer_error
-from vecenv._engine.host import CANCELLED
+from vecenv._engine.host import CANCELLED, Host
 from vecenv._engine.messages import QUIET, Recording, Reply, Roll
 from vecenv._engine.randomness import Stream
 
@@ -87,7 +87,9 @@ def roll(shard: Shard, request: Roll) -> Reply:
     # Threads share the generators, so each takes them only for its turn.
     takes_turns = not shard.host.isolated and not shard.host.is_callers_thread
     stream = tape.stream.installed if tape.stream else contextlib.nullcontext
-    policy = _within(stream, tape.policy) if takes_turns and tape.stream else tape.policy
+    policy = (
+        _in_turn(shard.host, stream, tape.policy) if takes_turns and tape.stream else tape.policy
+    )
     with contextlib.nullcontext() if takes_turns else stream():
         reply = _resume(shard, tape, request.resumed) if request.resumed else QUIET
         failures = reply.failures or _run(shard, tape, policy, request.extras)
@@ -103,9 +105,11 @@ def roll(shard: Shard, request: Roll) -> Reply:
     return news._replace(results=[tape.recording()], rows=shard.output.export(None))
 
 
-def _within(context: Callable[[], Any], policy: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _in_turn(
+    host: Host, context: Callable[[], Any], policy: Callable[[Any], Any]
+) -> Callable[[Any], Any]:
     def wrapped(observations: Any) -> Any:
-        with context():
+        with host.commons.turn, context():
             return policy(observations)
 
     return wrapped

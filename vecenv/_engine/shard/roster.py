@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -56,7 +57,7 @@ class Roster:
         async def build_one(index: int) -> None:
             env = await self._build(index)
             number = self._first + index
-            owner = self.host.owners.setdefault(id(getattr(env, "unwrapped", env)), number)
+            owner = self.host.commons.owners.setdefault(id(getattr(env, "unwrapped", env)), number)
             if owner != number:
                 self.envs[index] = self._adopted[index] = None
                 raise ValueError(
@@ -94,7 +95,9 @@ class Roster:
                 # As in a process of its own, no env shares a mutable argument with another.
                 arguments = snapshot(arguments)
             result = request.function(self.envs[index], *arguments)
-            results[place] = await self.runner.result(result)
+            # An attribute may be a task, which is no business of ours to wait for.
+            is_async = inspect.iscoroutine(result)
+            results[place] = await self.runner.result(result) if is_async else result
 
         for place, (index, arguments) in enumerate(zip(indices, request.arguments, strict=True)):
             self.runner.start(index, call_one(place, index, arguments))

@@ -6,14 +6,16 @@ never suspends, and needs no event loop: one `send` runs it to its end.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import multiprocessing
+import threading
 import types
 import warnings
-from collections.abc import Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any
 
-from vecenv._data.interrupts import pass_on_interrupt
+from vecenv._data.interrupts import handlers_deferred, pass_on_interrupt
 from vecenv._engine.clock import SLICE, Clock
 from vecenv._engine.host import RUNNING, Host
 from vecenv._engine.messages import Failures
@@ -25,7 +27,7 @@ Work = Coroutine[Any, Any, None]
 _SECONDS_TO_UNWIND = 0.25
 
 # Ctrl-C can land between the making of some work and its start.
-warnings.filterwarnings("ignore", r"coroutine '(Shard|Roster)\.\S+' was never awaited")
+warnings.filterwarnings("ignore", r"coroutine '(Shard|Roster|Runner)\.\S+' was never awaited")
 
 
 class _Dropped(BaseException):
@@ -88,7 +90,11 @@ class Runner:
         if inspect.isawaitable(value):
             import asyncio
 
-            await _suspend()  # From here on, the event loop runs this work.
+            try:
+                await _suspend()  # From here on, the event loop runs this work.
+            except BaseException:
+                getattr(value, "close", int)()  # It never began.
+                raise
             value = await value
             if asyncio.current_task() not in self._tasks:
                 raise _Dropped
@@ -99,10 +105,7 @@ class Runner:
         """Wait for the suspended work. What takes longer than `timeout` is cancelled."""
         self.board[RUNNING] = 0
         if self.suspended:
-            try:
-                self._run(self._gather(timeout))
-            finally:
-                self._cancel()
+            self._run(self._gather(timeout))
             self.failures = dict(sorted(self.failures.items()))
         failures, self.failures = self.failures, {}
         return failures
@@ -115,15 +118,19 @@ class Runner:
         self._tasks = tasks
         # Not `asyncio.wait`, which visits every task again in each slice.
         everyone = asyncio.gather(*tasks, return_exceptions=True)
-        while not everyone.done() and (timeout is None or clock() < timeout):
-            await asyncio.wait([everyone], timeout=SLICE)
-        if self._tasks is tasks and not everyone.done():
+        try:
+            while not everyone.done() and (timeout is None or clock() < timeout):
+                await asyncio.wait([everyone], timeout=SLICE)
             for task, index in tasks.items():
                 if not task.done():
                     member = self._first + index
                     self.failures[member] = _overrun(member, suspended[index], timeout)
-            self._cancel()
-            await asyncio.wait([everyone], timeout=_SECONDS_TO_UNWIND)
+        finally:
+            self._tasks = {}
+            if not everyone.done():
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait([everyone], timeout=_SECONDS_TO_UNWIND)
 
     async def _guard(self, index: int, work: Work) -> None:
         import asyncio
@@ -137,34 +144,54 @@ class Runner:
                 raise
             self.failures[self._first + index] = error
 
-    def _cancel(self) -> None:
-        tasks, self._tasks = self._tasks, {}
-        for task in tasks:
-            task.cancel()
-
     def _run(self, work: Coroutine[Any, Any, Any]) -> None:
         import asyncio
-        import concurrent.futures
 
         loop = self._loop = self._loop or asyncio.new_event_loop()
-        task = loop.create_task(work)
-        if not asyncio._get_running_loop():
-            try:
-                return loop.run_until_complete(task)  # type: ignore[no-any-return]
-            finally:
-                task.cancel()
         # A thread runs one loop at a time, and a notebook's has one already.
-        with concurrent.futures.ThreadPoolExecutor(1) as helper:
-            try:
-                helper.submit(loop.run_until_complete, task).result()
-            finally:
-                loop.call_soon_threadsafe(task.cancel)
+        turn = _turn_in_helper if asyncio._get_running_loop() else _turn_here
+        with contextlib.ExitStack() as stack:
+            with self._shelter(None):
+                # Kept until the next is made in here: freeing one runs code that would swallow too.
+                task = self._last_task = loop.create_task(work)
+                task.add_done_callback(lambda _: loop.stop())
+                stack.callback(self._drain, task, turn)
+            self._drive(task, turn)
+        task.result()
+
+    def _drive(self, task: asyncio.Task[Any], turn: Callable[[Any], None]) -> None:
+        loop = task.get_loop()
+        while not task.done():
+            with self._shelter(lambda: loop.call_soon_threadsafe(loop.stop)):
+                turn(loop)
+
+    def _drain(self, task: asyncio.Task[Any], turn: Callable[[Any], None]) -> None:
+        """After an interrupt, no work of this request may be left to run in a later one."""
+        if not task.done() and not task.get_loop().is_running():
+            task.cancel()
+            self._drive(task, turn)
+
+    def _shelter(self, hurry: Callable[[], Any] | None) -> contextlib.AbstractContextManager[None]:
+        """asyncio swallows what a signal handler raises in it, so handlers run between turns."""
+        return (
+            handlers_deferred(hurry) if self._host.is_callers_thread else contextlib.nullcontext()
+        )
 
     def close(self) -> None:
         if self._loop:
             self._run(_wind_down())
             self._loop.close()
             self._loop = None
+
+
+def _turn_here(loop: asyncio.AbstractEventLoop) -> None:
+    loop.run_forever()
+
+
+def _turn_in_helper(loop: asyncio.AbstractEventLoop) -> None:
+    helper = threading.Thread(target=loop.run_forever, name="vecenv-loop", daemon=True)
+    helper.start()
+    helper.join()
 
 
 async def _wind_down() -> None:

@@ -59,6 +59,8 @@ class Shard(Roster):
                 return self.set_attribute(indices, request)
             case messages.SetAutoreset():
                 return self.set_autoreset(indices, request)
+            case messages.SetErrand():
+                return self.set_errands(indices, request)
             case messages.Roll():
                 return rollout.roll(self, request)
             case messages.Save():
@@ -199,9 +201,11 @@ class Shard(Roster):
         if type(result) is not tuple or self._is_revoked:
             result = await self.runner.result(result)
         member.write_reset(result, given)
-        if keywords is None and member.once:
+        if keywords is None and member.once and "seed" not in member.errand:
             member.once = {}
             self.output.reseeded.append(member.number)
+        if member.errand:
+            member.errand = {}
 
     def _reply(self, indices: Sequence[int], exports: bool) -> Reply:
         output, in_order = self.output, not self.runner.suspended
@@ -238,6 +242,11 @@ class Shard(Roster):
             self.runner.start(index, set_one(index, *given))
         return self.output.reply(self.runner.finish(), None)
 
+    def set_errands(self, indices: Sequence[int], request: messages.SetErrand) -> Reply:
+        for index, keywords in zip(indices, request.keywords, strict=True):
+            self.members[index].errand = keywords
+        return QUIET
+
     # Lost episodes
 
     def rebuild(self, indices: Sequence[int], request: messages.Rebuild) -> Reply:
@@ -266,12 +275,11 @@ class Shard(Roster):
         """Give a member its predecessor's task, and reset it so that it can render."""
         member = self.members[index]
         self.replay_settings(index, memo)
-        member.once = {}
+        member.once, member.errand = snapshot(memo.once), {}
         if memo.standing is not None:
             member.set_autoreset({}, snapshot(memo.standing))
         elif memo.options is not None:
-            member.once["options"] = snapshot(memo.options)
-        member.once.update(snapshot(memo.once))
+            member.errand = {"options": memo.options}
         keywords = {"seed": seed, **snapshot(member.autoreset_keywords())}
         await self.runner.result(member.reset(keywords))
         self.upcoming[index] = REPORT_LOSS

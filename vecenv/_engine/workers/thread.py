@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from vecenv._data.buffers import PrivateMemory
-from vecenv._engine.host import Host, new_board
+from vecenv._engine.host import Commons, Host, new_board
 from vecenv._engine.messages import QUIET, Close, Reply, Request
 from vecenv._engine.shard.shard import Shard
 from vecenv._engine.workers import resources
@@ -111,7 +111,7 @@ class ThreadBackend(Backend):
         self.memory = PrivateMemory()
         self.workers: dict[int, ThreadWorker] = {}
         self._bell = _Bell()
-        self._owners: dict[int, int] = {}
+        self._commons = Commons()
 
     def prepare(self, num_members: int, num_workers: int | None) -> int:
         count = num_workers or num_members
@@ -122,8 +122,9 @@ class ThreadBackend(Backend):
     def start(self, index: int, shard: Shard) -> Worker:
         if index in self.workers:
             self.workers[index].retire()
+            self._commons.turn = threading.Lock()  # It may have hung with the old one.
         shard.settle_in(
-            Host(new_board(), self.memory, self.spare.map, isolated=False, owners=self._owners)
+            Host(new_board(), self.memory, self.spare.map, isolated=False, commons=self._commons)
         )
         self.workers[index] = ThreadWorker(f"vecenv-worker-{index}", shard, self._bell, self._spins)
         return self.workers[index]

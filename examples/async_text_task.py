@@ -1,0 +1,98 @@
+"""An `async def` env whose text task lives behind an HTTP server with uneven delays.
+
+The server, which this script starts on loopback, thinks of a number and says whether a guess is
+too high or too low. Each env keeps its connection open, and all of them wait together.
+"""
+
+import asyncio
+import functools
+import random
+import string
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import gymnasium
+from gymnasium import spaces
+
+import vecenv
+
+NUM_ENVS, NUM_TASKS, LARGEST = 32, 64, 100
+
+
+class Judge(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        task, guess = map(int, self.path.strip("/").split("/"))
+        secret = random.Random(task).randint(1, LARGEST)
+        time.sleep(random.choice([0.01, 0.01, 0.01, 0.1]))
+        verdict = b"higher\n" if guess < secret else b"lower\n" if guess > secret else b"right\n"
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(verdict)))
+        self.end_headers()
+        self.wfile.write(verdict)
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = NUM_ENVS
+
+
+class Guessing(gymnasium.Env):
+    observation_space = spaces.Text(20, charset=string.ascii_lowercase + string.digits + " ")
+    action_space = spaces.Text(3, charset=string.digits)
+
+    def __init__(self, address):
+        self._address, self._connection = address, None
+
+    async def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._connection = self._connection or await asyncio.open_connection(*self._address)
+        self._task, self._low, self._high = self.np_random.integers(10**6), 1, LARGEST
+        return self._hint(), {}
+
+    async def step(self, action):
+        reader, writer = self._connection
+        writer.write(f"GET /{self._task}/{action} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
+        await reader.readuntil(b"\r\n\r\n")
+        verdict = (await reader.readline()).decode().strip()
+        if verdict == "higher":
+            self._low = int(action) + 1
+        elif verdict == "lower":
+            self._high = int(action) - 1
+        is_right = verdict == "right"
+        return self._hint(), float(is_right), is_right, False, {"success": is_right}
+
+    def _hint(self):
+        return f"from {self._low} to {self._high}"
+
+    async def close(self):
+        if self._connection:
+            self._connection[1].close()
+            await self._connection[1].wait_closed()
+
+
+def bisect(hints):
+    return [str((int(hint.split()[1]) + int(hint.split()[3])) // 2) for hint in hints]
+
+
+if __name__ == "__main__":
+    with Server(("127.0.0.1", 0), Judge) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env_fns = [functools.partial(Guessing, server.server_address)] * NUM_ENVS
+        builders = {
+            "in lock-step": lambda: vecenv.SyncVectorEnv(env_fns),
+            "with no barrier": lambda: vecenv.AsyncPool(env_fns, 8, backend="thread"),
+        }
+        for name, build in builders.items():
+            with build() as envs:
+                start = time.monotonic()
+                episodes = vecenv.collect(envs, bisect, episode_seeds=range(NUM_TASKS), infos=True)
+                seconds = time.monotonic() - start
+            solved = sum(episode.infos[-1]["success"] for episode in episodes)
+            guesses = sum(map(len, episodes))
+            print(f"{name}: {solved} tasks solved with {guesses} guesses in {seconds:.1f} s")
+        server.shutdown()
