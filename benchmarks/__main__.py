@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 SUITES = ["peers", "fronts", "neighbour", "scaling", "auto", "ppo", "profile"]
+SUITES += ["batches", "rollouts", "waiting", "checkpoints", "release"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Run benchmarks, each in a fresh process.")

@@ -3,10 +3,11 @@
 import contextlib
 import functools
 
+import numpy as np
 import tianshou.env
 
 import vecenv
-from benchmarks.harness import Race, show, tianshou_dialect
+from benchmarks.harness import PolicyLoop, Race, Rolling, show, tianshou_dialect
 from benchmarks.workloads import Sleeper, factories
 from tests.ray_cluster import TwoNodes
 from vecenv.envs._timing import Stepper
@@ -28,6 +29,20 @@ if __name__ == "__main__":
             for name in cheetahs.rates
         ]
         show("HalfCheetah-v5 x16", ("contender", "steps/s", "/ Tianshou"), rows)
+
+        weights = np.random.default_rng(0).normal(size=(17, 6))
+
+        def policy(observations):
+            return np.tanh(observations @ weights)
+
+        builders = {
+            "rollout of 128": lambda: Rolling(vecenv.RayVectorEnv(env_fns), policy),
+            "`step` loop": lambda: PolicyLoop(vecenv.RayVectorEnv(env_fns), policy),
+            "sync": lambda: PolicyLoop(vecenv.SyncVectorEnv(env_fns), policy),
+        }
+        policies = Race(builders, rounds=21, seconds=0.25)
+        rows = [(name, f"{policies.ratio(name, 'sync'):.2f}") for name in list(builders)[:2]]
+        show("With a small NumPy policy", ("RayVectorEnv", "/ SyncVectorEnv"), rows)
 
         instant = functools.partial(Sleeper, 0)
         trips = Race(

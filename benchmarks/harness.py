@@ -5,6 +5,7 @@ import statistics
 
 import numpy as np
 
+import vecenv
 from vecenv.envs._timing import calls_per_second, interleave, sample_actions
 from vecenv.utils import batch_space
 
@@ -38,6 +39,30 @@ class Dialect:
 
     def steps_per_second(self, seconds):
         return calls_per_second(self._step, self._actions, seconds) * self._num_envs
+
+
+class PolicyLoop:
+    """Times a policy and `step` in turn."""
+
+    def __init__(self, envs, policy):
+        self._envs, self._policy, self.close = envs, policy, envs.close
+        self._observations, _ = envs.reset()
+
+    def _step(self, _):
+        self._observations = self._envs.step(self._policy(self._observations))[0]
+
+    def steps_per_second(self, seconds):
+        return calls_per_second(self._step, [None], seconds) * len(self._observations)
+
+
+class Rolling(PolicyLoop):
+    STEPS = 128
+
+    def _step(self, _):
+        vecenv.rollout(self._envs, self._policy, self.STEPS)
+
+    def steps_per_second(self, seconds):
+        return super().steps_per_second(seconds) * self.STEPS
 
 
 def sb3_dialect(envs):

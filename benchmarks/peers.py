@@ -41,9 +41,13 @@ RATIOS = [
 ]
 
 
-def envpool_dialect(env_id, count):
+def envpool_envs(env_id, count):
     name, options = ENVPOOL[env_id]
-    envs = envpool.make_gymnasium(name, num_envs=count, num_threads=2, **options)
+    return envpool.make_gymnasium(name, num_envs=count, num_threads=2, **options)
+
+
+def envpool_dialect(env_id, count):
+    envs = envpool_envs(env_id, count)
     return Dialect(envs, envs.action_space, count)
 
 
@@ -63,7 +67,7 @@ def race(env_id, count):
     if env_id in ENVPOOL:
         builders[BARE] = lambda: Stepper(BareLockStep(env_fns))
         builders["EnvPool"] = lambda: envpool_dialect(env_id, count)
-    return Race(builders, rounds=61)
+    return Race(builders, rounds=31)
 
 
 def natively_batched():

@@ -1,7 +1,6 @@
 """Memory, start-up time and time per env as the number of envs grows."""
 
 import concurrent.futures
-import importlib
 import multiprocessing
 import time
 
@@ -18,12 +17,10 @@ from vecenv.utils import batch_space
 COUNTS = (64, 640, 6400)
 
 
-def footprint(vector_class, count, env_id="CartPole-v1", import_first=None):
+def footprint(vector_class, count, env_id="CartPole-v1"):
     """Seconds until the first observations, and megabytes (PSS) of the caller and its workers."""
     multiprocessing.set_start_method("fork", force=True)
     start = time.perf_counter()
-    if import_first:
-        importlib.import_module(import_first)
     envs = vector_class(factories(env_id, count))
     envs.reset()
     seconds = time.perf_counter() - start
@@ -41,8 +38,8 @@ def in_fresh_process(*arguments):
 
 
 def footprints(cases):
-    """The medians of three interleaved runs."""
-    runs = [[in_fresh_process(*case) for case in cases.values()] for _ in range(3)]
+    """The medians of five interleaved runs."""
+    runs = [[in_fresh_process(*case) for case in cases.values()] for _ in range(5)]
     return dict(zip(cases, np.median(runs, axis=0), strict=True))
 
 
@@ -73,7 +70,6 @@ def heavy_import():
     cases = {
         "Gymnasium async": (gymnasium.vector.AsyncVectorEnv, *ours[1:]),
         "AsyncVectorEnv": ours,
-        "AsyncVectorEnv, MuJoCo imported first": (*ours, "gymnasium.envs.mujoco"),
     }
     rows = [(name, f"{s:.2f}", f"{mb:.0f}") for name, (s, mb) in footprints(cases).items()]
     show("HalfCheetah-v5 x16", ("class", "start-up s", "PSS MB"), rows)
@@ -92,7 +88,7 @@ if __name__ == "__main__":
             for name, (cls, n) in cases.items()
         }
         | {f"plain loop x{n}": lambda n=n: Stepper(PlainLoop(n)) for n in COUNTS},
-        41,
+        21,
         0.15,
     )
     rows = []

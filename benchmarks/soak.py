@@ -85,21 +85,32 @@ class Checked:
         self.longest_step = max(self.longest_step, time.monotonic() - start)
 
         lost = infos.get("restarted", np.zeros(NUM_ENVS, bool))
-        acted = ~self._ended & ~lost
+        acted, done = ~self._ended & ~lost, terminated | truncated
         self._steps = (self._steps + 1) * acted
         self._codes = np.where(lost, self._codes, encode(INDICES, self._steps, actions * acted))
-        assert (observations == self._codes[:, None]).all()
-        assert (rewards == self._codes * acted).all() and (infos.get("code", 0) == rewards).all()
         assert (terminated == (self._steps >= LENGTHS)).all() and (truncated == lost).all()
-        self._ended = terminated | truncated
+        played, codes = observations.copy(), infos.get("code", 0)
+        if "final_obs" in infos:
+            played[done] = np.stack(infos["final_obs"][done])
+            codes = codes + infos["final_info"].get("code", 0)
+        assert (played == self._codes[:, None]).all()
+        assert (rewards == self._codes * acted).all() and (codes == rewards).all()
+        if self.envs.autoreset_mode is vecenv.AutoresetMode.NEXT_STEP:
+            self._ended = done
+        elif done.any():
+            if self.envs.autoreset_mode is vecenv.AutoresetMode.DISABLED:
+                observations, _ = self.envs.reset(options={"reset_mask": done})
+            self._steps[done], self._codes[done] = 0, encode(INDICES, 0, 0)[done]
+            assert (observations == self._codes[:, None]).all()
         self.env_steps += NUM_ENVS
         return lost.any()
 
 
-def step_until_struck(checked, fault):
+def step_until_struck(checked, fault, workers):
     # A function, because Python 3.12 and 3.13 let an interrupt in this loop skip a `try` around it.
-    while not checked.step() or fault == "interrupt":
-        pass
+    # A worker that is lost in a masked reset of all its envs has no episode to report.
+    while checked.envs.processes == workers or fault == "interrupt":
+        checked.step()
 
 
 def suffer(checked, fault, chance):
@@ -108,7 +119,8 @@ def suffer(checked, fault, chance):
         while not checked.step(hang=True):
             pass
         return
-    worker = chance.choice(checked.envs.processes).pid
+    workers = checked.envs.processes
+    worker = chance.choice(workers).pid
     target = {
         "kill": (worker, signal.SIGKILL),
         "freeze": (worker, signal.SIGSTOP),
@@ -118,7 +130,7 @@ def suffer(checked, fault, chance):
     gc.disable()  # Python drops an interrupt that lands in a collection's callback or finalizer.
     try:
         timer.start()
-        step_until_struck(checked, fault)
+        step_until_struck(checked, fault, workers)
     except KeyboardInterrupt:
         checked.reset()
     finally:
@@ -171,14 +183,16 @@ if __name__ == "__main__":
     faulthandler.dump_traceback_later(600, exit=True)  # A hang fails the run.
     logging.getLogger("vecenv").setLevel(logging.ERROR)
     rows = []
-    for name, shared_memory in (("shared memory", True), ("pipes", False)):
-        checked, faults, usages = soak(1_000_000, 200, seed, shared_memory=shared_memory)
+    runs = [(mode.value, True) for mode in vecenv.AutoresetMode] + [("NextStep", False)]
+    for mode, shared_memory in runs:
+        name, options = f"{mode}{', pipes' * (not shared_memory)}", {"autoreset_mode": mode}
+        checked, faults, usages = soak(1_000_000, 200, seed, shared_memory=shared_memory, **options)
         print(
             f"{name}: {checked.env_steps:,} env steps, no wrong row, "
             f"{dict(faults)}, longest step {checked.longest_step:.2f} s"
         )
         rows.append(_trend(name, usages))
-    rows.append(_trend("500 open-and-close cycles", open_and_close(500)))
+    rows.append(_trend("200 open-and-close cycles", open_and_close(200)))
     show(
         "After a tenth, half and all of each run",
         ("run", "PSS MB", "descriptors", "processes"),

@@ -25,8 +25,8 @@ class DictObservations(gymnasium.ObservationWrapper):
 class FreeImages(gymnasium.Env):
     """Returns a 480x640 colour image, and computes nothing."""
 
-    def __init__(self):
-        self.observation_space = spaces.Box(0, 255, (480, 640, 3), np.uint8)
+    def __init__(self, shape=(480, 640, 3)):
+        self.observation_space = spaces.Box(0, 255, shape, np.uint8)
         self.action_space = spaces.Discrete(2)
         self._image = np.ones(self.observation_space.shape, np.uint8)
 

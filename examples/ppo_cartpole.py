@@ -16,7 +16,7 @@ import vecenv
 from vecenv.wrappers import TorchWrapper
 
 NUM_ENVS, HORIZON, EPOCHS, MINIBATCHES = 64, 64, 4, 8
-DISCOUNT, TRACE_DECAY, CLIP, LEARNING_RATE = 0.98, 0.9, 0.2, 2e-3
+DISCOUNT, TRACE_DECAY, CLIP, LEARNING_RATE = 0.99, 0.9, 0.2, 4e-3
 
 
 def make_envs(vector_class=vecenv.SharedMemoryVectorEnv):

@@ -17,6 +17,9 @@ os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
 # For scripts, spawned workers and Ray actors, which import the toy envs.
 os.environ["PYTHONPATH"] = str(pathlib.Path(__file__).parents[1])
 
+if sys.platform != "win32":  # So that a fork server's workers start at once.
+    multiprocessing.set_forkserver_preload(["hypothesis", "pytest", "tests.toy_envs", "vecenv"])
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -103,7 +106,15 @@ _BUILDERS = {
     "threads": _packed(vecenv.ThreadVectorEnv),
     "ray": _packed(vecenv.RayVectorEnv),
 }
-_PROCESSES = ["pipes", "shared", "pipes-packed", "shared-packed"]
+_THOROUGH, _POSIX = pytest.mark.thorough, pytest.mark.posix
+# Under Wine a worker takes seconds to start, so there only the last kind is run.
+_PROCESSES = {
+    "pipes": [_POSIX],
+    "shared": [_THOROUGH],
+    "pipes-packed": [_THOROUGH],
+    "shared-packed": [],
+}
+_CONTEXTS = {"fork": [_POSIX], "spawn": [] if _IS_WINDOWS else [_THOROUGH]}
 _RAY = pytest.param("ray", marks=pytest.mark.ray)
 
 
@@ -123,14 +134,20 @@ def _closing_builder(name):
         yield build
 
 
-@pytest.fixture(params=["sync", "threads", *_PROCESSES, _RAY])
+@pytest.fixture(
+    params=["sync", "threads", *(pytest.param(n, marks=m) for n, m in _PROCESSES.items()), _RAY]
+)
 def backend(request):
     """Builds vector envs of each kind, and closes them after the test."""
     with _closing_builder(request.param) as build:
         yield build
 
 
-_STARTED = [f"{name}/{context}" for name in _PROCESSES for context in ("fork", "spawn")]
+_STARTED = [
+    pytest.param(f"{name}/{context}", marks=[*marks, *more])
+    for name, marks in _PROCESSES.items()
+    for context, more in _CONTEXTS.items()
+]
 
 
 @pytest.fixture(params=[*_STARTED, _RAY])

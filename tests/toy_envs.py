@@ -184,7 +184,7 @@ def nap():
 
 
 def kill():
-    os.kill(os.getpid(), signal.SIGKILL)
+    os.kill(os.getpid(), 9)
 
 
 def crash():

@@ -5,9 +5,12 @@ import pytest
 from benchmarks import soak
 
 
-@pytest.mark.parametrize("shared_memory", [True, False])
-def test_random_faults_give_no_wrong_row_and_no_leak(shared_memory):
-    checked, faults, usages = soak.soak(20_000, 20, seed=1, shared_memory=shared_memory)
+@pytest.mark.parametrize(
+    ("mode", "shared_memory"), [("NextStep", True), ("SameStep", False), ("Disabled", True)]
+)
+def test_random_faults_give_no_wrong_row_and_no_leak(mode, shared_memory):
+    options = {"autoreset_mode": mode, "shared_memory": shared_memory}
+    checked, faults, usages = soak.soak(20_000, 20, seed=1, **options)
     assert checked.env_steps >= 20_000
     assert set(faults) == {"kill", "hang", "freeze", "interrupt"}
     assert usages[0][1:] == usages[-1][1:]

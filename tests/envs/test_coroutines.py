@@ -46,7 +46,7 @@ class Waits(Counter):
             await asyncio.sleep(600 if action >= 8 else 0)
         except asyncio.CancelledError:
             self.cancelled += 1
-            if action == 9:
+            if action != 8:
                 raise
             await asyncio.sleep(0.4)
         if action == 7:

@@ -19,19 +19,19 @@ _EXAMPLES = [
     for number, code in enumerate(_BLOCK.findall(page.read_text()))
 ]
 _FRONTS = ["baselines", "gym21", "gym26", "sb3", "supersuit", "tianshou"]
+_MODULES = ["", ".utils", ".wrappers", ".testing", ".errors", *(f".compat.{n}" for n in _FRONTS)]
 
 
 @pytest.mark.parametrize("code", _EXAMPLES)
 def test_an_example_runs(code, tmp_path, monkeypatch, request):
     if request.node.get_closest_marker("ray"):
         monkeypatch.setenv("RAY_ADDRESS", request.getfixturevalue("ray_cluster").cluster.address)
+    monkeypatch.chdir(tmp_path)
     result = run_script(tmp_path, code, guard=False, preamble="")
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize(
-    "module", ["", ".utils", ".wrappers", ".testing", ".errors", *(f".compat.{n}" for n in _FRONTS)]
-)
+@pytest.mark.parametrize("module", _MODULES)
 def test_every_public_name_is_in_the_manual(module):
     manual = "".join(page.read_text() for page in _PAGES)
     names = importlib.import_module(f"vecenv{module}").__all__
@@ -41,3 +41,19 @@ def test_every_public_name_is_in_the_manual(module):
 def test_ci_runs_the_readmes_test_command():
     *_, readmes, others = (_ROOT / ".ci/run").read_text().splitlines()
     assert f"    {readmes}\n" in (_ROOT / "README.rst").read_text() and "windows" in others
+
+
+@pytest.mark.parametrize("module", _MODULES)
+def test_everything_public_has_a_docstring(module):
+    module = importlib.import_module(f"vecenv{module}")
+    found = {name: getattr(module, name) for name in module.__all__}
+    for name, cls in list(found.items()):
+        for base in reversed(cls.__mro__) if isinstance(cls, type) else ():
+            found |= {f"{name}.{key}": item for key, item in vars(base).items() if key[0] != "_"}
+    functions = {name: getattr(item, "fget", item) for name, item in found.items()}
+    ours = {
+        name: item
+        for name, item in functions.items()
+        if callable(item) and str(getattr(item, "__module__", "")).startswith("vecenv")
+    }
+    assert ours and [name for name, item in ours.items() if not item.__doc__] == []

@@ -36,8 +36,8 @@ def test_ppo_learns_cartpole_and_a_killed_run_ends_with_the_same_weights(tmp_pat
 
 @pytest.mark.timeout(300)
 def test_sb3_learns_a_game():
-    before, after = _returns(_output("sb3_simple_spread.py", "--steps", "30000"))
-    assert after > before + 2
+    before, after = _returns(_output("sb3_simple_spread.py", "--steps", "100000"))
+    assert after > before + 5
 
 
 def test_the_text_task_is_solved_alike_with_and_without_a_barrier():

@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+import vecenv
+
 _ROOT = pathlib.Path(__file__).parents[2]
 _CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
@@ -37,6 +39,7 @@ def test_it_runs_outside_the_checkout_with_no_extra(tmp_path, source):
     shutil.rmtree(copy)
 
     assert list(tmp_path.glob("venv/lib/*/site-packages/vecenv/py.typed"))
+    assert list(tmp_path.glob(f"venv/lib/*/site-packages/vecenv-{vecenv.__version__}.dist-info"))
     assert "make_vec" in _run(
         python.with_name("vecenv"), "bench", "CartPole-v1", "-d", "0.05", cwd=tmp_path
     )

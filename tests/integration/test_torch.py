@@ -167,15 +167,17 @@ def test_infos_at_the_edge_of_what_torch_holds():
     assert_identical(infos["precise"].tolist(), [np.longdouble(1)] * 2)
 
 
-def test_each_worker_has_its_own_torch_stream(workers):
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_each_worker_has_its_own_torch_stream(context):
     def draws():
         torch.manual_seed(1)
-        values = workers(counters(2), num_workers=2).call("run", lambda: torch.rand(()).item())
+        with vecenv.AsyncVectorEnv(counters(2), context=context) as envs:
+            values = envs.call("run", lambda: torch.rand(()).item())
         assert torch.equal(torch.get_rng_state(), torch.manual_seed(1).get_state())
         return values
 
     first = draws()
-    assert first[0] != first[1] and (draws() == first or workers.options != {"context": "fork"})
+    assert first[0] != first[1] and (context == "spawn" or draws() == first)
 
 
 def test_a_torch_policy_in_a_rollout(backend):

@@ -13,7 +13,8 @@ from vecenv._data.values import Array, object_array
 _PYTHON_NUMBERS = (bool, int, float)
 
 # A scalar's kind ends in its `struct` code, and tells Python's types from NumPy's.
-PYTHON_KINDS: dict[type, str] = {bool: "=?", int: "=q", float: "=d"}
+_INT = "=q" if np.dtype(int).itemsize == 8 else "=i"  # As on Windows before NumPy 2.
+PYTHON_KINDS: dict[type, str] = {bool: "=?", int: _INT, float: "=d"}
 KINDS = PYTHON_KINDS | {np.dtype(code).type: code for code in "bhilqBHILQfd"}
 DTYPES = {kind: np.dtype(scalar_type) for scalar_type, kind in KINDS.items()}
 

@@ -46,6 +46,7 @@ class VecEnv(ABC):
         """Finish it: observations, rewards, dones and infos. An env that is done has been reset."""
 
     def step(self, actions: Any) -> _Step:
+        """`step_async`, then `step_wait`."""
         self.step_async(actions)
         return self.step_wait()
 
@@ -65,6 +66,7 @@ class VecEnv(ABC):
         return viewer.isopen
 
     def get_viewer(self) -> Any:
+        """The window that `render` uses, opened when first needed."""
         if self.viewer is None:
             from vecenv.compat._viewer import Viewer
 
@@ -75,6 +77,7 @@ class VecEnv(ABC):
         """Release what a subclass holds. Runs once."""
 
     def close(self) -> None:
+        """Release the envs and the viewer. Closing twice is harmless."""
         if not self.closed:
             self.closed = True
             self.close_extras()
@@ -83,6 +86,7 @@ class VecEnv(ABC):
 
     @property
     def unwrapped(self) -> VecEnv:
+        """The VecEnv beneath all wrappers."""
         return self
 
 
@@ -109,20 +113,25 @@ class VecEnvWrapper(VecEnv):
         )
 
     def step_async(self, actions: Any) -> None:
+        """Start a step of `venv`."""
         self.venv.step_async(actions)
 
     def get_images(self) -> list[Any]:
+        """The frames of `venv`."""
         return self.venv.get_images()
 
     def render(self, mode: str = "human") -> Any:
+        """Render `venv`."""
         return self.venv.render(mode=mode)
 
     def close(self) -> None:
+        """Close `venv`."""
         self.venv.close()
         self.closed = True
 
     @property
     def unwrapped(self) -> VecEnv:
+        """The VecEnv beneath all wrappers."""
         return self.venv.unwrapped
 
     def __getattr__(self, name: str) -> Any:
@@ -147,24 +156,30 @@ class _PoolVecEnv(VecEnv):
             raise
 
     def reset(self) -> Any:
+        """Reset every env, dropping a pending step, and return the observations."""
         return self._pool.reset(dict.fromkeys(range(self.num_envs), {}), cancel=True).observations  # noqa: RUF024
 
     def step(self, actions: Any) -> _Step:
+        """`step_async`, then `step_wait`."""
         return self._pool.in_halves(lambda: self.step_async(actions), self.step_wait)
 
     def step_async(self, actions: Any) -> None:
+        """Start a step. A vector of one env also takes that env's bare action."""
         is_bare = self.num_envs == 1 and not (np.iterable(actions) and len(actions) == 1)  # type: ignore[arg-type]
         self._pool.step_async([actions] if is_bare else actions)
 
     def step_wait(self) -> _Step:
+        """Finish it: observations, rewards, dones and infos. An env that is done has been reset."""
         result = self._pool.wait(AsyncState.WAITING_STEP)
         dones = result.terminated | result.truncated
         return result.observations, result.rewards.astype(np.float32), dones, step_infos(result)[0]
 
     def get_images(self) -> list[Any]:
+        """One RGB frame per env."""
         return self._pool.call_all(render_frame)
 
     def close_extras(self) -> None:
+        """Close the envs and end the workers."""
         self._pool.close()
 
 
@@ -184,6 +199,7 @@ class DummyVecEnv(_PoolVecEnv):
         self._pool.envs[:] = envs
 
     def render(self, mode: str = "human") -> Any:
+        """As `VecEnv.render`, but a single env renders itself."""
         return render_frame(self.envs[0], mode) if self.num_envs == 1 else super().render(mode)
 
 

@@ -72,6 +72,7 @@ class _Budget(EitherWrapper):
         raise ClosedEnvironmentError(f"The env is closed, because {reason}.")
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        """Reset the env, and close it if that spends the budget."""
         self._require_open()
         mask = (
             options.get("reset_mask") if isinstance(options, Mapping) and self._is_vector else None
@@ -85,6 +86,7 @@ class _Budget(EitherWrapper):
         return observations, infos
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
+        """Step the env. If that spends the budget, truncate what runs and close it."""
         self._require_open()
         observations, rewards, terminated, truncated, infos = self.env.step(actions)
         done = np.atleast_1d(np.logical_or(as_numpy(terminated), as_numpy(truncated)))
@@ -130,10 +132,12 @@ class _Budget(EitherWrapper):
         return {**infos, **{key: updated[key] for key in keys}} if is_dict else updated
 
     def render(self) -> Any:
+        """The env's frame. Raises ClosedEnvironmentError once the budget is spent."""
         self._require_open()
         return self.env.render()
 
     def close(self, **kwargs: Any) -> None:
+        """Close the env, unless a limit has done so."""
         was_closed, self._closed = self.is_closed(), True
         if not was_closed:
             self.env.close(**kwargs)
@@ -149,10 +153,12 @@ class EpisodeLimit(_Budget):
 
     @property
     def max_episodes(self) -> int:
+        """The limit on episodes."""
         return self._limit
 
     @property
     def episode_count(self) -> int:
+        """The episodes that have ended, or been abandoned by a reset, so far."""
         return self._used
 
 
@@ -166,10 +172,12 @@ class ObservationLimit(_Budget):
 
     @property
     def max_steps(self) -> int:
+        """The limit on observations."""
         return self._limit
 
     @property
     def observation_count(self) -> int:
+        """The observations so far, those of resets included."""
         return self._used
 
 
@@ -183,8 +191,10 @@ class ActionLimit(_Budget):
 
     @property
     def max_steps(self) -> int:
+        """The limit on actions."""
         return self._limit
 
     @property
     def action_count(self) -> int:
+        """The actions that have reached an env so far."""
         return self._used

@@ -38,6 +38,7 @@ class EitherWrapper(RecordConstructorArgs):
         return _instance, type(self).__bases__, vars(self)
 
     def close(self, **kwargs: Any) -> None:
+        """Close the env, passing the keywords on."""
         self.env.close(**kwargs)
 
     def __enter__(self: _Self) -> _Self:

@@ -36,10 +36,12 @@ class TorchWrapper(EitherWrapper):
         return isinstance(self.env, PoolVectorEnv) and self.env.copy
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        """Reset the env, and return its results as tensors. `options` may hold tensors."""
         observations, infos = self.env.reset(seed=seed, options=as_numpy(options))
         return self._observation(observations), self._convert_infos(infos)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
+        """Step the env with tensors or arrays, and return its results as tensors."""
         actions = as_numpy(actions)
         if not isinstance(self.env, PoolVectorEnv):
             actions = snapshot(actions)  # The env may keep or edit what is the tensor's memory.

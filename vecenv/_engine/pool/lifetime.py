@@ -30,8 +30,7 @@ class Lifetime:
     def close(self, timeout: float | None, terminate: bool) -> None:
         backend = self.backend
         self.let_go("after a call to `close()`")
-        if self._machine.lock.locked():
-            self._machine.is_left_soon()
+        self._machine.is_free(patient=True)  # Another thread's call now ends by itself.
         timeout = shutdown.CLOSE_GRACE if timeout is None else timeout
         if terminate and backend.isolates:
             timeout = None

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import multiprocessing
+import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -41,6 +42,7 @@ from vecenv.errors import AlreadyPendingCallError, NoAsyncCallError
 
 _DEFAULT, _RESET = AsyncState.DEFAULT, AsyncState.WAITING_RESET
 _STEP, _CALL = AsyncState.WAITING_STEP, AsyncState.WAITING_CALL
+_own_frame = sys._getframe
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
@@ -69,18 +71,21 @@ def _guarded(
     @functools.wraps(method)
     def guarded(pool: Pool, /, *arguments: _P.args, **keywords: _P.kwargs) -> _T:
         machine = pool._machine
-        if machine.lock.locked() and not (is_wait and machine.is_left_soon()):
-            machine.refuse(name)
-        with machine.lock:
-            try:
-                if machine.in_flux or machine.closed_because:
-                    pool._settle()
-                return method(pool, *arguments, **keywords)
-            except Exception as error:
-                if machine.closed_because:  # Perhaps beneath this very call, by a signal handler.
-                    pass_on_interrupt(error)
-                    machine.require_open()
-                raise
+        inside = machine.inside
+        inside.append(_own_frame())  # In a variable, the frame would keep itself alive.
+        try:
+            if len(inside) > 1 and not machine.is_free(_own_frame(), patient=is_wait):
+                machine.refuse(name)
+            if machine.in_flux or machine.closed_because:
+                pool._settle()
+            return method(pool, *arguments, **keywords)
+        except Exception as error:
+            if machine.closed_because:  # Perhaps beneath this very call, by a signal handler.
+                pass_on_interrupt(error)
+                machine.require_open()
+            raise
+        finally:
+            inside.remove(_own_frame())
 
     return guarded
 

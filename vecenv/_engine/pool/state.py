@@ -16,18 +16,23 @@ close       any, closed                  for good
 proves that Ctrl-C, or another signal's exception, cut a call short, wherever it landed. No `except`
 clause could promise as much, as it can be interrupted itself.
 
-`lock` is held while any call is inside the engine. It tells a call that was cut short from one that
-is still running, beneath a signal handler or in another thread.
+`inside` holds the frames of the calls that are in the engine, the earliest first. That tells a call
+that was cut short from one that is still running, beneath a signal handler or in another thread. A
+lock could not: on Python 3.14 an interrupt can leave one held for good.
 """
 
 from __future__ import annotations
 
-import threading
+import contextlib
+import itertools
+import time
 from collections.abc import Callable
+from types import FrameType
 from typing import NoReturn
 
 from gymnasium.vector.async_vector_env import AsyncState
 
+from vecenv._data.interrupts import pass_on_interrupt
 from vecenv.errors import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 
 __all__ = ["AsyncState", "ErrorClass", "StateMachine"]
@@ -44,7 +49,7 @@ class StateMachine:
         self.in_flux = False
         self.timed_out = False
         self.closed_because: str | None = None
-        self.lock = threading.Lock()
+        self.inside: list[FrameType] = []
         self._owner, self._error_class = owner, error_class
 
     # Transitions
@@ -98,12 +103,26 @@ class StateMachine:
         message = f"Calling `{method}` while waiting for a pending call to `{pending}` to complete."
         raise self.error(AlreadyPendingCallError, message, pending)
 
-    def is_left_soon(self) -> bool:
-        """Whether whoever is inside leaves in a moment, as only another thread can."""
-        if not self.lock.acquire(timeout=_SECONDS_TO_LEAVE):
-            return False
-        self.lock.release()
+    def is_free(self, own: FrameType | None = None, patient: bool = False) -> bool:
+        """Whether no call that came in before `own` is running, or if `patient` soon none is."""
+        deadline = time.monotonic() + _SECONDS_TO_LEAVE * patient
+        for frame in list(itertools.takewhile(lambda frame: frame is not own, self.inside[:])):
+            while _is_running(frame):
+                if time.monotonic() >= deadline:
+                    return False
+                time.sleep(0.001)
+            with contextlib.suppress(ValueError):
+                self.inside.remove(frame)  # An interrupt kept it from doing so itself.
         return True
 
     def error(self, error_class: type[Exception], *arguments: str) -> Exception:
         return (self._error_class(error_class) if self._error_class else error_class)(*arguments)
+
+
+def _is_running(frame: FrameType) -> bool:
+    try:
+        frame.clear()  # Python refuses this while the frame is running, in any thread.
+    except RuntimeError as error:
+        pass_on_interrupt(error)
+        return True
+    return False

@@ -28,7 +28,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from vecenv._engine.host import ENDING, Board
+from vecenv._engine.host import ENDING, PARENT, Board
 from vecenv._engine.workers.platform import terminal
 
 _IS_LINUX = sys.platform == "linux"
@@ -174,6 +174,7 @@ def bind_to_caller(
 
     The worker leads a process group, so that whatever its envs start ends with it.
     """
+    board[PARENT] = os.getppid()
     os.set_blocking(notes.fileno(), False)
     faulthandler.enable(notes.fileno())
     faulthandler.register(_SHOW_STACK, notes.fileno(), all_threads=False)

@@ -22,7 +22,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from vecenv._engine.host import Board
+from vecenv._engine.host import PARENT, Board
 
 HAS_MAILBOXES = False
 _MOST_SOCKETS = 500
@@ -76,6 +76,7 @@ def start_helpers(start_method: str) -> None:
 def bind_to_caller(
     caller: int, lifeline: Connection, notes: Connection, board: Board, lock: Segment
 ) -> None:
+    board[PARENT] = caller
     signal.signal(signal.SIGINT, lambda number, frame: None)
     signal.signal(signal.SIGBREAK, lambda number, frame: None)
     descriptor = msvcrt.open_osfhandle(notes.fileno(), os.O_WRONLY)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import os
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from vecenv._engine import randomness, wire
-from vecenv._engine.host import BOARD_BYTES, PARENT, Board, Host
+from vecenv._engine.host import BOARD_BYTES, Board, Host
 from vecenv._engine.shard.shard import Shard
 from vecenv._engine.workers import resources
 from vecenv._engine.workers.platform import system
@@ -45,7 +44,6 @@ def serve(shared: Shared, setup: Setup, shard: Shard | None) -> None:
     """Answer requests until the shard closes. Unless forked, the first message is the shard."""
     gc.freeze()  # A collection would write to, and so copy, every page that came with a fork.
     board = shared.map_boards()[setup.index]
-    board[PARENT] = os.getppid()
     terminal = system.bind_to_caller(
         shared.caller, setup.lifeline, setup.notes, board, shared.boards
     )
