@@ -32,9 +32,8 @@ settings.load_profile("seeded")
 
 
 _NEED_PEERS = ("cli", "compat", "integration")
-_POSIX_FILES = """test_builds test_deaths test_interrupts test_lifetime test_overlaps test_ray
-test_soak test_surroundings test_terminal""".split()  # noqa: SIM905
 _IS_WINDOWS = sys.platform == "win32"
+_NO_IMPORT_ON_WINDOWS = ("test_interrupts", "test_surroundings", "test_terminal")
 
 
 def pytest_addoption(parser):
@@ -43,15 +42,20 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     is_extra = config.getoption("--core") and collection_path.name in _NEED_PEERS
-    return is_extra or (_IS_WINDOWS and collection_path.stem in _POSIX_FILES) or None
+    return is_extra or (_IS_WINDOWS and collection_path.stem in _NO_IMPORT_ON_WINDOWS) or None
 
 
 def pytest_collection_modifyitems(config, items):
-    unwanted = ["thorough"] * config.getoption("--core") + ["posix"] * _IS_WINDOWS
-    config.hook.pytest_deselected(
-        items=[item for item in items if any(map(item.get_closest_marker, unwanted))]
-    )
-    items[:] = [item for item in items if not any(map(item.get_closest_marker, unwanted))]
+    def applies(item):
+        is_spawned = (
+            getattr(item, "callspec", None) and item.callspec.params.get("context") == "spawn"
+        )
+        if config.getoption("--core") and (is_spawned or item.get_closest_marker("thorough")):
+            return False
+        return not _IS_WINDOWS or item.get_closest_marker("everywhere")
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
 
 
 def _workers():
@@ -106,15 +110,15 @@ _BUILDERS = {
     "threads": _packed(vecenv.ThreadVectorEnv),
     "ray": _packed(vecenv.RayVectorEnv),
 }
-_THOROUGH, _POSIX = pytest.mark.thorough, pytest.mark.posix
-# Under Wine a worker takes seconds to start, so there only the last kind is run.
+_THOROUGH = pytest.mark.thorough
+_IN_PROCESS = [pytest.param(name, marks=pytest.mark.everywhere) for name in ("sync", "threads")]
 _PROCESSES = {
-    "pipes": [_POSIX],
+    "pipes": [_THOROUGH],
     "shared": [_THOROUGH],
-    "pipes-packed": [_THOROUGH],
+    "pipes-packed": [_THOROUGH] * _IS_WINDOWS,
     "shared-packed": [],
 }
-_CONTEXTS = {"fork": [_POSIX], "spawn": [] if _IS_WINDOWS else [_THOROUGH]}
+_CONTEXTS = {"spawn": []} if _IS_WINDOWS else {"fork": [], "spawn": [_THOROUGH]}
 _RAY = pytest.param("ray", marks=pytest.mark.ray)
 
 
@@ -135,7 +139,7 @@ def _closing_builder(name):
 
 
 @pytest.fixture(
-    params=["sync", "threads", *(pytest.param(n, marks=m) for n, m in _PROCESSES.items()), _RAY]
+    params=[*_IN_PROCESS, *(pytest.param(n, marks=m) for n, m in _PROCESSES.items()), _RAY]
 )
 def backend(request):
     """Builds vector envs of each kind, and closes them after the test."""

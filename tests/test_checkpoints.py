@@ -56,6 +56,7 @@ def _stored_run():
     return _wrapped(vecenv.make_vec("CartPole-v1", 3, "sync", max_episode_steps=9))
 
 
+@pytest.mark.everywhere
 def test_vector_wrappers(backend):
     env_fns = [functools.partial(gymnasium.make, "CartPole-v1", max_episode_steps=9)] * 3
     source, target = _stored_run(), _wrapped(backend(env_fns))

@@ -52,6 +52,7 @@ def _assert_is_the_loop(result, envs, observations, policy):
 
 @pytest.mark.parametrize("mode", MODES[:2])
 @pytest.mark.parametrize("space", [_SPACE, _SPACE["position"]], ids=["nested", "box"])
+@pytest.mark.everywhere
 def test_it_is_a_loop_over_step_and_mixes_with_one(backend, mode, space):
     env_fns = [functools.partial(Sampler, space, space)] * 5
     envs = backend(env_fns, autoreset_mode=mode)
@@ -191,6 +192,7 @@ def test_an_env_that_raises_is_restarted_as_in_a_step(mode, shared_memory):
 
 
 @pytest.mark.parametrize("fault", [toy_envs.kill, toy_envs.hang])
+@pytest.mark.thorough
 def test_a_lost_worker_reports_at_once_and_no_crash_undoes_a_step_twice(workers, fault):
     envs = workers(one_faulty(fault), on_failure="restart", step_timeout=0.25)
     envs.reset()

@@ -30,6 +30,7 @@ def _report(caught):
 
 
 @pytest.mark.parametrize("where", ["reset", "step", "call"])
+@pytest.mark.everywhere
 def test_the_same_exception_arrives_and_reset_mends(workers, where):
     envs = workers(one_faulty(throw(_undecodable), where))
     envs.reset()
@@ -106,6 +107,7 @@ class _Unloadable:
         return int, ("not a number",)
 
 
+@pytest.mark.everywhere
 def test_what_cannot_be_pickled(workers):
     envs = workers([Fixed, Fixed, lambda: Fixed({"lock": threading.Lock()})])
     with pytest.raises(vecenv.WorkerError, match=r"info\['lock'\] of env 2 .*TypeError"):

@@ -5,12 +5,15 @@ import itertools
 
 import gymnasium
 import numpy as np
+import pytest
 from hypothesis import assume, given, reject, settings
 from hypothesis import strategies as st
 
 from tests.support import assert_identical
 from vecenv._data.infos import Joiner, pack, split
 from vecenv._data.tables import TableWriter
+
+pytestmark = pytest.mark.everywhere
 
 _small = st.integers(0, 3)
 _numbers = st.one_of(

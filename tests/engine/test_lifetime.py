@@ -43,6 +43,7 @@ def test_workers_die_with_a_killed_caller(tmp_path, context, options):
 
 @contexts
 @pytest.mark.parametrize("daemon", [True, False])
+@pytest.mark.thorough
 def test_exit_without_close_is_quiet_and_closes_the_envs(tmp_path, context, daemon):
     body = f"""
         env_fns = one_faulty(functools.partial(print, "closed"), "close")
@@ -53,6 +54,7 @@ def test_exit_without_close_is_quiet_and_closes_the_envs(tmp_path, context, daem
     assert (result.returncode, result.stdout, result.stderr) == (0, "closed\n", "")
 
 
+@pytest.mark.thorough
 def test_exit_with_a_stuck_env(tmp_path):
     body = """
         envs = vecenv.AsyncVectorEnv(one_faulty(hang_deaf), daemon=False)

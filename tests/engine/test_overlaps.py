@@ -123,7 +123,9 @@ def test_a_handlers_own_exception_is_never_swallowed(cls, error_class):
                 alarm([handler, _deleting_handler][trial % 2], moments.uniform(1e-5, 1e-3)),
             ):
                 _keep_stepping(envs, raised)
-            assert caught.value.args == () and not hasattr(caught.value, "__notes__")
+            assert caught.value.args == () and "Raised by" not in str(
+                getattr(caught.value, "__notes__", "")
+            )
 
 
 @pytest.mark.parametrize("terminate", [True, False])
@@ -144,6 +146,7 @@ def _step_through_restarts(envs):
         envs.step([9, 9, 9])
 
 
+@pytest.mark.thorough
 def test_a_handler_closes_at_any_moment_of_a_restart():
     moments = random.Random(0)
     for _ in range(25):

@@ -11,6 +11,8 @@ from tests.engine.scripted import DIE, HANG, scripted_pool
 from tests.toy_envs import counters
 from vecenv import AsyncState
 
+pytestmark = pytest.mark.everywhere
+
 ONES, BOTH = np.ones(2, int), {0: {}, 1: {}}
 STEP = AsyncState.WAITING_STEP
 

@@ -19,6 +19,7 @@ FAULTS = {"WorkerDiedError": toy_envs.kill, "overran": toy_envs.hang, "KeyError"
 
 
 @pytest.mark.parametrize("cause", FAULTS)
+@pytest.mark.everywhere
 def test_the_lost_envs_are_truncated_and_the_others_unaffected(workers, cause, caplog):
     envs = workers(one_faulty(FAULTS[cause], at=1), on_failure="restart", step_timeout=1)
     reference = vecenv.SyncVectorEnv(counters(3, length=100))

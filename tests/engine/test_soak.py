@@ -8,6 +8,7 @@ from benchmarks import soak
 @pytest.mark.parametrize(
     ("mode", "shared_memory"), [("NextStep", True), ("SameStep", False), ("Disabled", True)]
 )
+@pytest.mark.thorough
 def test_random_faults_give_no_wrong_row_and_no_leak(mode, shared_memory):
     options = {"autoreset_mode": mode, "shared_memory": shared_memory}
     checked, faults, usages = soak.soak(20_000, 20, seed=1, **options)

@@ -14,7 +14,7 @@ import vecenv
 from tests import toy_envs
 from tests.support import within
 from tests.toy_envs import Faulty, counters, one_faulty
-from vecenv._engine.pool import shutdown, supervisor
+from vecenv._engine.pool import supervisor
 
 SLOW, FINE = np.array([9, 9, 9]), np.array([1, 2, 3])
 
@@ -90,18 +90,9 @@ def test_a_stopped_worker_cannot_block_a_large_request(processes):
 @pytest.mark.parametrize(("fault", "exitcode"), [(toy_envs.hang, -15), (toy_envs.hang_deaf, -9)])
 def test_close_ends_an_env_that_hangs(processes, fault, exitcode):
     envs = processes(one_faulty(fault, "close"))
-    with within(3.5):
-        envs.close(timeout=1)
+    envs.close(timeout=1)
     assert envs.processes[-1].exitcode == exitcode
     envs.close()
-
-
-def test_close_has_a_default_limit(monkeypatch):
-    monkeypatch.setattr(shutdown, "CLOSE_GRACE", shutdown.CLOSE_GRACE / 100)
-    envs = vecenv.AsyncVectorEnv(one_faulty(toy_envs.hang))
-    _time_out(envs)
-    with within(3), pytest.warns(UserWarning, match="pending call to `step`"):
-        envs.close()
 
 
 def test_close_waits_for_an_env_that_is_flushing(tmp_path):

@@ -128,6 +128,7 @@ def test_an_async_factory_and_an_async_close():
     assert [env.closes for env in envs.envs] == [1, 1]
 
 
+@pytest.mark.everywhere
 def test_under_the_callers_own_loop(backend):
     async def notebook():
         with backend(_waiting(2)) as envs:

@@ -14,6 +14,7 @@ from tests.toy_envs import Counter, Fixed, Point, Sampler, counters, fixed, unev
 from vecenv._data.values import object_array
 
 
+@pytest.mark.everywhere
 def test_mixed_infos_lose_nothing(backend):
     cases = {
         "promoted": ([0, 0.75, 1], np.array([0, 0.75, 1])),
@@ -76,6 +77,7 @@ def test_the_options_dict_is_untouched(backend):
     assert envs.get_attr("last_options") == (None, {"level": 2}, None)
 
 
+@pytest.mark.everywhere
 def test_spaces_of_no_fixed_size(backend):
     space = spaces.Dict(
         array=spaces.Box(0, 1, (2,)),
@@ -237,6 +239,7 @@ def test_a_step_after_the_end_with_autoreset_disabled(backend):
     assert envs.step([0, 0, 0])[0][:, 2].tolist() == [2, 1, 1]
 
 
+@pytest.mark.everywhere
 def test_large_messages_pass_both_ways(backend):
     blob = np.random.default_rng(0).bytes(5_000_000)
     envs = backend([Fixed] * 3)

@@ -68,6 +68,7 @@ def test_the_results_are_gymnasiums(backend, mode, env_fn):
     assert assert_same_rollout(backend([env_fn] * 3, autoreset_mode=mode), peer, 15)
 
 
+@pytest.mark.everywhere
 def test_no_way_of_holding_a_batch_lets_it_change(backend):
     envs = backend([Screen] * 3)
     holders = [lambda b: b, lambda b: b[1, 5:], memoryview, lambda b: np.frombuffer(b.data, "B")]
@@ -94,6 +95,7 @@ def test_a_caller_who_keeps_every_batch_gets_copies_until_it_drops_some(backend)
 
 @settings(max_examples=25)
 @given(st.lists(st.tuples(st.sampled_from("samrco"), st.booleans()), max_size=14))
+@pytest.mark.everywhere
 def test_edits_reach_nothing_of_ours(calls):
     envs, expected, kept = vecenv.SyncVectorEnv([Screen] * 3), [0, 0, 0], []
     for number, (call, keeps) in enumerate(calls, 1):
@@ -122,6 +124,7 @@ def test_edits_reach_nothing_of_ours(calls):
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])
+@pytest.mark.everywhere
 def test_an_edit_does_not_reach_the_last_good_observation(shared_memory):
     with vecenv.AsyncVectorEnv([Screen] * 3, shared_memory, on_failure="restart") as envs:
         edited = envs.step([1, 2, 3])[0]

@@ -89,6 +89,7 @@ def test_a_thread_that_was_left_behind_writes_nothing_when_it_wakes(length, capl
         assert (rewards.tolist(), terminated.any()) == ([4, 5], False)
 
 
+@pytest.mark.thorough
 def test_a_hung_env_blocks_neither_close_nor_the_exit(tmp_path):
     body = """
         for closes in (True, False):

@@ -49,6 +49,7 @@ assert not vecenv._engine.workers.platform.system.HAS_MAILBOXES
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 @pytest.mark.parametrize("setting", [_FEW_NAMES, _OLD_LIBC, _MACOS], ids=["os", "libc", "macos"])
+@pytest.mark.thorough
 def test_the_main_job(tmp_path, setting, context):
     result = run_script(tmp_path, _JOB.format(context=context), preamble=setting + _USUAL)
     assert result.stdout == _EXPECTED, result.stderr

@@ -14,6 +14,8 @@ from tests import toy_envs
 from tests.support import README, run_script
 from tests.toy_envs import counters, fixed, one_faulty
 
+pytestmark = pytest.mark.everywhere
+
 
 def test_the_readmes_example(tmp_path):
     (code,) = re.findall(r"code-block:: python\n((?:\n| {4}.*\n)+)", README.read_text())

@@ -117,6 +117,7 @@ def test_a_death_after_the_fork_server_has_died_has_no_false_status(tmp_path):
 
 @pytest.mark.parametrize("cls", ["AsyncVectorEnv", "ThreadVectorEnv"])
 @pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.thorough
 def test_a_pause_of_the_whole_job_is_no_overrun(tmp_path, cls, is_async):
     body = f"""
         import asyncio
@@ -226,6 +227,7 @@ def test_a_start_that_hangs_on_an_inherited_lock_is_explained_once(monkeypatch, 
     assert 'context="spawn"' in message and "in _wait_for" in message
 
 
+@pytest.mark.thorough
 def test_a_slow_start_gets_its_time(monkeypatch, caplog):
     monkeypatch.setattr(supervisor, "SLOW_START", 0.1)
     with vecenv.AsyncVectorEnv(one_faulty(toy_envs.nap, "init"), context="spawn") as envs:

@@ -15,6 +15,8 @@ from tests.support import assert_identical
 from tests.toy_envs import Point, Sampler
 from vecenv import utils
 
+pytestmark = pytest.mark.everywhere
+
 
 @pytest.mark.parametrize("name", theirs.__all__)
 def test_has_each_of_gymnasiums_names_and_signatures(name):

@@ -10,6 +10,8 @@ from tests.toy_envs import Counter, counters, uneven_counters
 from vecenv import ClosedEnvironmentError
 from vecenv.wrappers import ActionLimit, EpisodeLimit, ObservationLimit
 
+pytestmark = pytest.mark.everywhere
+
 
 def _play_single(env):
     """Until it closes. Returns the calls made, and the last result."""

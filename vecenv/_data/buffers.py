@@ -168,10 +168,10 @@ class Buffers:
             return self.observations[0].copy() if copy else self.observations[0]
         return self.layout.batch([c.copy() if copy else c for c in self.observations])
 
-    def export(self, rows: Rows, arrays: bool) -> list[Any]:
+    def export(self, rows: Rows, arrays: bool, travels: bool = True) -> list[Any]:
         """These rows, for a reader who cannot see them. Arrays are left out unless `arrays`."""
         return [
-            _pack_objects(array[rows].tolist())
+            (_pack_objects if travels else list)(array[rows].tolist())
             if array.dtype.hasobject
             else (array[rows].tobytes() if arrays else None)
             for array in self._arrays

@@ -46,12 +46,13 @@ def handlers_deferred(hurry: Callable[[], Any] | None = None) -> Iterator[None]:
     Blocking the signals is not enough: the kernel would deliver them to another thread. A block
     that may last gives `hurry`, to end it early; a signal that comes again gets through.
     """
-    pid, caught = os.getpid(), dict[int, bool]()
+    pid, is_over, caught = os.getpid(), False, dict[int, bool]()
 
     def deferred(handler: Callable[..., Any]) -> Callable[..., Any]:
         def note(number: int, frame: FrameType | None) -> None:
-            # A child that is forked in the block never leaves it.
-            if os.getpid() != pid or (hurry and caught.pop(number, False)):
+            # A forked child never leaves the block, and one restored handler may keep us from
+            # restoring the next.
+            if os.getpid() != pid or is_over or (hurry and caught.pop(number, False)):
                 handler(number, frame)
             else:
                 caught[number] = True
@@ -63,10 +64,15 @@ def handlers_deferred(hurry: Callable[[], Any] | None = None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: [*map(signal.raise_signal, caught)])
         is_main = threading.current_thread() is threading.main_thread()
-        for number in _SIGNALS if is_main else ():
-            handler = _signal.getsignal(number)
-            # asyncio's handler does nothing, and its loop would hear of the signal twice.
-            if callable(handler) and "asyncio.unix" not in str(getattr(handler, "__module__", "")):
-                stack.callback(_signal.signal, number, handler)
-                _signal.signal(number, deferred(handler))
-        yield
+        try:
+            for number in _SIGNALS if is_main else ():
+                handler = _signal.getsignal(number)
+                # asyncio's handler does nothing, and its loop would hear of the signal twice.
+                if callable(handler) and "asyncio.unix" not in str(
+                    getattr(handler, "__module__", "")
+                ):
+                    stack.callback(_signal.signal, number, handler)
+                    _signal.signal(number, deferred(handler))
+            yield
+        finally:
+            is_over = True

@@ -20,6 +20,7 @@ class Leaf(NamedTuple):
     path: tuple[Any, ...]
     space: Space[Any]
     is_array: bool
+    has_own_batched_space: bool
 
     def name(self, whole: str) -> str:
         return whole + "".join(f"[{key!r}]" for key in self.path)
@@ -39,9 +40,9 @@ class Leaf(NamedTuple):
 
     def unbatch(self, batch: Any, count: int) -> list[Any]:
         if self.is_array or not is_customised(iterate, self.space):
-            if not _has_own_batched_space(self.space):
+            if not self.has_own_batched_space:
                 return list(batch)
-        elif not _has_own_batched_space(self.space):
+        elif not self.has_own_batched_space:
             # The batched space is then a Tuple of copies, and its samples are plain tuples.
             is_plain = type(batch) is tuple and len(batch) == count
             if is_plain and not isinstance(create_empty_array(self.space, n=count), tuple):
@@ -76,7 +77,8 @@ class Layout:
             return {key: self._walk(part, (*path, key)) for key, part in space.spaces.items()}
         if is_stock and isinstance(space, spaces.Tuple):
             return tuple(self._walk(part, (*path, key)) for key, part in enumerate(space.spaces))
-        self.leaves.append(Leaf(path, space, is_stock and isinstance(space, ARRAY_SPACES)))
+        is_array = is_stock and isinstance(space, ARRAY_SPACES)
+        self.leaves.append(Leaf(path, space, is_array, _has_own_batched_space(space)))
         return len(self.leaves) - 1
 
     def nest(self, parts: Sequence[Any]) -> Any:

@@ -154,14 +154,7 @@ class GymSync(GymVectorEnv):
         self.copy = copy
         self._open(_pools.local(), env_fns, observation_space, action_space)
 
-    @property
-    def envs(self) -> list[Any]:
-        """The envs themselves."""
-        return self._pool.envs
-
-    @envs.setter
-    def envs(self, envs: Sequence[Any]) -> None:
-        self._pool.envs[:] = envs
+    envs = _pools.LIVE_ENVS
 
 
 class GymAsync(GymVectorEnv):

@@ -189,14 +189,7 @@ class DummyVecEnv(_PoolVecEnv):
     def __init__(self, env_fns: _EnvFns) -> None:
         super().__init__(_pools.local(), env_fns)
 
-    @property
-    def envs(self) -> list[Any]:
-        """The envs themselves."""
-        return self._pool.envs
-
-    @envs.setter
-    def envs(self, envs: Sequence[Any]) -> None:
-        self._pool.envs[:] = envs
+    envs = _pools.LIVE_ENVS
 
     def render(self, mode: str = "human") -> Any:
         """As `VecEnv.render`, but a single env renders itself."""

@@ -123,14 +123,7 @@ class DummyVecEnv(_PoolVecEnv):
     def __init__(self, env_fns: _EnvFns) -> None:
         self.metadata = self._open(_pools.local(), env_fns).metadata
 
-    @property
-    def envs(self) -> list[Any]:
-        """The envs themselves. One that is put in here takes the place of the old."""
-        return self._pool.envs
-
-    @envs.setter
-    def envs(self, envs: Sequence[Any]) -> None:
-        self._pool.envs[:] = envs
+    envs = _pools.LIVE_ENVS
 
     def reset(self) -> Any:
         """Reset every env with the seeds and options that were set."""

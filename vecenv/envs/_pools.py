@@ -80,3 +80,14 @@ def _split(options: Options, names: Collection[str]) -> tuple[Options, Options]:
 
 def processes_of(pool: Pool) -> list[BaseProcess]:
     return pool.backend.processes if isinstance(pool.backend, ProcessBackend) else []
+
+
+def _replace_envs(front: Any, envs: Any) -> None:
+    front._pool.envs[:] = envs
+
+
+LIVE_ENVS: Any = property(
+    lambda front: front._pool.envs,
+    _replace_envs,
+    doc="The envs themselves. One that is put in here takes the place of the old.",
+)

@@ -34,11 +34,4 @@ class SyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
         """Takes any keyword, as Gymnasium's class does."""
         super().close_extras()
 
-    @property
-    def envs(self) -> list[Any]:
-        """The envs themselves. One that is put in here takes the place of the old."""
-        return self._pool.envs
-
-    @envs.setter
-    def envs(self, envs: Sequence[Any]) -> None:
-        self._pool.envs[:] = envs
+    envs = _pools.LIVE_ENVS

@@ -25,7 +25,7 @@ class Output:
         self.plan = plan
         self.first_row, stop = plan.row_starts[members.start], plan.row_starts[members.stop]
         self.num_rows = stop - self.first_row
-        self._is_shared = host.memory is not None
+        self._is_shared, self._is_isolated = host.memory is not None, host.isolated
         self._span = slice(self.first_row, stop) if self._is_shared else slice(None)
         self._whole = plan.buffers(
             plan.row_starts[-1] if host.memory else self.num_rows, host.memory
@@ -109,7 +109,8 @@ class Output:
     def export(self, rows: Rows | None) -> list[Any] | None:
         if not self.exports:
             return None
-        return self.buffers.export(slice(None) if rows is None else rows, not self._is_shared)
+        chosen = slice(None) if rows is None else rows
+        return self.buffers.export(chosen, not self._is_shared, self._is_isolated)
 
     def reply(self, failures: Failures, exported: list[Any] | None, in_order: bool = True) -> Reply:
         """All that has been noted since the last reply."""
