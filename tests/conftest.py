@@ -33,7 +33,7 @@ settings.load_profile("seeded")
 
 _NEED_PEERS = ("cli", "compat", "integration")
 _IS_WINDOWS = sys.platform == "win32"
-_NO_IMPORT_ON_WINDOWS = ("test_interrupts", "test_surroundings", "test_terminal")
+_ALL_POSIX = ("test_overlaps", "test_interrupts", "test_surroundings", "test_terminal")
 
 
 def pytest_addoption(parser):
@@ -42,7 +42,7 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     is_extra = config.getoption("--core") and collection_path.name in _NEED_PEERS
-    return is_extra or (_IS_WINDOWS and collection_path.stem in _NO_IMPORT_ON_WINDOWS) or None
+    return is_extra or (_IS_WINDOWS and collection_path.stem in _ALL_POSIX) or None
 
 
 def pytest_collection_modifyitems(config, items):

@@ -150,7 +150,7 @@ class _Infos(Sequence[Info]):
         if isinstance(step, slice):
             return [self[one] for one in range(len(self))[step]]
         if isinstance(self._steps[step], tuple):
-            result = StepResult(self._rows, self._steps[step], by_row=False)
+            result = StepResult.of_news(self._rows, self._steps[step], by_row=False)
             self._steps[step] = self._joiner.join(result)
         return self._steps[step]
 

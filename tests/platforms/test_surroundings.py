@@ -196,7 +196,7 @@ def test_the_restart_warning_has_the_env_and_the_stack(processes, caplog, fault)
 
 
 def test_a_crash_in_c_shows_the_env_and_the_stack(processes):
-    envs = processes(one_faulty(toy_envs.crash, at=1))
+    envs = processes(one_faulty(toy_envs.crash, at=1), step_timeout=60)
     with pytest.raises(vecenv.WorkerDiedError, match=r"(?s)env 1.*toy_envs.py.* in crash\n"):
         envs.step([9, 9, 9])
 

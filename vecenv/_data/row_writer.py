@@ -12,6 +12,7 @@ from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._data.values import snapshot
 
 _VECTOR, _INTEGER, _ARRAY, _OBJECT = range(4)
+_WHOLE = slice(None)
 
 
 class RowWriter:
@@ -38,7 +39,7 @@ class RowWriter:
                 for key in path:
                     value = value[key]
                 if kind == _VECTOR:
-                    target[index][:] = value
+                    target[index][_WHOLE] = value
                 elif kind == _OBJECT:
                     target[index] = snapshot(value)
                 elif kind == _INTEGER or (value.dtype, value.shape) == (

@@ -46,7 +46,7 @@ class PoolVectorEnv(
     )
     _lost_rows: Sequence[int] = ()
     """Those that the last step reported as restarted. No env's info can pass for this."""
-    _absences: Absences | None = None
+    _absences: Absences | None
     _has_own_halves = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -97,7 +97,7 @@ class PoolVectorEnv(
         self.render_mode = first.render_mode
         if reward_shape := _spaces.reward_shape(members):
             self.reward_space = first.reward_space
-        self._joiner = InfoJoiner()
+        self._joiner, self._absences = InfoJoiner(), None
         layouts = Layout(observation_space), Layout(action_space)
         return Plan(*layouts, self.autoreset_mode, whole_keys=WHOLE_KEYS, reward_shape=reward_shape)
 
@@ -144,7 +144,8 @@ class PoolVectorEnv(
 
     def _five(self, result: StepResult) -> _Step[ObsType]:
         self._lost_rows = result.restarted
-        infos = self._joiner.join(result)
+        has_news = result.info_parts or result.endings or result.restarted
+        infos = self._joiner.join(result) if has_news else {}
         if self._absences:
             self._absences.note_step(result.terminated, result.truncated, infos)
         return result.observations, result.rewards, result.terminated, result.truncated, infos

@@ -23,6 +23,8 @@ class Batches:
         if self.buffers.observation_bytes >= LEAST_BYTES_TO_LEND:
             is_shared = backend.isolates and backend.memory
             self.lender = Lender(self.buffers, backend.spare.map, forks_apart=not is_shared)
+        self._has_vectors = bool(plan.reward_shape)
+        self._is_one_small_array = plan.observations.is_one_array and not self.lender
 
     def prepare(self, for_lending: bool) -> None:
         """Before a call that writes rows. Only one that writes them all can have its block lent."""
@@ -30,20 +32,28 @@ class Batches:
             self.lender.move_on() if for_lending else self.lender.come_home()
 
     def result(self, rows: list[int] | None, replies: Sequence[Reply], copy: bool) -> StepResult:
-        buffers, plan = self.buffers, self._plan
-        result = StepResult(self._all_rows if rows is None else rows, replies, plan.infos_by_row)
-        rewards = self._rewards() if plan.reward_shape else buffers.rewards
-        if rows is None:
-            lent = self.lender.lend() if self.lender and copy else None
-            result.observations = buffers.layout.batch(lent) if lent else buffers.batch(None, copy)
-            result.rewards = rewards.copy()
-            result.terminated = buffers.terminated.copy()
-            result.truncated = buffers.truncated.copy()
+        buffers = self.buffers
+        if replies or rows is not None:
+            named = self._all_rows if rows is None else rows
+            result = StepResult.of_news(named, replies, self._plan.infos_by_row)
         else:
+            result = StepResult()
+            result.rows = self._all_rows
+        rewards = self._rewards() if self._has_vectors else buffers.rewards
+        if rows is not None:
             places: Any = np.array(rows, np.intp)
             result.observations, result.rewards = buffers.batch(places), rewards[places]
             result.terminated = buffers.terminated[places]
             result.truncated = buffers.truncated[places]
+            return result
+        if copy and self._is_one_small_array:
+            result.observations = buffers.observations[0].copy()
+        elif copy and self.lender and (lent := self.lender.lend()):
+            result.observations = buffers.layout.batch(lent)
+        else:
+            result.observations = buffers.batch(None, copy)
+        result.rewards = rewards.copy()
+        result.terminated, result.truncated = buffers.terminated.copy(), buffers.truncated.copy()
         return result
 
     def _rewards(self) -> Array:

@@ -15,6 +15,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 from gymnasium import logger
+from gymnasium.vector import AutoresetMode
 
 from vecenv._data.capture import InPlace, Uncapturable, forgets_when_pickled
 from vecenv._data.interrupts import pass_on_interrupt
@@ -64,7 +65,7 @@ def _guarded(
     method: Callable[Concatenate[Pool, _P], _T],
 ) -> Callable[Concatenate[Pool, _P], _T]:
     """The way in for every call: one at a time, on an open pool that no interrupt left amiss."""
-    name = method.__name__
+    name = method.__name__.removeprefix("_any_")
     # Another thread may be inside only to be refused, and must not spoil the pending call's wait.
     is_wait = name.endswith("wait")
 
@@ -80,14 +81,19 @@ def _guarded(
                 pool._settle()
             return method(pool, *arguments, **keywords)
         except Exception as error:
-            if machine.closed_because:  # Perhaps beneath this very call, by a signal handler.
-                pass_on_interrupt(error)
-                machine.require_open()
+            _explain(error, machine)
             raise
         finally:
             inside.remove(_own_frame())
 
     return guarded
+
+
+def _explain(error: Exception, machine: StateMachine) -> None:
+    """If a signal handler has closed the pool beneath a call, that is the cause."""
+    if machine.closed_because:
+        pass_on_interrupt(error)
+        machine.require_open()
 
 
 class Pool(InPlace):
@@ -111,9 +117,6 @@ class Pool(InPlace):
         self._jobs: list[Job] | None = []
         """The pending call's. None for a bare step."""
         self._rows: list[int] | None = None
-        self._is_supervised = bool(
-            config.max_concurrency or recovery.restarts or config.step_timeout
-        )
         self._supervisor = Supervisor(backend, factories, config.dialect, recovery)
         self._lifetime = Lifetime(backend, self._machine, self._supervisor)
         try:
@@ -142,6 +145,15 @@ class Pool(InPlace):
         self.num_rows, self._batches = starts[-1], Batches(plan, self.backend)
         self._buffers, lends = self._batches.buffers, bool(self._batches.lender)
         self.plan = plan._replace(step_timeout=self.config.step_timeout, lends=lends)
+        config = self.config
+        is_supervised = (
+            config.max_concurrency or config.step_timeout or config.on_failure != "raise"
+        )
+        self._plain_actions = None if is_supervised else self._buffers.plain_actions
+        """Where the actions of a step that needs no jobs go."""
+        self._plain_dtype = getattr(self._plain_actions, "dtype", None)
+        self._plain_shape = getattr(self._plain_actions, "shape", None)
+        self._may_halt = plan.autoreset_mode is AutoresetMode.DISABLED
         self._set_up(lambda _: messages.Open(plan=self.plan))
         self._supervisor.open(self.plan, self._buffers, any(each.is_async for each in descriptions))
 
@@ -262,8 +274,41 @@ class Pool(InPlace):
 
         return self._maker.jobs(keywords, request)
 
-    @_guarded
     def step(self, actions: Any, chosen: Selection | None = None, copy: bool = True) -> StepResult:
+        """The guard and both halves, written out for the common step, on which they are a tenth."""
+        machine, plain = self._machine, self._plain_actions
+        inside = machine.inside
+        inside.append(_own_frame())
+        try:
+            if (
+                type(actions) is np.ndarray
+                and (actions.dtype is self._plain_dtype or actions.dtype == self._plain_dtype)
+                and actions.shape == self._plain_shape
+                and len(inside) == 1
+                and machine.state is _DEFAULT
+                and not (machine.in_flux or machine.closed_because or chosen)
+                and not (self._needs_reset or self._halted or self._first_ready.underway)
+            ):
+                plain[...] = actions  # type: ignore[index]
+                machine.begin(_STEP)
+                if self._batches.lender:
+                    self._batches.prepare(for_lending=copy)
+                self._rows = None
+                replies, self._jobs = self._scheduler.collect_bare(True, sends=True)
+                if self._jobs or self._may_halt:
+                    return self._finish_rows(None, copy, replies)
+                result = self._batches.result(None, replies, copy)
+                machine.finish()
+                return result
+        except Exception as error:
+            _explain(error, machine)
+            raise
+        finally:
+            inside.remove(_own_frame())
+        return self._any_step(actions, chosen, copy)
+
+    @_guarded
+    def _any_step(self, actions: Any, chosen: Selection | None, copy: bool) -> StepResult:
         self._begin_step(actions, chosen, copy)
         return self._finish_rows(None, copy)
 
@@ -273,23 +318,20 @@ class Pool(InPlace):
         self._machine.hand_back()
 
     def _begin_step(self, actions: Any, chosen: Selection | None, copy: bool) -> None:
-        machine, plain = self._machine, self._buffers.plain_actions
-        if machine.state is not _DEFAULT:
-            machine.refuse("step_async")
+        machine, plain = self._machine, self._plain_actions
+        machine.require_idle("step_async")
         if self._needs_reset or self._halted or self._first_ready.underway:
             self._require_steppable(chosen)
         if (
             type(actions) is np.ndarray
             and plain is not None
-            and actions.dtype == plain.dtype
-            and actions.shape == plain.shape
-            and not (chosen or self._is_supervised)
+            and (actions.dtype, actions.shape) == (plain.dtype, plain.shape)
+            and not chosen
         ):
             plain[...] = actions
             machine.begin(_STEP)
             self._jobs = self._rows = None
-            if self._batches.lender:
-                self._batches.prepare(for_lending=copy)
+            self._batches.prepare(for_lending=copy)
             self._scheduler.send_bare()
         else:
             jobs = self._maker.step_jobs(self.plan, self._buffers, actions, chosen)
@@ -336,11 +378,11 @@ class Pool(InPlace):
         if state is not _STEP:
             self._scheduler.hurry_abandoned()
 
-    def _finish_rows(self, timeout: float | None, copy: bool) -> StepResult:
+    def _finish_rows(
+        self, timeout: float | None, copy: bool, replies: Sequence[Reply] = ()
+    ) -> StepResult:
         if self._jobs is None:
             replies, self._jobs = self._scheduler.collect_bare(timeout is None)
-        else:
-            replies = []
         if self._jobs:
             replies = self._await_rows(self._jobs, timeout)
         for reply in replies:

@@ -19,23 +19,30 @@ class StepResult:
     rewards: Array
     terminated: Array
     truncated: Array
+    rows: Sequence[int]
+    # Defaults, so that the common result is cheap to make.
+    info_parts: Sequence[Any] = ()
+    """Each shard's infos, in the form that the Plan asked for."""
     endings: Mapping[int, Ending] = {}
     """By row, under same-step autoreset. The row's own info is then that of its reset."""
     restarted: Sequence[int] = ()
     """Rows whose truncation only reports that their env was lost."""
+    _by_row = False
 
-    def __init__(self, rows: Sequence[int], replies: Sequence[Reply], by_row: bool) -> None:
-        self.rows = rows
-        self.info_parts: list[Any] = []
-        """Each shard's infos, in the form that the Plan asked for."""
-        self._by_row = by_row
+    @classmethod
+    def of_news(cls, rows: Sequence[int], replies: Sequence[Reply], by_row: bool) -> StepResult:
+        """With no arrays yet."""
+        result = cls()
+        result.rows, result._by_row = rows, by_row
+        result.info_parts = parts = []
         for reply in replies:
             if reply.infos:
-                self.info_parts.append(reply.infos)
+                parts.append(reply.infos)
             if reply.endings:
-                self.endings = {**self.endings, **reply.endings}
+                result.endings = {**result.endings, **reply.endings}
             if reply.restarted:
-                self.restarted = [*self.restarted, *reply.restarted]
+                result.restarted = [*result.restarted, *reply.restarted]
+        return result
 
     def infos(self) -> list[Info]:
         """A dict for each of `rows`."""
@@ -49,7 +56,7 @@ def split_by_row(replies: Sequence[Reply], rows: Sequence[int]) -> list[Reply]:
     """A reply for each row, so that the rows of one job can be handed out apart."""
     if len(rows) == len(replies) == 1:
         return [replies[0]]
-    whole = StepResult(rows, replies, by_row=True)
+    whole = StepResult.of_news(rows, replies, by_row=True)
     return [
         Reply(
             {row: info},

@@ -100,11 +100,13 @@ class Scheduler:
         for lane in self.lanes:
             lane.worker.send(self._plain_message)
 
-    def collect_bare(self, patient: bool) -> tuple[list[Reply], list[Job]]:
+    def collect_bare(self, patient: bool, sends: bool = False) -> tuple[list[Reply], list[Job]]:
         """Returns the replies and no jobs if all goes well.
 
         At the first delay or failure, it makes the jobs after all, and leaves the rest to them.
         """
+        for lane in self.lanes if sends else ():
+            lane.worker.send(self._plain_message)
         replies: list[Reply] = []
         for lane in self.lanes:
             reply = lane.worker.receive(SLICE if patient else 0)

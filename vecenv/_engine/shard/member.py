@@ -5,6 +5,7 @@ A kind knows how to call its env and how to write the results. When that happens
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Callable
@@ -173,11 +174,12 @@ def _layers(env: Any) -> list[Any]:
 
 
 def _reward_space(layers: list[Any]) -> Any:
-    # Not `hasattr`, which gym's wrappers forward, and some envs answer with an exception.
-    owners = (
-        env for env in layers if inspect.getattr_static(env, "reward_space", None) is not None
-    )
-    return next((env.reward_space for env in owners), None)
+    # Not `getattr`, which gym's wrappers forward with a warning. Nor a look into `__dict__`, which
+    # would slow the env's every attribute access from then on.
+    for env in layers:
+        with contextlib.suppress(AttributeError):
+            return object.__getattribute__(env, "reward_space")
+    return None
 
 
 def _checked_is_async(layers: list[Any], name: str) -> bool:

@@ -75,8 +75,10 @@ class Output:
         return view[self._span]
 
     def store(self, row: int, observation: Any, owner: str) -> None:
-        if self.writer.write(row, observation):
-            return
+        if not self.writer.write(row, observation):
+            self.cast(row, observation, owner)
+
+    def cast(self, row: int, observation: Any, owner: str) -> None:
         if not self.plan.lenient:
             self.buffers.store(row, observation, owner)
         elif (loss := self.buffers.store_anyhow(row, observation, owner)) and not self._has_warned:
@@ -114,7 +116,7 @@ class Output:
 
     def reply(self, failures: Failures, exported: list[Any] | None, in_order: bool = True) -> Reply:
         """All that has been noted since the last reply."""
-        infos = self._packed_infos(in_order) if self.infos else None
+        infos = self.packed_infos(in_order) if self.infos else None
         has_events = self._endings or self.restarted or self.reseeded or self._warning
         if not (has_events or self.halted):
             is_quiet = not (infos or exported or failures)
@@ -134,7 +136,7 @@ class Output:
         self.forget_news()
         return reply
 
-    def _packed_infos(self, in_order: bool) -> Any:
+    def packed_infos(self, in_order: bool = True) -> Any:
         infos = self.infos if in_order else dict(sorted(self.infos.items()))
         self.infos = {}
         if (

@@ -35,7 +35,7 @@ class Roster:
         self.all = range(len(env_fns))
         self.members: list[Any] = [None] * len(env_fns)
         self.envs: list[Any] = [None] * len(env_fns)
-        self._adopted, self._apis = list(self.envs), list(self.envs)
+        self.adopted, self._apis = list(self.envs), list(self.envs)
         self.closed = False
 
     def settle_in(self, host: Host) -> None:
@@ -46,10 +46,9 @@ class Roster:
 
     def follow_replaced_envs(self) -> None:
         """In its own thread, the caller may assign to an item of `envs`."""
-        if self.envs != self._adopted:
-            for index, env in enumerate(self.envs):
-                if env is not self._adopted[index]:
-                    self._adopt(index, env)
+        for index, env in enumerate(self.envs):
+            if env is not self.adopted[index]:
+                self._adopt(index, env)
 
     def build(self) -> Reply:
         descriptions: list[Any] = [None] * len(self.all)
@@ -59,7 +58,7 @@ class Roster:
             number = self._first + index
             owner = self.host.commons.owners.setdefault(id(getattr(env, "unwrapped", env)), number)
             if owner != number:
-                self.envs[index] = self._adopted[index] = None
+                self.envs[index] = self.adopted[index] = None
                 raise ValueError(
                     f"The factories of envs {min(owner, number)} and {max(owner, number)} "
                     "returned the same object. Each must build an env of its own, as "
@@ -83,7 +82,7 @@ class Roster:
         return env
 
     def _adopt(self, index: int, env: Any) -> None:
-        self.envs[index] = self._adopted[index] = env
+        self.envs[index] = self.adopted[index] = env
         member = self.dialect.kind(env, self.dialect.adapter, self._first + index)
         self.members[index], self._apis[index] = member, member.api
 

@@ -12,7 +12,7 @@ import multiprocessing
 import threading
 import types
 import warnings
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from vecenv._data.interrupts import handlers_deferred, pass_on_interrupt
@@ -51,6 +51,8 @@ class Runner:
     def __init__(self, host: Host, first: int) -> None:
         self.failures: Failures = {}
         self.suspended: dict[int, Work] = {}
+        self.shows_progress = True
+        """Whether the board says which env runs. In steps, only a time limit is worth that."""
         self._host, self.board, self._first = host, host.board, first
         self._loop: asyncio.AbstractEventLoop | None = None
         self._tasks: dict[asyncio.Task[None], int] = {}
@@ -62,7 +64,8 @@ class Runner:
         self.failures, self.suspended = {}, {}
 
     def start(self, index: int, work: Work) -> None:
-        self.board[RUNNING] = index + 1
+        if self.shows_progress:
+            self.board[RUNNING] = index + 1
         try:
             work.send(None)
         except StopIteration:
@@ -71,6 +74,11 @@ class Runner:
             self.fail(index, error)
         else:
             self.suspended[index] = work
+
+    def watch(self, indices: Iterable[int]) -> Iterator[int]:
+        for index in indices:
+            self.board[RUNNING] = index + 1
+            yield index
 
     def screen(self, error: BaseException) -> None:
         """In the caller's thread, Ctrl-C and its like are the caller's own, and go straight on."""

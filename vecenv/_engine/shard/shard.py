@@ -13,15 +13,22 @@ from gymnasium.vector import AutoresetMode
 from vecenv._data.buffers import Rows
 from vecenv._data.values import Array, as_reward, snapshot, snapshot_info
 from vecenv._engine import messages
-from vecenv._engine.host import RUNNING, new_board
+from vecenv._engine.host import Host, new_board
 from vecenv._engine.messages import PLAIN_STEP, QUIET, Keywords, Memo, Plan, Reply, Request
 from vecenv._engine.shard import checkpoint, rollout
 from vecenv._engine.shard.output import Output
 from vecenv._engine.shard.roster import Roster
+from vecenv._engine.shard.runner import Work
 
 # What a member's next step will do.
 STEP, AUTORESET, REPORT_LOSS = range(3)
+_WHOLE = slice(None)
 _NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
+
+
+class _Work:
+    def __init__(self, work: Work) -> None:
+        self.work = work
 
 
 class Shard(Roster):
@@ -30,18 +37,20 @@ class Shard(Roster):
     upcoming: list[int]
     tape: rollout.Tape | None = None
     """A rollout that waits for some members to be rebuilt."""
-    _is_open = False
-    _is_revoked = False
-    _is_untidy = False
+
+    def settle_in(self, host: Host) -> None:
+        super().settle_in(host)
+        self._is_open = self._is_plain = self._has_blocks = False
+        self._is_revoked = self._is_untidy = False
 
     def handle(self, request: Request) -> Reply:
         if self._is_untidy:  # An interrupt has cut the last request short.
             self._tidy_up(request)
         self._is_untidy = True
-        if self._is_open and self.output.blocks:
+        if self._has_blocks:
             self.output.follow_block()
-        if request is PLAIN_STEP:
-            reply = self.step(self.all, self._actions(self.all, PLAIN_STEP))
+        if request is PLAIN_STEP and self._is_plain:
+            reply = self.step(self.all, self.output.plain_actions.copy())  # type: ignore[union-attr]
         else:
             reply = self._dispatch(request, self.indices(request.members))
         self._is_untidy = self._is_revoked
@@ -99,7 +108,10 @@ class Shard(Roster):
         starts = plan.row_starts[self._first : self._first + len(self.all) + 1]
         self._rows = [range(a - starts[0], b - starts[0]) for a, b in itertools.pairwise(starts)]
         self._is_plain = self.dialect.kind.has_one_row and not plan.reward_shape
-        self._is_open = True
+        self._is_open, self._has_blocks = True, bool(self.output.blocks)
+        self._is_timed = self.runner.shows_progress = plan.step_timeout is not None
+        self._resets_next_step = plan.autoreset_mode is _NEXT_STEP
+        self._always_replies = self.output.exports or self._is_timed
         for member, rows in zip(self.members, self._rows, strict=True):
             if member:  # A worker that replaces another is opened first, and then built.
                 member.seat(self.output, rows)
@@ -128,43 +140,69 @@ class Shard(Roster):
         return self._reply(indices, exports=True)
 
     def step(self, indices: Sequence[int], actions: Iterable[Any], exports: bool = True) -> Reply:
-        """The hot loop. It writes out the plain step of a plain env, and hands on all the rest."""
-        output, runner, upcoming = self.output, self.runner, self.upcoming
+        """The hot loop. It writes out what is common for a plain env, and hands on all the rest."""
+        output, upcoming = self.output, self.upcoming
         if not output.flags_are_clear:
-            output.clear_flags(self.rows_of(indices))
+            output.clear_flags(None if indices is self.all else self.rows_of(indices))
         if not self._is_plain:
             for index, action in zip(indices, actions, strict=True):
-                runner.start(index, self._advance(index, action))
+                self.runner.start(index, self._advance(index, action))
             return self._reply(indices, exports)
-        envs, board, infos = self._apis, runner.board, output.infos
-        rewards, vectors = output.rewards, output.writer.vectors
-        for index, action in zip(indices, actions):  # noqa: B905 - ending an array's iterator is slow
-            if upcoming[index]:
-                runner.start(index, self._advance(index, action))
-                continue
-            board[RUNNING] = index + 1
+        envs, infos, rewards = self._apis, output.infos, output.rewards
+        vectors, has_handed_on = output.writer.vectors, False
+        watched = self.runner.watch(indices) if self._is_timed else indices
+        for index, action in zip(watched, actions):  # noqa: B905 - ending an array's iterator is slow
             try:
-                result = envs[index].step(action)
-                if type(result) is not tuple or len(result) != 5 or result[2] or result[3]:
-                    runner.start(index, self._conclude(index, result))
+                result = self._interlude(index) if upcoming[index] else envs[index].step(action)
+                try:
+                    observation, reward, terminated, truncated, info = result
+                except (TypeError, ValueError):  # Most likely, it is to be awaited.
+                    has_handed_on = self._hand_on(index, result)
                     continue
-                observation, reward, _, _, info = result
                 if isinstance(reward, float):
                     rewards[index] = reward
                 else:
                     rewards[index] = as_reward(reward, self.members[index].name)
+                if terminated or truncated:
+                    if not self._resets_next_step:
+                        has_handed_on = self._hand_on(index, result)
+                        continue
+                    output.flag(index, bool(terminated), bool(truncated))
+                    upcoming[index] = AUTORESET
                 if vectors:
                     try:  # No signal handler runs in here.
-                        vectors[index][:] = observation
+                        vectors[index][_WHOLE] = observation
                     except Exception:
                         vectors = []  # This env's neighbours are likely to need a cast too.
-                if not vectors:
-                    output.store(index, observation, self.members[index].name)
+                if not vectors and not output.writer.write(index, observation):
+                    output.cast(index, observation, self.members[index].name)
+                    has_handed_on = True
                 if info:  # Copied now: the next env may reuse what is in it.
                     infos[index] = snapshot_info(info)
             except BaseException as error:
-                runner.fail(index, error)
-        return self._reply(indices, exports)
+                self.runner.fail(index, error)
+                has_handed_on = True
+        if has_handed_on or self._always_replies:
+            return self._reply(indices, exports)
+        return Reply(output.packed_infos()) if infos else QUIET
+
+    def _interlude(self, index: int) -> Any:
+        """A step that does not reach the env: its result, or the work that will write that."""
+        member = self.members[index]
+        has_keywords = member.once or member.errand or member.standing is not None
+        if has_keywords or self.upcoming[index] != AUTORESET:
+            return _Work(self._advance(index, None))
+        self.upcoming[index] = STEP
+        result = self._apis[index].reset()
+        if type(result) is tuple and len(result) == 2:
+            return result[0], 0.0, False, False, result[1]
+        member.write_no_reward()
+        return _Work(self._finish_reset(index, result, {}))
+
+    def _hand_on(self, index: int, result: Any) -> bool:
+        work = result.work if type(result) is _Work else self._conclude(index, result)
+        self.runner.start(index, work)
+        return True
 
     async def _advance(self, index: int, action: Any) -> None:
         member, upcoming = self.members[index], self.upcoming[index]
@@ -197,15 +235,17 @@ class Shard(Roster):
         member = self.members[index]
         self.upcoming[index] = STEP
         given = member.autoreset_keywords() if keywords is None else keywords
-        result = member.reset(given)
-        if type(result) is not tuple or self._is_revoked:
-            result = await self.runner.result(result)
-        member.write_reset(result, given)
+        await self._finish_reset(index, member.reset(given), given)
         if keywords is None and member.once and "seed" not in member.errand:
             member.once = {}
             self.output.reseeded.append(member.number)
         if member.errand:
             member.errand = {}
+
+    async def _finish_reset(self, index: int, result: Any, keywords: Keywords) -> None:
+        if type(result) is not tuple or self._is_revoked:
+            result = await self.runner.result(result)
+        self.members[index].write_reset(result, keywords)
 
     def _reply(self, indices: Sequence[int], exports: bool) -> Reply:
         output, in_order = self.output, not self.runner.suspended
@@ -214,8 +254,6 @@ class Shard(Roster):
         return output.reply(failures, exported, in_order)
 
     def _actions(self, indices: Sequence[int], request: messages.Step) -> Any:
-        if request is PLAIN_STEP and self._is_plain:
-            return self.output.plain_actions.copy()  # type: ignore[union-attr]
         if request.columns is None:
             shared, rows = self.output.actions(request.dtype), self.rows_of(indices)
             return self.split_actions(indices, [shared.copy() if rows is None else shared[rows]])

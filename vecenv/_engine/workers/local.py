@@ -19,8 +19,10 @@ class LocalWorker(Worker):
         return self._reply is not None
 
     def send(self, message: Request) -> None:
-        self.shard.follow_replaced_envs()
-        self._reply = self.shard.handle(message)
+        shard = self.shard
+        if shard.envs != shard.adopted:
+            shard.follow_replaced_envs()
+        self._reply = shard.handle(message)
 
     def receive(self, timeout: float) -> Reply | None:
         reply, self._reply = self._reply, None
