@@ -45,7 +45,7 @@ def with_a_network():
         "`step` loop": lambda: PolicyLoop(vecenv.SharedMemoryVectorEnv(env_fns), policy),
         "EnvPool's `step` loop": lambda: PolicyLoop(envpool_envs("HalfCheetah-v5", 64), policy),
     }
-    result = Race(builders, rounds=21, seconds=0.3)
+    result = Race(builders, rounds=15, seconds=0.3)
     for name in list(builders)[1:]:
         yield "HalfCheetah x64, MLP", f"rollout / {name}", f"{result.ratio('rollout', name):.2f}"
 
