@@ -56,4 +56,4 @@ def test_everything_public_has_a_docstring(module):
         for name, item in functions.items()
         if callable(item) and str(getattr(item, "__module__", "")).startswith("vecenv")
     }
-    assert ours and [name for name, item in ours.items() if not item.__doc__] == []
+    assert ours and [name for name in ours if not found[name].__doc__] == []

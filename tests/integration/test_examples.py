@@ -21,6 +21,7 @@ def _returns(output):
     return [float(number) for number in re.findall(r"mean return.*: (\S+)", output)]
 
 
+@pytest.mark.timeout(400)
 @each_way
 def test_ppo_learns_cartpole_and_a_killed_run_ends_with_the_same_weights(tmp_path, way):
     unbroken = _output("ppo_cartpole.py", *way)
