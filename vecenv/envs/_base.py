@@ -46,7 +46,8 @@ class PoolVectorEnv(
     )
     _lost_rows: Sequence[int] = ()
     """Those that the last step reported as restarted. No env's info can pass for this."""
-    _absences: Absences | None
+    _absences: Absences | None = None
+    """What is state needs a default here, as `load_state` removes what an older state lacks."""
     _has_own_halves = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
