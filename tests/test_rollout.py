@@ -137,12 +137,9 @@ def test_a_stream_for_each_worker(backend):
 def test_refusals_come_before_any_step(backend):
     envs = backend(counters(2))
     envs.reset()
+    wrapped = gymnasium.wrappers.vector.NormalizeReward(envs)  # Dropped, Gymnasium 1.1's closes.
     for arguments, error, text in [
-        (
-            (gymnasium.wrappers.vector.NormalizeReward(envs), _echo, 1),
-            TypeError,
-            "NormalizeReward.*each env",
-        ),
+        ((wrapped, _echo, 1), TypeError, "NormalizeReward.*each env"),
         ((backend(counters(1), autoreset_mode="Disabled"), _echo, 1), ValueError, "disabled"),
         ((envs, _echo, 10**13), MemoryError, "smaller `num_steps`"),
         ((envs, _echo, 0), ValueError, "positive integer"),
@@ -197,7 +194,8 @@ def test_a_lost_worker_reports_at_once_and_no_crash_undoes_a_step_twice(workers,
     envs = workers(one_faulty(fault), on_failure="restart", step_timeout=0.25)
     envs.reset()
     last_good = envs.step([1, 1, 1])[0]
-    result = vecenv.rollout(envs, _next_step_number, 12)
+    # A lambda, or each new worker would import this module within the time limit.
+    result = vecenv.rollout(envs, lambda rows: rows[:, 2].astype(int) + 1, 12)
     assert result.observations[:, 0, 2].tolist() == list(range(1, 14))
     assert result.observations[:, 2, 2].tolist() == [1, 1, *range(9), 8, 0]
     assert np.argwhere(result.truncated).tolist() == [[0, 2], [10, 2]]
