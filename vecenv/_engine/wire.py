@@ -24,6 +24,7 @@ from vecenv._engine.shard.shard import Shard
 _TABLE = b"t"
 """Starts a reply that is only a table of infos. No pickle starts like this."""
 _ONLY_INFOS = QUIET[1:]
+_PLAIN_TYPES = frozenset({bool, int, float, str})
 
 
 def dumps(value: Any) -> bytes:
@@ -78,7 +79,9 @@ def encode_request(request: Request, forked: bool) -> bytes:
 
 def _is_plain_data(request: Request) -> bool:
     if isinstance(request, Step):
-        return not any(column.dtype.hasobject for column in request.columns or ())
+        # cloudpickle is slower, and would swallow a signal handler's KeyError or TypeError.
+        objects = (column.flat for column in request.columns or () if column.dtype.hasobject)
+        return _PLAIN_TYPES.issuperset(map(type, itertools.chain.from_iterable(objects)))
     return isinstance(request, Roll)
 
 
