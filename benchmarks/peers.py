@@ -67,7 +67,7 @@ def race(env_id, count):
     if env_id in ENVPOOL:
         builders[BARE] = lambda: Stepper(BareLockStep(env_fns))
         builders["EnvPool"] = lambda: envpool_dialect(env_id, count)
-    return Race(builders, rounds=31)
+    return Race(builders, rounds=21)
 
 
 def natively_batched():
