@@ -77,15 +77,11 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
     is_objects = isinstance(value, np.ndarray) and value.dtype.hasobject and value.ndim > 0
     if is_objects or isinstance(value, list | tuple | collections.deque):
         return dict(enumerate(value))
-    compares_by_identity = type(value).__eq__.__qualname__ == "object.__eq__" and not callable(
-        value
-    )
-    if (dataclasses.is_dataclass(value) or compares_by_identity) and getattr(
-        value, "__dict__", None
-    ):
-        return (
-            None if isinstance(value, enum.Enum) else {"type": type(value).__name__, **vars(value)}
-        )
+    if isinstance(value, enum.Enum) or not getattr(value, "__dict__", None):
+        return None
+    by_identity = type(value).__eq__.__qualname__ == "object.__eq__" and not callable(value)
+    if by_identity or dataclasses.is_dataclass(value):
+        return {"type": type(value).__name__, **vars(value)}
     return None
 
 

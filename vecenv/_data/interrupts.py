@@ -68,9 +68,8 @@ def handlers_deferred(hurry: Callable[[], Any] | None = None) -> Iterator[None]:
             for number in _SIGNALS if is_main else ():
                 handler = _signal.getsignal(number)
                 # asyncio's handler does nothing, and its loop would hear of the signal twice.
-                if callable(handler) and "asyncio.unix" not in str(
-                    getattr(handler, "__module__", "")
-                ):
+                is_asyncios = "asyncio.unix" in str(getattr(handler, "__module__", ""))
+                if callable(handler) and not is_asyncios:
                     stack.callback(_signal.signal, number, handler)
                     _signal.signal(number, deferred(handler))
             yield

@@ -42,9 +42,8 @@ class RowWriter:
                     target[index][_WHOLE] = value
                 elif kind == _OBJECT:
                     target[index] = snapshot(value)
-                elif kind == _INTEGER or (value.dtype, value.shape) == (
-                    target.dtype,
-                    target.shape[1:],
+                elif kind == _INTEGER or (
+                    value.dtype == target.dtype and value.shape == target.shape[1:]
                 ):
                     target[index] = value
                 else:

@@ -87,9 +87,8 @@ def _race(
         for mode, cls in {"shared_memory": SharedMemoryVectorEnv, **rivals}.items():
             count = {} if mode == "sync" else {"num_workers": parallel["num_workers"]}
             contenders[mode] = Stepper(stack.enter_context(cls(env_fns, **timed, **count)))
-        contenders["shared_memory"].steps_per_second(
-            2 * _PROBE_SECONDS
-        )  # New workers start slowly.
+        # New workers start slowly.
+        contenders["shared_memory"].steps_per_second(2 * _PROBE_SECONDS)
         rates = interleave(contenders, rounds=13, seconds=_PROBE_SECONDS / 4)
 
     def lead(mode: str) -> float:

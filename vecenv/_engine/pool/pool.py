@@ -422,9 +422,8 @@ class Pool(InPlace):
             return wait(*arguments)
         except multiprocessing.TimeoutError as error:
             pass_on_interrupt(error)
-            if (
-                self._first_ready.underway and self._machine.state is _CALL
-            ):  # It could never be waited for.
+            if self._first_ready.underway and self._machine.state is _CALL:
+                # It could never be waited for.
                 self._scheduler.withdraw(self._jobs or ())
                 self._machine.begin()
             if not self._supervisor.fatal:

@@ -77,9 +77,8 @@ class Member:
     # Calling the env. Each result may be an awaitable.
 
     def reset(self, keywords: Keywords) -> Any:
-        if keywords.get(
-            "options"
-        ):  # An env may pop an option, which must not reach its neighbours.
+        # An env may pop an option, which must not reach its neighbours.
+        if keywords.get("options"):
             keywords = {**keywords, "options": copy.copy(keywords["options"])}
         return self.api.reset(**keywords)
 

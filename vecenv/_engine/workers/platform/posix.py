@@ -25,7 +25,6 @@ from collections.abc import Iterator, Sequence
 from multiprocessing import forkserver, reduction, resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 from typing import Any
 
 from vecenv._engine.host import ENDING, PARENT, Board
@@ -217,7 +216,8 @@ def _leave_signals_to(caller: int, board: Board) -> None:
 def _handled_signals(pid: int) -> int:
     """A bit for each that it catches or ignores. All, where unknown: if it dies, so do workers."""
     try:
-        lines = Path(f"/proc/{pid}/status").read_bytes().splitlines()
+        with open(f"/proc/{pid}/status", "rb", buffering=0) as status:
+            lines = status.read().splitlines()
     except OSError:
         return -1
     masks = [int(line[7:], 16) for line in lines if line.startswith((b"SigIgn:", b"SigCgt:"))]

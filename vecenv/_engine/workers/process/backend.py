@@ -96,7 +96,7 @@ class ProcessBackend(Backend):
             os.getpid(), count, system.Segment(), batch, spare, threads, randomness.global_entropy()
         )
         self._segments = [segment for segment in (self._shared.boards, batch, spare) if segment]
-        self._boards = self._shared.map_boards()
+        self._boards = self._shared.map_boards(range(count))
         return count
 
     def _channel_pair(self, index: int) -> tuple[ProcessWorker, Any]:

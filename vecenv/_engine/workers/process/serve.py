@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+from collections.abc import Iterable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -25,10 +26,9 @@ class Shared(NamedTuple):
     threads: resources.ThreadCap
     entropy: list[int]
 
-    def map_boards(self) -> list[Board]:
+    def map_boards(self, indices: Iterable[int]) -> list[Board]:
         memory = memoryview(self.boards.map(self.num_workers * BOARD_BYTES))
-        starts = range(0, len(memory), BOARD_BYTES)
-        return [memory[start : start + BOARD_BYTES].cast("q") for start in starts]
+        return [memory[at * BOARD_BYTES :][:BOARD_BYTES].cast("q") for at in indices]
 
 
 class Setup(NamedTuple):
@@ -43,7 +43,7 @@ class Setup(NamedTuple):
 def serve(shared: Shared, setup: Setup, shard: Shard | None) -> None:
     """Answer requests until the shard closes. Unless forked, the first message is the shard."""
     gc.freeze()  # A collection would write to, and so copy, every page that came with a fork.
-    board = shared.map_boards()[setup.index]
+    (board,) = shared.map_boards([setup.index])
     terminal = system.bind_to_caller(
         shared.caller, setup.lifeline, setup.notes, board, shared.boards
     )
