@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import pickle
+import random
 import signal
 import threading
 import time
@@ -94,6 +95,9 @@ def test_extras_and_what_the_policy_or_the_env_edits(backend):
         envs.reset()
         with pytest.raises((TypeError, ValueError), match=text):
             vecenv.rollout(envs, bad, 1, extras=True)
+    envs.reset()
+    with pytest.raises(TypeError, match="pass `extras=True`"):
+        vecenv.rollout(envs, policy, 1)
 
 
 def test_the_policy_has_the_latest_weights_and_is_pickled_once(tmp_path):
@@ -132,6 +136,19 @@ def test_a_stream_for_each_worker(backend):
     fresh = [vecenv.rollout(envs, _draws, 5, extras=True).extras["draw"] for _ in range(2)]
     assert_identical(seeded[0], seeded[1])
     assert len(np.unique([*seeded[1:], *fresh])) == 4 * 5 * 4
+
+
+@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_stream_for_each_copy_of_the_policys_own_generator(workers, kind):
+    envs, generator = workers(counters(4, length=99)), kind(0)
+
+    def policy(observations):
+        return [1] * len(observations), {"draw": [generator.random() for _ in observations]}
+
+    seeds = (0, 0, 1, None, None)
+    draws = [vecenv.rollout(envs, policy, 5, extras=True, seed=s).extras["draw"] for s in seeds]
+    assert_identical(draws[0], draws[1])
+    assert len(np.unique(draws)) == 4 * 5 * 4 and generator.random() == kind(0).random()
 
 
 def test_refusals_come_before_any_step(backend):

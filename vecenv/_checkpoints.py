@@ -12,6 +12,7 @@ import cloudpickle
 
 from vecenv._data.capture import Restoration, Uncapturable, capture
 from vecenv._data.interrupts import pass_on_interrupt
+from vecenv._wording import not_a
 
 _MAGIC = b"vecenv state"
 _VERSION = 1
@@ -84,5 +85,5 @@ def _require_ours(envs: Any, function: str) -> None:
         if (core := attributes.get("venv", attributes.get("env"))) is None:
             raise TypeError(
                 f"`{function}` needs one of vecenv's lock-step vector envs, with or without "
-                f"wrappers, but got {type(envs).__module__}.{type(envs).__name__}."
+                f"wrappers, {not_a(envs)}"
             )

@@ -14,6 +14,7 @@ from vecenv._data.infos import Info
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array, is_count
 from vecenv._engine import Pool, StepResult
+from vecenv._wording import not_a
 from vecenv.envs._base import PoolVectorEnv
 from vecenv.envs._infos import InfoJoiner
 
@@ -57,7 +58,8 @@ def rollout(
 
     `policy` maps a NumPy batch of observations, of any size, to actions; with `extras=True`, to a
     pair of the actions and a dict of arrays or tensors. It is sent anew with each call. `seed`
-    fixes NumPy's and torch's global generators for this call, with a stream for each worker.
+    fixes NumPy's and torch's global generators for this call, with a stream for each worker. A
+    generator that the policy holds gets such a stream too, wherever the policy is a copy.
     Vector wrappers and disabled autoreset are refused.
     """
     if isinstance(envs, VectorWrapper):
@@ -67,8 +69,9 @@ def rollout(
             "vector env."
         )
     if not isinstance(envs, PoolVectorEnv):
-        kind = f"{type(envs).__module__}.{type(envs).__name__}"
-        raise TypeError(f"`rollout` needs one of vecenv's Gymnasium-style vector envs, not {kind}.")
+        raise TypeError(
+            f"`rollout` needs one of vecenv's Gymnasium-style vector envs, {not_a(envs)}"
+        )
     if envs.autoreset_mode is AutoresetMode.DISABLED:
         raise ValueError(
             "`rollout` cannot run with autoreset disabled, as nobody could reset an env that ends. "

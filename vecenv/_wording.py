@@ -16,6 +16,14 @@ def name_envs(env_ids: Iterable[int]) -> str:
     return f"envs {ids}"
 
 
+def not_a(envs: object) -> str:
+    """Ends a sentence that asks for one of our vector envs."""
+    kind = type(envs)
+    advice = " `make_vec` gives an env's own vector class unless you name a mode, such as 'sync'."
+    is_native = getattr(getattr(envs, "spec", None), "vector_entry_point", None) is not None
+    return f"not {kind.__module__}.{kind.__name__}.{advice * is_native}"
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional package, or say which extra brings it."""
     try:

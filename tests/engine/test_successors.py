@@ -7,6 +7,7 @@ import signal
 import threading
 import types
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -167,3 +168,10 @@ def test_an_env_that_raises_stop_iteration(backend):
     envs = backend(one_faulty(throw(StopIteration), "reset"))
     with pytest.raises(StopIteration):
         envs.reset(options={"fail": True})
+
+
+def test_a_step_before_the_first_reset_spends_no_restart(workers, caplog):
+    envs = workers([lambda: gymnasium.make("Pendulum-v1")] * 2, on_failure="restart")
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        envs.step(envs.action_space.sample())
+    assert not caplog.records

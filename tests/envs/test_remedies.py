@@ -76,3 +76,32 @@ def test_gyms_spaces_point_to_the_gym_fronts():
 
     with pytest.raises(TypeError, match=r"vecenv\.compat\.gym26"):
         vecenv.SyncVectorEnv([lambda: Fixed(space=Box())])
+
+
+def test_keywords_and_envs_that_make_vec_does_not_give():
+    with pytest.raises(TypeError) as caught:
+        vecenv.make_vec("CartPole-v1", 2, "sync", num_workers=2)
+    assert "`vector_kwargs`" in caught.value.__notes__[0]
+    with pytest.raises(TypeError, match="`num_envs` must be an integer"):
+        vecenv.make_vec("CartPole-v1", 2.0, "sync")
+    with pytest.raises(TypeError, match="`wrappers` must be a list"):
+        vecenv.make_vec("CartPole-v1", 2, "sync", wrappers=vecenv.wrappers.TorchWrapper)
+    native = vecenv.make_vec("CartPole-v1", 2)
+    for call in (
+        lambda: vecenv.save_state(native),
+        lambda: vecenv.rollout(native, len, 1),
+        lambda: vecenv.collect(native, len, episode_seeds=[0]),
+    ):
+        with pytest.raises(TypeError, match="unless you name a mode"):
+            call()
+
+
+def test_arguments_for_each_env_as_numpy_gives_them():
+    envs = vecenv.SyncVectorEnv(counters(3))
+    envs.reset(options=np.array([{"level": level} for level in range(3)]))
+    chosen = envs.select(np.where([True, False, True]))
+    assert chosen.get_attr("last_options") == ({"level": 0}, {"level": 2})
+    with pytest.raises(TypeError, match="`options` must be a dict"):
+        envs.set_autoreset(options="hard")
+    with pytest.raises(TypeError, match="`length` is not callable"):
+        envs.call_each("length", [1, 2, 3])

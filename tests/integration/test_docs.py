@@ -18,6 +18,9 @@ _EXAMPLES = [
     for page in _PAGES
     for number, code in enumerate(_BLOCK.findall(page.read_text()))
 ]
+_AS_ON_PYTHON_3_14 = (
+    "import multiprocessing; multiprocessing.set_start_method('forkserver', True)\n"
+)
 _FRONTS = ["baselines", "gym21", "gym26", "sb3", "supersuit", "tianshou"]
 _MODULES = ["", ".utils", ".wrappers", ".testing", ".errors", *(f".compat.{n}" for n in _FRONTS)]
 
@@ -27,7 +30,7 @@ def test_an_example_runs(code, tmp_path, monkeypatch, request):
     if request.node.get_closest_marker("ray"):
         monkeypatch.setenv("RAY_ADDRESS", request.getfixturevalue("ray_cluster").cluster.address)
     monkeypatch.chdir(tmp_path)
-    result = run_script(tmp_path, code, guard=False, preamble="")
+    result = run_script(tmp_path, code, guard=False, preamble=_AS_ON_PYTHON_3_14)
     assert result.returncode == 0, result.stderr
 
 

@@ -201,6 +201,18 @@ def test_a_torch_policy_in_a_rollout(backend):
     np.testing.assert_allclose(results[2].extras["log_prob"], expected.detach(), atol=1e-5)
 
 
+def test_a_policy_with_a_torch_generator_of_its_own():
+    generator = torch.Generator().manual_seed(0)
+
+    def policy(observations):
+        return [1], {"noise": torch.rand(1, generator=generator)}
+
+    with vecenv.AsyncVectorEnv(counters(2)) as envs:
+        results = [vecenv.rollout(envs, policy, 3, extras=True, seed=s) for s in (0, 0, None, None)]
+    assert_identical(results[0].extras, results[1].extras)
+    assert len(np.unique([result.extras["noise"] for result in results])) == 3 * 3 * 2
+
+
 def test_a_tensors_rows_travel_without_its_storage(backend):
     whole = torch.zeros(1000, 2)
     envs = backend([lambda: Fixed({"row": whole[0]}, action_space=spaces.Box(0, 1, (2,)))] * 3)

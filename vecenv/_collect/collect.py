@@ -14,6 +14,7 @@ from vecenv._collect.goals import Quotas, Tasks
 from vecenv._collect.recorder import Batch, Recorder
 from vecenv._data.values import Array, as_numpy
 from vecenv._engine import Keywords
+from vecenv._wording import not_a
 from vecenv.envs._arguments import Options
 from vecenv.envs._async_pool import AsyncPool
 from vecenv.envs._base import PoolVectorEnv
@@ -211,8 +212,7 @@ class _Run:
 def _require_single_envs(core: Any) -> None:
     if not isinstance(core, PoolVectorEnv):
         raise TypeError(
-            "`episode_seeds` needs a single env or one of vecenv's own vector envs, not "
-            f"{type(core).__module__}.{type(core).__name__}."
+            f"`episode_seeds` needs a single env or one of vecenv's own vector envs, {not_a(core)}"
         )
     if not core._pool.config.dialect.kind.has_one_row:
         raise ValueError(
@@ -225,8 +225,9 @@ def _as_vector(env: Any) -> Any:
     if isinstance(env, VectorEnv) and hasattr(env, "single_observation_space"):
         return env
     if not hasattr(env, "step") or hasattr(env, "num_envs") or hasattr(env, "env_num"):
-        kind = f"{type(env).__module__}.{type(env).__name__}"
-        raise TypeError(f"`collect` needs an env or a vector env with Gymnasium's API, not {kind}.")
+        raise TypeError(
+            f"`collect` needs an env or a vector env with Gymnasium's API, {not_a(env)}"
+        )
     torch = torch_layer(env)
     member = _WithoutTensors(env) if torch else env
     envs = SyncVectorEnv[Any, Any]([lambda: member], autoreset_mode=AutoresetMode.DISABLED)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import re
 import traceback
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from gymnasium.error import ResetNeeded
 
 from vecenv._data.interrupts import pass_on_interrupt
 from vecenv.errors import WorkerError
+
+_OUR_KEYWORDS = "autoreset_mode|context|daemon|max_restarts|num_workers|on_failure|step_timeout"
 
 
 class ResetRequired(ResetNeeded, AssertionError):
@@ -98,6 +101,8 @@ def _remedy(error: BaseException) -> str:
             "Give it `reset(self, *, seed=None, options=None)`. Envs with gym's old API run under "
             "vecenv.compat.gym21."
         )
+    if re.search(rf"__init__\(\) got an unexpected keyword argument '({_OUR_KEYWORDS})'", text):
+        return "`make_vec` gives its keywords to each env, and `vector_kwargs` to the vector env."
     if not isinstance(error.__cause__, RemoteTraceback):
         return ""
     if "daemonic processes are not allowed" in text:

@@ -1,10 +1,14 @@
-"""A stream for each worker in NumPy's and torch's global generators. Torch is never imported."""
+"""A random stream for each worker: in the global generators, and in those of a policy.
+
+Torch is never imported.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import pickle
+import random
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -39,6 +43,24 @@ def seed_globals(entropy: list[int], stream: tuple[int, ...]) -> None:
     for generator in _torch_generators():
         sequence = np.random.SeedSequence(entropy[-1], spawn_key=(*stream, 1))
         generator.manual_seed(int(sequence.generate_state(1, np.uint64)[0] >> np.uint64(1)))
+
+
+def is_generator(value: Any) -> bool:
+    kinds = (np.random.Generator, np.random.RandomState, random.Random)
+    return isinstance(value, (*kinds, *map(type, _torch_generators())))
+
+
+def branch(generator: Any, stream: tuple[int, ...]) -> None:
+    """Make a copy of a generator draw a stream of its own, which follows from its state."""
+    is_torchs = hasattr(generator, "manual_seed")
+    state = generator.get_state().numpy().tobytes() if is_torchs else repr(generator.random())
+    seed = int.from_bytes(hashlib.sha256(repr((state, stream)).encode()).digest()[:8], "little")
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, np.random.RandomState):
+        generator.seed(divmod(seed, 1 << 32))
+    else:
+        (generator.manual_seed if is_torchs else generator.seed)(seed)
 
 
 class Stream:

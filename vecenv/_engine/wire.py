@@ -6,6 +6,7 @@ The commonest request and the commonest reply are both the empty message.
 from __future__ import annotations
 
 import contextlib
+import io
 import itertools
 import os
 import pickle
@@ -19,12 +20,14 @@ from vecenv._data.infos import unpack
 from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._engine.exceptions import pack_exception, transfer_error, unpack_exception
 from vecenv._engine.messages import PLAIN_STEP, QUIET, Build, Reply, Request, Roll, Step
+from vecenv._engine.randomness import is_generator
 from vecenv._engine.shard.shard import Shard
 
 _TABLE = b"t"
 """Starts a reply that is only a table of infos. No pickle starts like this."""
 _ONLY_INFOS = QUIET[1:]
 _PLAIN_TYPES = frozenset({bool, int, float, str})
+_policies_sent = itertools.count()
 
 
 def dumps(value: Any) -> bytes:
@@ -47,12 +50,27 @@ def pickle_shard(shard: Shard) -> bytes:
         raise transfer_error(problem, error) from error
 
 
+class _PolicyPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    generators: list[Any]
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_generator(value):
+            self.generators.append(value)
+        return super().reducer_override(value)
+
+
 def pickle_policy(policy: Any) -> bytes:
-    """By value even for a forked worker, whose copy of the script's globals is out of date."""
+    """The policy, the generators that it holds, and a number that no earlier call had.
+
+    By value even for a forked worker, whose copy of the script's globals is out of date.
+    """
+    pickler = _PolicyPickler(file := io.BytesIO())
+    pickler.generators = []  # Full by the time that its own turn comes.
     try:
-        return cloudpickle.dumps(policy)  # type: ignore[no-any-return]
+        pickler.dump((policy, pickler.generators, next(_policies_sent)))
     except Exception as error:
         raise transfer_error("The policy cannot be pickled for the workers", error) from error
+    return file.getvalue()
 
 
 def unpickle_shard(pickled: bytes) -> tuple[Shard | None, bytes]:

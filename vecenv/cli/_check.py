@@ -11,7 +11,7 @@ from vecenv import AsyncVectorEnv, SharedMemoryVectorEnv, SyncVectorEnv, load_st
 from vecenv._differences import Comparison
 from vecenv._engine import RemoteTraceback
 from vecenv.cli._causes import find_causes
-from vecenv.cli._options import env_factory, positive
+from vecenv.cli._options import NO_ASYNC, env_factory, positive
 from vecenv.testing import assert_venvs_equal
 
 _RESUMES = 4
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         causes = list(find_causes(env_fn, arguments.seed, arguments.steps, comparison))
     except Exception as error:
-        if isinstance(error.__cause__, RemoteTraceback):
+        if isinstance(error.__cause__, RemoteTraceback) and error.args != (NO_ASYNC,):
             print(f"FAIL  Running alone, the env raised: {error.__cause__}")
         raise
     # First, while no env has been built here that a forked worker would inherit.
@@ -71,6 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"\nLikely cause: {cause}" if failures else f"\nFAIL  Even so, {cause}")
     if not (failures or causes):
         print(f"\n{arguments.env_id} gives the same results on every backend.")
+        print("Threads were not tried: in them, copies of an env must share no scratch memory.")
     elif not causes and all(type(failure) is AssertionError for failure in failures):
         print("\nThis check cannot tell why. Look for files or servers that envs share.")
     return int(bool(causes or failures))

@@ -13,6 +13,8 @@ import gymnasium
 from vecenv.envs._make_vec import find_spec
 from vecenv.envs._timing import is_async
 
+NO_ASYNC = "This command drives an env in a plain loop, so it takes no `async def` env."
+
 
 def positive(kind: type[int] | type[float]) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
@@ -34,7 +36,5 @@ def env_factory(env_id: str) -> Callable[..., Any]:
 def _make(spec: Any, **keywords: Any) -> Any:
     env = gymnasium.make(spec, **keywords)
     if is_async(env.unwrapped):
-        raise TypeError(
-            "This command drives an env in a plain loop, so it takes no `async def` env."
-        )
+        raise TypeError(NO_ASYNC)
     return env

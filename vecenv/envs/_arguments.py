@@ -61,6 +61,8 @@ def split_reset_mask(options: Options, num_envs: int) -> tuple[Any, Array | None
 
 def expand_options(options: Options, num_envs: int) -> Sequence[Any]:
     """One dict or None per env."""
+    if isinstance(options, np.ndarray) and options.dtype.hasobject:
+        options = options.tolist()
     if not isinstance(options, list | tuple):
         return [options] * num_envs
     if len(options) != num_envs:

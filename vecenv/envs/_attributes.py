@@ -24,7 +24,9 @@ def call_attribute(env: Any, name: str, arguments: Any, keywords: Any) -> Any:
 
 
 def call_method(env: Any, name: str, arguments: Any, keywords: Any) -> Any:
-    return read_attribute(env, name)(*arguments, **keywords)
+    if not callable(method := read_attribute(env, name)):
+        raise TypeError(f"The env's `{name}` is not callable: it is {method!r}.")
+    return method(*arguments, **keywords)
 
 
 def has_attribute(env: Any, name: str) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from vecenv._engine import AsyncState, Pool
 from vecenv.envs._addressing import Addressing
 from vecenv.envs._arguments import Options, Seeds, values_per_env
+from vecenv.envs._attributes import call_attribute, call_method
 
 
 class Calls:
@@ -25,11 +26,9 @@ class Calls:
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's result for this method, or its value if the attribute is not callable."""
-        return self._call(name, self._addressing.to_all((name, args, kwargs)))
-
-    def _call(self, name: str, arguments: dict[int, Any]) -> tuple[Any, ...]:
         self._require_harmless(name)
-        return self._addressing.by_row(self._pool.call(self._addressing.call_function, arguments))
+        rows = self._addressing
+        return rows.by_row(self._pool.call(rows.call_function, rows.to_all((name, args, kwargs))))
 
     def _require_harmless(self, name: str) -> None:
         if self._pool.backend.has_workers and name in ("reset", "step", "close"):
@@ -55,14 +54,18 @@ class EachEnv(Calls):
 
         An iterable with a length must have one item per env.
         """
-        count = self._addressing.count
+        self._require_harmless(name)
+        rows, count = self._addressing, self._addressing.count
         columns = [list(itertools.islice(iterable, count)) for iterable in iterables]
         for given, column in zip(iterables, columns, strict=True):
             if (length := len(given if isinstance(given, Sized) else column)) != count:
                 raise ValueError(f"`call_each` got {length} arguments for {count} envs.")
         per_row = list(zip(*columns, strict=True)) if columns else [()] * count
-        given_to = self._addressing.one_each(f"`{name}`", per_row)
-        return self._call(name, {member: (name, args, {}) for member, args in given_to.items()})
+        given_to = rows.one_each(f"`{name}`", per_row)
+        calls: dict[int, Any] = {member: (name, args, {}) for member, args in given_to.items()}
+        # `call` reads an attribute that is no method, and so would drop the arguments.
+        function = call_method if rows.call_function is call_attribute else rows.call_function
+        return rows.by_row(self._pool.call(function, calls))
 
     def set_autoreset(self, *, seed: Seeds = None, options: Options = None) -> None:
         """Give each env's autoresets a seed and options, written as for `reset`.
@@ -73,7 +76,9 @@ class EachEnv(Calls):
         seeds = self._addressing.seeds(seed)
         if any(one is not None and one < 0 for own in seeds.values() for one in np.ravel(own)):
             raise ValueError(f"Seeds must not be negative, got {seed!r}.")
-        if isinstance(options, dict) and "reset_mask" in options:
+        if not isinstance(options, Mapping | list | tuple | np.ndarray | None):
+            raise TypeError(f"`options` must be a dict, or a list of one per env, got {options!r}.")
+        if isinstance(options, Mapping) and "reset_mask" in options:
             raise ValueError("`set_autoreset` takes no `reset_mask`. Choose envs with `select`.")
         once = {member: {} if own is None else {"seed": own} for member, own in seeds.items()}
         self._pool.set_autoreset(once, self._addressing.options(options))

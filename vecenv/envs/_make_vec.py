@@ -54,6 +54,10 @@ def make_vec(
     mode = env_kwargs.pop("vectorization_mode", vectorization_mode)
     vector_kwargs = env_kwargs.pop("vector_kwargs", vector_kwargs) or {}
     wrappers = env_kwargs.pop("wrappers", wrappers) or []
+    if not hasattr(num_envs, "__index__"):
+        raise TypeError(f"`num_envs` must be an integer, got {num_envs!r}.")
+    if callable(wrappers):
+        raise TypeError(f"`wrappers` must be a list, so pass `[{wrappers!r}]`.")
 
     if mode is None:
         mode = "sync" if spec.vector_entry_point is None else "vector_entry_point"

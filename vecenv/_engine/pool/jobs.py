@@ -73,6 +73,8 @@ def select(env_ids: Any, row_starts: Sequence[int]) -> Selection:
     given = as_numpy(env_ids)
     is_collection = isinstance(given, Iterable) and not isinstance(given, str | np.ndarray)
     rows, num_rows = np.atleast_1d(list(given) if is_collection else given).tolist(), row_starts[-1]
+    if type(env_ids) is tuple and len(rows) == 1 and type(rows[0]) is list:
+        rows = rows[0]  # From `numpy.where`.
     for env_id in rows:
         if type(env_id) is not int:
             advice = " For a mask, pass `numpy.flatnonzero(mask)`." * (type(env_id) is bool)

@@ -93,8 +93,7 @@ class Supervisor:
                     [member for member in members if member not in failures] if failed else members
                 )
                 self.recovery.keep(self.buffers, self.plan.rows_of(sound))
-            deserves = not isinstance(request, Reset) or (request.is_partial and not job.is_retry)
-            if failed and deserves and self._grant_restarts(lane, reply):
+            if failed and _deserves_restart(job, reply) and self._grant_restarts(lane, reply):
                 return self._rebuild(lane, failed, [], job)
         lane.losses = 0
         if not failures and isinstance(request, Roll) and (rest := request.rest()):
@@ -256,6 +255,14 @@ class Supervisor:
 
     def blamed(self, member: int | None, error: BaseException) -> BaseException:
         return error if member is None else blame(error, self._name([member]))
+
+
+def _deserves_restart(job: Job, reply: Reply) -> bool:
+    """A full reset that fails, and a step before any reset, are the caller's to mend."""
+    if isinstance(job.request, Reset):
+        return job.request.is_partial and not job.is_retry
+    kinds = (cls.__name__ for error in reply.failures.values() for cls in type(error).__mro__)
+    return "ResetNeeded" not in kinds  # Gymnasium's or gym's.
 
 
 def _shown(stack: str) -> str:

@@ -13,7 +13,7 @@ from vecenv._data.values import Array, as_numpy, snapshot
 from vecenv._engine.exceptions import transfer_error
 from vecenv._engine.host import CANCELLED, Host
 from vecenv._engine.messages import QUIET, Recording, Reply, Roll
-from vecenv._engine.randomness import Stream
+from vecenv._engine.randomness import Stream, branch
 
 if TYPE_CHECKING:
     from vecenv._engine.shard.shard import Shard
@@ -23,14 +23,11 @@ class Tape:
     """The steps that a shard has taken so far, of those that one reply is to hold."""
 
     def __init__(self, shard: Shard, request: Roll) -> None:
+        key = (shard.member_ids.start, request.done or 0)
         self.policy: Any = request.policy
         if isinstance(self.policy, bytes):
-            try:
-                self.policy = pickle.loads(self.policy)
-            except Exception as error:
-                raise transfer_error("A worker cannot unpickle the policy", error) from error
+            self.policy = _unpickled(self.policy, key, request.seed)
         self.num_steps, self.step = request.num_timeouts, 0
-        key = (shard.member_ids.start, request.done or 0)
         self.stream = None if request.seed is None else Stream(request.seed, key)
         buffers = shard.output.buffers
         self._sources = [buffers.rewards, buffers.terminated, buffers.truncated]
@@ -73,6 +70,17 @@ class Tape:
             {key: np.array([extras[key] for extras in self.extras]) for key in keys},
             self.replies,
         )
+
+
+def _unpickled(pickled: bytes, key: tuple[int, ...], seed: int | None) -> Any:
+    try:
+        policy, generators, serial = pickle.loads(pickled)
+    except Exception as error:
+        raise transfer_error("A worker cannot unpickle the policy", error) from error
+    # As mere copies, they would draw the same in every worker and every call.
+    for generator in generators:
+        branch(generator, (*key, -1 - serial if seed is None else seed))
+    return policy
 
 
 def _room(length: int, like: Array) -> Array:
@@ -137,6 +145,8 @@ def _run(
             if has_extras:
                 actions, extras = _split_extras(actions, count)
                 tape.extras.append(extras)
+            elif is_one_array and type(actions) is tuple and isinstance(actions[-1], Mapping):
+                raise TypeError("The policy returned actions and a dict, so pass `extras=True`.")
             if is_one_array and type(actions) is np.ndarray and actions.shape[:1] == (count,):
                 columns = [actions.copy()]
             else:
