@@ -19,7 +19,7 @@ from gymnasium.wrappers import vector
 import vecenv
 from tests import toy_envs
 from tests.support import MODES, assert_identical, assert_resumes, play, run_script
-from tests.toy_envs import Counter, Sampler, counters, one_faulty
+from tests.toy_envs import Counter, Sampler, Watched, counters, one_faulty
 from vecenv.wrappers import ActionLimit, EpisodeLimit
 
 _SPACE = spaces.Dict(position=spaces.Box(0, 1, (2,)), name=spaces.Text(4))
@@ -133,6 +133,32 @@ class Aliased(Counter):
 
 def test_views_slots_and_references_to_the_env_itself():
     assert_resumes(*(vecenv.SyncVectorEnv([Aliased] * 2) for _ in range(2)))
+
+
+@pytest.mark.parametrize(
+    ("world", "view"),
+    [
+        (np.zeros((3, 3), order="F"), lambda world: world[0]),
+        (np.zeros((2, 3, 4)).transpose(1, 0, 2), lambda world: world[:, 0]),
+        (np.zeros(5), lambda world: np.lib.stride_tricks.sliding_window_view(world, 2)),
+    ],
+)
+def test_views_of_any_layout_stay_views(world, view):
+    assert_resumes(*(vecenv.SyncVectorEnv([lambda: Watched(world.copy("K"), view)]) for _ in "ab"))
+
+
+def test_a_restored_lambda_follows_the_scripts_globals(tmp_path):
+    body = """
+        def build(offset=10):
+            return gymnasium.wrappers.TransformReward(Counter(), lambda r: r * scale + offset)
+
+        scale, (source, target) = 1, (vecenv.SyncVectorEnv([build]) for _ in "ab")
+        vecenv.load_state(target, vecenv.save_state(source))
+        scale = 5
+        print(source.step([1])[1], target.step([1])[1])
+    """
+    result = run_script(tmp_path, body)
+    assert result.stdout == "[15.] [15.]\n", result.stderr
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
@@ -303,3 +329,32 @@ def test_a_copy_is_exact_or_warns(clone):
     envs.envs[0].extra = threading.Lock()
     with pytest.warns(UserWarning, match=r"afresh.*Forgetful\.extra"):
         clone(envs)
+
+
+def test_a_copy_warns_of_a_simulator_that_is_held_at_any_depth():
+    class Simulator(EzPickle):
+        pass
+
+    envs = vecenv.SyncVectorEnv([Counter])
+    envs.envs[0].tasks = [("run", {"simulator": Simulator()})]
+    with pytest.warns(UserWarning, match="start afresh.*Counter.tasks"):
+        copy.deepcopy(envs)
+
+
+@pytest.mark.parametrize(
+    ("start", "finish"),
+    [
+        (lambda envs: envs.step_async(np.array([1, 2])), "step_wait"),
+        (lambda envs: envs.step_async([1, 2]), "step_wait"),
+        (lambda envs: envs.reset_async(seed=3), "reset_wait"),
+        (lambda envs: envs.call_async("add", 2), "call_wait"),
+    ],
+)
+def test_a_copy_takes_a_pending_call_along(start, finish):
+    envs, untouched = (vecenv.SyncVectorEnv(counters(2)) for _ in "ab")
+    for each in (envs, untouched):
+        each.reset(seed=0)
+        start(each)
+    expected = getattr(untouched, finish)(), untouched.step([1, 1])
+    for each in (copy.deepcopy(envs), envs):
+        assert_identical((getattr(each, finish)(), each.step([1, 1])), expected)

@@ -240,3 +240,18 @@ def test_set_autoreset_holds_in_a_rollout(backend):
     envs.set_autoreset(seed=5, options={"level": 2})
     vecenv.rollout(envs, _next_step_number, 9)
     assert (envs.np_random_seed, envs.get_attr("last_options")) == ((5, 6), ({"level": 2},) * 2)
+
+
+def test_a_name_from_numpy_random_draws_from_the_workers_own_stream(tmp_path):
+    body = """
+        from numpy.random import rand
+
+        def draws(draw):
+            policy = lambda _: ([1], {"draw": [draw()]})
+            return vecenv.rollout(envs, policy, 3, extras=True, seed=0).extras["draw"].tolist()
+
+        with vecenv.AsyncVectorEnv([lambda: Fixed({"draw": rand()})] * 2, context="spawn") as envs:
+            print(len(set(envs.reset()[1]["draw"])), draws(rand) == draws(lambda: np.random.rand()))
+    """
+    result = run_script(tmp_path, body)
+    assert result.stdout == "2 True\n", result.stderr

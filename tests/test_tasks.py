@@ -224,3 +224,16 @@ def test_a_collect_that_fails_leaves_no_task_behind():
     envs.step([0])
     envs.step([0])
     assert (envs.np_random_seed, envs.get_attr("last_options")) == ((7,), (None,))
+
+
+def test_an_envs_own_final_obs_is_not_taken_for_ours(backend):
+    class Claims(Counter):
+        def reset(self, **keywords):
+            return super().reset(**keywords)[0], {"final_obs": np.full(4, -1.0), "final_info": 3}
+
+    envs = backend([lambda: Claims(length=2), lambda: Claims(length=3)], autoreset_mode="SameStep")
+    episodes = vecenv.collect(envs, lambda rows: [1] * len(rows), n_episode=2, infos=True)
+    assert [(e.observations[-1][2], e.infos[-1]) for e in episodes] == [
+        (2, {"t": 2}),
+        (3, {"t": 3}),
+    ]

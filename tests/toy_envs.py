@@ -99,12 +99,8 @@ class Fixed(gymnasium.Env):
     def __init__(self, info=None, observation=0, space=None, reward=0.0, action_space=None):
         self.observation_space = spaces.Discrete(2) if space is None else space
         self.action_space = spaces.Discrete(2) if action_space is None else action_space
-        self.info, self.observation, self.reward, self.received = (
-            info or {},
-            observation,
-            reward,
-            [],
-        )
+        self.info, self.observation, self.reward = info or {}, observation, reward
+        self.received = []
 
     def reset(self, *, seed=None, options=None):
         return self.observation, self.info
@@ -117,6 +113,18 @@ class Fixed(gymnasium.Env):
 def fixed(name, values, **options):
     """One factory for each value of one argument of `Fixed`."""
     return [functools.partial(Fixed, **{name: value}, **options) for value in values]
+
+
+class Watched(Counter):
+    """Changes `world` in place, and reports it through a view."""
+
+    def __init__(self, world, view):
+        super().__init__(length=99)
+        self.world, self.view = world, view(world)
+
+    def step(self, action):
+        self.world += int(action) + 1
+        return *super().step(action)[:4], {"seen": float(self.view.sum())}
 
 
 class Faulty(Counter):

@@ -23,6 +23,7 @@ from tests.toy_envs import Counter, Fixed, Skirmish, counters, fixed
 from vecenv.compat import baselines, gym21, gym26, sb3
 from vecenv.compat import supersuit as our_supersuit
 from vecenv.compat import tianshou as our_tianshou
+from vecenv.testing import assert_venvs_equal
 
 _forked_sb3 = functools.partial(sb3.SubprocVecEnv, start_method="fork")
 _BYTES = spaces.Box(0, 255, (2, 2), np.uint8)
@@ -280,3 +281,34 @@ def test_skrl(cls):
 def test_skrl_takes_the_gym_front():
     envs = gym26.SyncVectorEnv([lambda: gym.make("Pendulum-v1")] * 2)
     assert type(wrap_env(envs, verbose=False)).__name__ == "GymWrapper"
+
+
+class OddAttributes(Counter):
+    single_observation_space = spaces.Discrete(2)
+
+    @property
+    def reward_space(self):
+        raise NotImplementedError
+
+
+def test_attributes_that_only_look_like_ours():
+    for ours, theirs in [
+        (sb3.DummyVecEnv, vec_env.DummyVecEnv),
+        (vecenv.SyncVectorEnv, gymnasium.vector.SyncVectorEnv),
+    ]:
+        assert_venvs_equal(ours([OddAttributes]), theirs([OddAttributes]), 2)
+    envs = vecenv.SyncVectorEnv(counters(1))
+    envs.reset(options=np.arange(3.0))
+    assert envs.envs[0].last_options.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "cls", [our_tianshou.DummyVectorEnv, baselines.DummyVecEnv, gym26.SyncVectorEnv]
+)
+def test_one_object_as_several_envs_runs_with_one_warning(cls):
+    env, peers_env = Counter(length=9), Counter(length=9)
+    with pytest.warns(UserWarning, match="envs 0 and 1 returned the same object") as caught:
+        envs = cls([lambda: env] * 3)
+    peer = tianshou.env.DummyVectorEnv([lambda: peers_env] * 3)
+    assert_identical(envs.step(np.arange(3))[1].tolist(), peer.step(np.arange(3))[1].tolist())
+    assert env.state.tolist() == peers_env.state.tolist() and len(caught) == 1

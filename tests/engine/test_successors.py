@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 import types
@@ -13,7 +14,7 @@ import pytest
 
 import vecenv
 from tests import toy_envs
-from tests.support import MODES
+from tests.support import MODES, run_script
 from tests.toy_envs import Counter, Faulty, Fixed, counters, one_faulty, throw
 
 FAIL, FINE = np.array([9, 9, 9]), np.array([1, 2, 3])
@@ -175,3 +176,34 @@ def test_a_step_before_the_first_reset_spends_no_restart(workers, caplog):
     with pytest.raises(gymnasium.error.ResetNeeded):
         envs.step(envs.action_space.sample())
     assert not caplog.records
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_a_factory_that_sets_the_scripts_globals_for_its_env(tmp_path, context):
+    body = f"""
+        settings, table, length = {{"level": 0}}, None, 50
+
+        class Reads(Counter):
+            def seen(self):
+                return settings["level"], table, self.length
+
+        def build():
+            global table
+            settings["level"], table = 5, [7]
+            return Reads(length=length)
+
+        with vecenv.AsyncVectorEnv([build], context={context!r}, on_failure="restart") as envs:
+            length = 60
+            envs.processes[0].kill()
+            print(envs.step([1])[3], envs.call("seen"), settings, table, length)
+    """
+    result = run_script(tmp_path, body)
+    assert result.stdout == "[ True] ((5, [7], 50),) {'level': 0} None 60\n", result.stderr
+
+
+def test_an_unpickled_array_is_frozen_too():
+    sizes = pickle.loads(pickle.dumps(np.full(500, 50), 4))
+    with vecenv.AsyncVectorEnv([lambda: Counter(length=sizes[0])], on_failure="restart") as envs:
+        sizes[0] = 60
+        _lose_the_first_env(envs)
+        assert envs.get_attr("length") == (50,)

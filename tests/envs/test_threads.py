@@ -32,13 +32,19 @@ class Database(Counter):
 
 def test_each_env_stays_on_one_thread_and_nothing_is_pickled():
     before, lock = threading.active_count(), threading.Lock()
-    with vecenv.ThreadVectorEnv([Database] * 5, 2) as envs:
+    pickled = []
+
+    class Factory:
+        __call__ = staticmethod(Database)
+        __reduce__ = staticmethod(lambda: pickled.append(True))
+
+    with vecenv.ThreadVectorEnv([Factory()] * 5, 2) as envs:
         envs.reset()
         envs.step([1] * 5)
         envs.set_attr("lock", lock)
         assert all(env.lock is lock for env in envs.envs)
         assert len({threading.get_ident(), *envs.call("run", threading.get_ident)}) == 3
-    assert [env.closes for env in envs.envs] == [1] * 5
+    assert [env.closes for env in envs.envs] == [1] * 5 and not pickled
     assert wait_until(lambda: threading.active_count() <= before, 5)
 
 

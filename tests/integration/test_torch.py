@@ -9,8 +9,8 @@ from gymnasium import spaces
 
 import vecenv
 from tests.envs.test_lending import Screen
-from tests.support import assert_identical
-from tests.toy_envs import Counter, Fixed, Sampler, counters, uneven_counters
+from tests.support import assert_identical, assert_resumes
+from tests.toy_envs import Counter, Fixed, Sampler, Watched, counters, uneven_counters
 from vecenv.testing import assert_venvs_equal
 from vecenv.wrappers import ActionLimit, TorchWrapper
 
@@ -239,3 +239,18 @@ def test_a_default_device_and_one_without_doubles(monkeypatch):
     with torch.device("meta"):
         assert TorchWrapper(envs, "cuda").step([0])[4]["time"].tolist() == [0.5]
     assert set(asked) == {"cpu"}
+
+
+def test_a_tensors_views_stay_views_in_a_checkpoint():
+    env_fns = [lambda: Watched(torch.zeros(3, 3), lambda world: world[1:, 2])]
+    assert_resumes(vecenv.SyncVectorEnv(env_fns), vecenv.SyncVectorEnv(env_fns))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_factory_that_holds_a_tensor_is_rebuilt_as_it_was():
+    lengths = torch.tensor([50])
+    env_fns = [lambda: Counter(length=int(lengths[0]))]
+    with vecenv.AsyncVectorEnv(env_fns, on_failure="restart") as envs:
+        lengths[0] = 60
+        envs.processes[0].kill()
+        assert envs.step([1])[3].all() and envs.get_attr("length") == (50,)

@@ -11,7 +11,7 @@ from mo_gymnasium.wrappers.vector import MOSyncVectorEnv
 
 import vecenv
 from tests.support import MODES, assert_identical, assert_resumes, assert_same_rollout
-from tests.toy_envs import Fixed
+from tests.toy_envs import Counter, Fixed
 
 _treasure = functools.partial(mo_gymnasium.make, "deep-sea-treasure-v0")
 
@@ -72,3 +72,37 @@ def test_rewards_that_do_not_fit():
             envs.step([0, 0])
     with pytest.raises(ValueError, match="give the env a `reward_space`"):
         vecenv.SyncVectorEnv([lambda: Fixed(reward=[1, 2])]).step([0])
+
+
+class Sparse(Counter):
+    """A vector in its first step, and then plain numbers."""
+
+    reward_space = spaces.Box(0, 9, (2,))
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, np.array([1.0, 2.0]) if observation[2] == 1 else reward, *rest
+
+
+def test_a_plain_zero_among_vectors():
+    envs, peer = vecenv.SyncVectorEnv([Sparse]), MOSyncVectorEnv([Sparse])
+    envs.reset(), peer.reset()
+    for _ in range(5):
+        assert_identical(envs.step(np.array([0]))[1], peer.step(np.array([0]))[1])
+    with pytest.raises(ValueError, match="env 0 is one number"):
+        vecenv.rollout(envs, lambda _: [7], 1)
+
+
+def test_the_shape_outlasts_a_restart():
+    with vecenv.AsyncVectorEnv([_treasure], shared_memory=False, on_failure="restart") as envs:
+        envs.reset()
+        envs.step([3])
+        envs.processes[0].kill()
+        assert [envs.step([3])[1].shape for _ in range(3)] == [(1, 2)] * 3
+
+
+def test_a_wrapped_inner_env():
+    inner = lambda: vecenv.wrappers.ActionLimit(vecenv.SyncVectorEnv([_treasure] * 2), 9)  # noqa: E731
+    envs = vecenv.ConcatVectorEnv([inner] * 2)
+    envs.reset()
+    assert envs.step(np.array([1] * 4))[1].shape == (4, 2)

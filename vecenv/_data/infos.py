@@ -112,16 +112,24 @@ class Joiner:
     def join(
         self, parts: Sequence[Columns | bytes], leading: dict[int, Info] | None = None
     ) -> Info:
-        """`leading` has further keys for some rows, which come before those rows' own."""
+        """`leading` has further keys for some rows, which come before and outrank their own."""
         if leading:
-            parts = [pack(list(leading), list(leading.values()), self._whole_keys), *parts]
+            as_leading = pack(list(leading), list(leading.values()), self._whole_keys)
+            parts = [as_leading, *parts]
         elif parts and (joined := self._tables.join(parts)):
             return joined
         gathered: dict[Any, list[Column]] = {}
         for part in parts:
             for key, column in (as_columns(part) if isinstance(part, bytes) else part).items():
                 gathered.setdefault(key, []).append(column)
-        if leading:  # Keys go in the order in which a walk through the rows would meet them.
+        if leading:
+            for key in as_leading:
+                first, *others = gathered[key]
+                pairs = (pair for column in others for pair in _unpack(column))
+                own = {row: {key: value} for row, value in pairs if row not in leading}
+                others = [pack(list(own), list(own.values()), self._whole_keys)[key]] if own else []
+                gathered[key] = [first, *others]
+            # Keys go in the order in which a walk through the rows would meet them.
             gathered = dict(sorted(gathered.items(), key=lambda item: item[1][0][0][0]))
         infos: Info = {}
         for key, columns in gathered.items():

@@ -72,6 +72,19 @@ def as_numpy(value: Any) -> Any:
     return array if array.ndim else array[()]
 
 
+def itself(value: Any) -> Any:
+    return value
+
+
+def owner_of(array: Array) -> Array:
+    """The array of whose memory this one is a view, or else itself."""
+    base: Any = array.base
+    while base is not None:
+        array = base if isinstance(base, np.ndarray) else array
+        base = getattr(base, "base", None)  # `as_strided` puts a stand-in in between.
+    return array
+
+
 def is_count(value: Any, least: int = 1) -> bool:
     return isinstance(value, int | np.integer) and bool(value >= least)
 

@@ -45,6 +45,16 @@ def seed_globals(entropy: list[int], stream: tuple[int, ...]) -> None:
         generator.manual_seed(int(sequence.generate_state(1, np.uint64)[0] >> np.uint64(1)))
 
 
+def global_source(value: Any) -> tuple[str, Any] | None:
+    """Where to find it, if it is a global generator. `from numpy.random import rand` holds one."""
+    module: Any
+    for module in (np.random, random):
+        if value is module.randint.__self__:
+            return "randint.__self__", module
+    is_torchs = any(value is generator for generator in _torch_generators())
+    return ("default_generator", sys.modules["torch"]) if is_torchs else None
+
+
 def is_generator(value: Any) -> bool:
     kinds = (np.random.Generator, np.random.RandomState, random.Random)
     return isinstance(value, (*kinds, *map(type, _torch_generators())))

@@ -8,9 +8,11 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
+import operator
 import os
 import pickle
 import sys
+import types
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -20,7 +22,7 @@ from vecenv._data.infos import unpack
 from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._engine.exceptions import pack_exception, transfer_error, unpack_exception
 from vecenv._engine.messages import PLAIN_STEP, QUIET, Build, Reply, Request, Roll, Step
-from vecenv._engine.randomness import is_generator
+from vecenv._engine.randomness import global_source, is_generator
 from vecenv._engine.shard.shard import Shard
 
 _TABLE = b"t"
@@ -39,9 +41,34 @@ def dumps(value: Any) -> bytes:
         return cloudpickle.dumps(value)  # type: ignore[no-any-return]
 
 
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """For factories and policies. They draw from the worker's global generators, not copies."""
+
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file)
+        self.generators: list[Any] = []
+        """All the others."""
+        self._scripts_globals: dict[str, Any] = {}
+
+    def pack(self, value: Any) -> bytes:
+        self.dump(value)
+        return self._file.getvalue()
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is types.FunctionType and value.__globals__.get("__name__") == "__main__":
+            # A thawed factory has globals of its own, yet may set some for its env's class.
+            self.globals_ref.setdefault(id(value.__globals__), self._scripts_globals)
+        elif is_generator(value):
+            if source := global_source(value):
+                return operator.attrgetter(source[0]), source[1:]
+            self.generators.append(value)
+        return super().reducer_override(value)
+
+
 def pickle_shard(shard: Shard) -> bytes:
     try:
-        return cloudpickle.dumps(shard)  # type: ignore[no-any-return]
+        return _CodePickler().pack(shard)
     except Exception as error:
         problem = (
             "A factory cannot be pickled for its worker. Let it create what it needs itself, or "
@@ -50,27 +77,16 @@ def pickle_shard(shard: Shard) -> bytes:
         raise transfer_error(problem, error) from error
 
 
-class _PolicyPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    generators: list[Any]
-
-    def reducer_override(self, value: Any) -> Any:
-        if is_generator(value):
-            self.generators.append(value)
-        return super().reducer_override(value)
-
-
 def pickle_policy(policy: Any) -> bytes:
     """The policy, the generators that it holds, and a number that no earlier call had.
 
     By value even for a forked worker, whose copy of the script's globals is out of date.
     """
-    pickler = _PolicyPickler(file := io.BytesIO())
-    pickler.generators = []  # Full by the time that its own turn comes.
-    try:
-        pickler.dump((policy, pickler.generators, next(_policies_sent)))
+    pickler = _CodePickler()
+    try:  # The list is full by the time that its own turn comes.
+        return pickler.pack((policy, pickler.generators, next(_policies_sent)))
     except Exception as error:
         raise transfer_error("The policy cannot be pickled for the workers", error) from error
-    return file.getvalue()
 
 
 def unpickle_shard(pickled: bytes) -> tuple[Shard | None, bytes]:

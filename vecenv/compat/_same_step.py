@@ -15,7 +15,9 @@ from vecenv.compat._any_api import as_gymnasium_space
 from vecenv.envs._infos import RESTARTED
 
 
-class Ending(NamedTuple):
+class Turnover(NamedTuple):
+    """An episode's last observation, and the first info of the next."""
+
     observation: Any
     reset_info: Info
 
@@ -31,11 +33,11 @@ def one_action_per_env(space: Space[Any]) -> Layout:
     return layout if layout.is_one_array else Layout.opaque()
 
 
-def step_infos(result: StepResult) -> tuple[list[Info], dict[int, Ending]]:
+def step_infos(result: StepResult) -> tuple[list[Info], dict[int, Turnover]]:
     """Each env's info from its `step`, whether or not it was reset afterwards; and the endings."""
     infos, endings = result.infos(), {}
     for row, (observation, info) in result.endings.items():
-        endings[row], infos[row] = Ending(observation, infos[row]), info
+        endings[row], infos[row] = Turnover(observation, infos[row]), info
     for row in result.restarted:
         infos[row][RESTARTED] = endings[row].reset_info[RESTARTED] = True
     return infos, endings

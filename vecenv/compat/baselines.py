@@ -148,7 +148,8 @@ class _PoolVecEnv(VecEnv):
             VecEnv.__init__(self, len(envs), *(spaces or (observation_space, action_space)))
             return same_step_plan(observation_space, one_action_per_env(action_space))
 
-        self._pool = workers.open(self, env_fns, plan, dialect=Dialect(adapter=AnyApi))
+        dialect = Dialect(adapter=AnyApi, may_repeat_envs=True)
+        self._pool = workers.open(self, env_fns, plan, dialect=dialect)
         try:
             self.spec = self._pool.call_all(getattr, "spec", None, members=[0])[0]
         except BaseException:

@@ -29,6 +29,7 @@ def __getattr__(name: str) -> Any:
 
 
 class _PoolVecEnv(VecEnv):
+    closed = False
     _state_name = "a VecEnv"
     _not_state = frozenset({"actions", "closed", "metadata", "observation_space", "waiting"})
 
@@ -40,7 +41,7 @@ class _PoolVecEnv(VecEnv):
             return same_step_plan(first.observation_space, one_action_per_env(first.action_space))
 
         self._pool = workers.open(self, env_fns, plan, error_class=_sb3_error)
-        self.closed, (first,) = False, described
+        (first,) = described
         try:
             super().__init__(self._pool.num_members, first.observation_space, first.action_space)
         except BaseException:

@@ -21,7 +21,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from vecenv._data import infos as info_columns
 from vecenv._data.infos import Info
 from vecenv._data.layout import Layout
-from vecenv._data.values import Array
+from vecenv._data.values import Array, itself
 from vecenv._engine import AsyncState, Block, Description, Dialect, Plan, StepResult
 from vecenv.compat._any_api import as_gymnasium_space
 from vecenv.compat._same_step import same_step_plan
@@ -150,7 +150,7 @@ class _Inner:
 
     def __init__(self, env: Any) -> None:
         if isinstance(env, Env):
-            env = SyncVectorEnv([functools.partial(_markov.itself, env)], autoreset_mode="SameStep")
+            env = SyncVectorEnv([functools.partial(itself, env)], autoreset_mode="SameStep")
         if not hasattr(env, "num_envs"):
             raise TypeError(f"{env!r} is no vector env. Games need `pettingzoo_env_to_vec_env_v1`.")
         self._env = env

@@ -128,7 +128,7 @@ class BaseVectorEnv:
             actions = one_action_per_env(first.action_space)
             return Plan(observations, actions, None, infos_by_row=True, lenient=True)
 
-        dialect = Dialect(adapter=adapter, setter=envs.set_unwrapped)
+        dialect = Dialect(adapter=adapter, setter=envs.set_unwrapped, may_repeat_envs=True)
         self._pool = workers.open(self, env_fns, plan, dialect=dialect, error_class=_assertion)
         self._everyone = list(range(self.env_num))
 

@@ -22,7 +22,7 @@ def row_infos(result: StepResult) -> list[Info]:
                 if ending
                 else {}
             )
-            infos[place] = {**final, **infos[place], **mark}
+            infos[place] = {**final, **infos[place], **final, **mark}
     return infos
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv._data.infos import Info
+from vecenv._data.values import itself
 from vecenv._engine import ALIVE, Description, Dialect, Game, GameWithDeaths, Plan, StepResult
 from vecenv._wording import import_extra
 from vecenv.envs import _pools
@@ -49,10 +50,6 @@ class MarkovVectorEnv(PoolVectorEnv[Any, Any]):
             alive = np.array(self._pool.members[0].alive)
             return {ALIVE: alive, f"_{ALIVE}": np.ones_like(alive)}
         return super()._reset_infos(result)
-
-
-def itself(par_env: Any) -> Any:
-    return par_env
 
 
 def _check_game(par_env: Any) -> None:

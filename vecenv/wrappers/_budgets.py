@@ -10,12 +10,13 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv._data import infos as info_columns
+from vecenv._data.capture import wrapped_layers
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array, as_numpy, is_count
 from vecenv.envs._infos import WHOLE_KEYS
 from vecenv.envs._rows import RowTracker
 from vecenv.errors import ClosedEnvironmentError
-from vecenv.wrappers._either import EitherWrapper, layers
+from vecenv.wrappers._either import EitherWrapper
 from vecenv.wrappers._torch import torch_layer
 
 
@@ -61,7 +62,7 @@ class _Budget(EitherWrapper):
         return any(budget._closed for budget in self._budgets())
 
     def _budgets(self) -> Iterator[_Budget]:
-        return (layer for layer in layers(self) if isinstance(layer, _Budget))
+        return (layer for layer in wrapped_layers(self) if isinstance(layer, _Budget))
 
     def _require_open(self) -> None:
         if not self._closed:

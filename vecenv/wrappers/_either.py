@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from gymnasium import Wrapper
@@ -51,13 +50,6 @@ class EitherWrapper(RecordConstructorArgs):
         if name not in _FORWARDED:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.env, name)
-
-
-def layers(env: Any) -> Iterator[Any]:
-    """A wrapper, and everything beneath it."""
-    while env is not None:
-        yield env
-        env = env.env if isinstance(env, Wrapper | VectorWrapper) else None
 
 
 def _instance(cls: Any, gymnasium_class: Any) -> Any:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from vecenv._data.capture import wrapped_layers
 from vecenv._data.values import as_numpy, snapshot
 from vecenv._wording import import_extra
 from vecenv.envs._base import PoolVectorEnv
-from vecenv.wrappers._either import EitherWrapper, layers
+from vecenv.wrappers._either import EitherWrapper
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
 _TENSOR_CODES = "?bhilqBHILefdFD"
@@ -108,7 +109,7 @@ class TorchWrapper(EitherWrapper):
 
 
 def torch_layer(env: Any) -> TorchWrapper | None:
-    return next((layer for layer in layers(env) if isinstance(layer, TorchWrapper)), None)
+    return next((layer for layer in wrapped_layers(env) if isinstance(layer, TorchWrapper)), None)
 
 
 def _with_float_dtypes(space: Any, value: Any) -> Any:

@@ -36,6 +36,11 @@ class InPlace:
         raise NotImplementedError
 
 
+def wrapped_layers(env: Any) -> list[Any]:
+    """An env or a vector env, and all that is beneath it through Gymnasium's wrappers."""
+    return [env, *wrapped_layers(env.env)] if isinstance(env, Wrapper | VectorWrapper) else [env]
+
+
 def find_layers(root: Any) -> dict[Path, Any]:
     found, seen = {(): root}, {id(root)}
     pending: list[Path] = [()]
@@ -93,10 +98,6 @@ def follow(root: Any, path: Path) -> Any:
             items = dict(enumerate(root)) if isinstance(root, list | tuple) else root
             root = items.get(step[0]) if isinstance(items, dict) else None
     return root
-
-
-def forgets_when_pickled(env: Any) -> bool:
-    return any(isinstance(layer, EzPickle) for layer in find_layers(env).values())
 
 
 def speaks_for_itself(layer: Any) -> bool:

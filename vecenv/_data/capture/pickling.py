@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import gc
 import io
+import operator
 import pickle
 import sys
 import types
@@ -15,10 +16,10 @@ import cloudpickle
 import numpy as np
 from gymnasium.utils import EzPickle
 
-from vecenv._data.capture.layers import InPlace, Path, follow
+from vecenv._data.capture.layers import InPlace, Path, find_layers, follow
 from vecenv._data.capture.simulators import arrays_of
 from vecenv._data.interrupts import pass_on_interrupt
-from vecenv._data.values import Array
+from vecenv._data.values import Array, owner_of
 
 _PROTOCOL = 4
 _SMALLEST_BLOB = 1 << 13
@@ -34,6 +35,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self._file, _PROTOCOL)
         self._anchors, self._interned = anchors, interned
         self.blobs: list[bytes] = []
+        self._memories: dict[Any, tuple[Any, Any]] = {}
+        self._twins: dict[int, Any] = {}
 
     def pack(self, value: Any) -> bytes:
         self.dump(value)
@@ -48,10 +51,16 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return "blob", len(self.blobs) - 1
         if id(value) in self._anchors:
             return "anchor", self._anchors[id(value)][0]
-        if kind is np.ndarray and not isinstance(_owner(value).base, bytes | None):
+        if kind is np.ndarray and not isinstance(owner_of(value).base, bytes | None):
             return self._as_field(value)
         if isinstance(value, type | types.FunctionType) and _is_nameless(value):
             return "definition", value.__qualname__, _by_value(value)
+        if kind is types.FunctionType and value.__module__ in _SCRIPT:
+            # A twin goes on to be pickled by value, with what its closure holds.
+            if id(value) not in self._twins:
+                twin = _rebound(value, value.__globals__)
+                self._twins |= {id(value): (twin, value), id(twin): None}
+            return self._twins[id(value)] and ("closure", self._twins[id(value)][0])
         return None
 
     def _as_field(self, view: Array) -> Any:
@@ -64,10 +73,15 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and not value.dtype.hasobject and value.size:
-            owner = _owner(value)
-            if owner is not value and owner.flags.c_contiguous and type(owner) is np.ndarray:
+            owner = owner_of(value)
+            if (memory := self._memory_of(owner)) is not value and memory is not None:
                 offset = _address(value) - _address(owner)
-                return np.ndarray, (value.shape, value.dtype, owner, offset, value.strides)
+                return np.ndarray, (value.shape, value.dtype, memory, offset, value.strides)
+        if type(value).__name__ == "Tensor" and _is_plain_tensor(value):
+            key = value.untyped_storage().data_ptr(), value.dtype
+            if (first := self._memories.setdefault(key, (value, value))[0]) is not value:
+                where = tuple(value.shape), value.stride(), value.storage_offset()
+                return operator.methodcaller("as_strided", *where), (first,)
         is_file = isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO)
         if (is_file and value not in (sys.stdout, sys.stderr)) or isinstance(
             value, Connection | EzPickle | InPlace
@@ -75,12 +89,47 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError(f"a {type(value).__name__} in there would be pickled without its state")
         return super().reducer_override(value)
 
+    def _memory_of(self, owner: Array) -> Array | None:
+        """The one array that is pickled for an owner and all its views."""
+        if type(owner) is not np.ndarray or owner.dtype.hasobject:
+            return None
+        if owner.flags.c_contiguous or owner.flags.f_contiguous:
+            return owner
+        if owner.flags.owndata and id(owner) not in self._memories:
+            self._memories[id(owner)] = owner.ravel("K").copy(), owner
+        return self._memories.get(id(owner), (None,))[0]
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    is_dense = str(getattr(value, "layout", "")) == "torch.strided"
+    return is_dense and not (value.requires_grad or value.is_conj()) and value.numel() > 0
+
+
+class _Inspector(cloudpickle.Pickler):  # type: ignore[misc]
+    has_met_ezpickle = False
+
+    def persistent_id(self, value: Any) -> int | None:
+        self.has_met_ezpickle |= isinstance(value, EzPickle)
+        is_end = isinstance(value, EzPickle | np.ndarray | type | types.FunctionType | InPlace)
+        return 0 if is_end else None
+
+
+def forgets_when_pickled(env: Any) -> bool:
+    if any(isinstance(layer, EzPickle) for layer in find_layers(env).values()):
+        return True
+    inspector = _Inspector(io.BytesIO())
+    try:
+        inspector.dump(env)
+    except Exception as error:  # It may still know how to copy itself.
+        pass_on_interrupt(error)
+    return inspector.has_met_ezpickle
+
 
 class Unpacker(pickle.Unpickler):
     def __init__(self, root: Any, pickled: bytes, blobs: list[bytes]) -> None:
         super().__init__(io.BytesIO(pickled))
         self._root, self._blobs = root, blobs
-        self._definitions: dict[str, Any] = {}
+        self._definitions: dict[Any, Any] = {}
 
     def persistent_load(self, key: Any) -> Any:
         match key:
@@ -95,12 +144,26 @@ class Unpacker(pickle.Unpickler):
                 if name not in self._definitions:
                     self._definitions[name] = _find(name, self._root) or pickle.loads(pickled)
                 return self._definitions[name]
+            case "closure", twin:
+                if twin not in self._definitions:
+                    self._definitions[twin] = self._in_targets_script(twin)
+                return self._definitions[twin]
+
+    def _in_targets_script(self, function: Any) -> Any:
+        """So that it sees later changes to the script's globals, as the saved one would have."""
+        live = getattr(_find(function.__qualname__, self._root), "__globals__", {})
+        needed = (name for name in function.__globals__ if not name.startswith("__"))
+        return _rebound(function, live) if live and all(n in live for n in needed) else function
 
 
-def _owner(array: Array) -> Array:
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array
+def _rebound(function: Any, namespace: dict[str, Any]) -> Any:
+    twin = types.FunctionType(
+        function.__code__, namespace, None, function.__defaults__, function.__closure__
+    )
+    twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, function.__dict__
+    for name in ("__module__", "__name__", "__qualname__"):
+        setattr(twin, name, getattr(function, name))
+    return twin
 
 
 def _address(array: Array) -> int:

@@ -23,7 +23,7 @@ class Batches:
         if self.buffers.observation_bytes >= LEAST_BYTES_TO_LEND:
             is_shared = backend.isolates and backend.memory
             self.lender = Lender(self.buffers, backend.spare.map, forks_apart=not is_shared)
-        self._has_vectors = bool(plan.reward_shape)
+        self._may_have_vectors, self._has_vectors = bool(plan.reward_shape), False
         self._is_one_small_array = plan.observations.is_one_array and not self.lender
 
     def prepare(self, for_lending: bool) -> None:
@@ -39,7 +39,9 @@ class Batches:
         else:
             result = StepResult()
             result.rows = self._all_rows
-        rewards = self._rewards() if self._has_vectors else buffers.rewards
+        rewards = buffers.rewards
+        if self._may_have_vectors:
+            rewards = self.choose_rewards(rewards, buffers.reward_vectors)
         if rows is not None:
             places: Any = np.array(rows, np.intp)
             result.observations, result.rewards = buffers.batch(places), rewards[places]
@@ -56,13 +58,13 @@ class Batches:
         result.terminated, result.truncated = buffers.terminated.copy(), buffers.truncated.copy()
         return result
 
-    def _rewards(self) -> Array:
+    def choose_rewards(self, numbers: Array, vectors: Array) -> Array:
         """Only a step shows whether a wrapper has made one number of an env's vector."""
-        buffers = self.buffers
-        if not buffers.gives_vectors.any():
-            return buffers.rewards
-        if len(scalars := np.flatnonzero(buffers.rewards)):
+        self._has_vectors = self._has_vectors or bool(self.buffers.gives_vectors.any())
+        if not self._has_vectors:
+            return numbers
+        if len(scalars := np.unique(numbers.nonzero()[-1])):
             raise ValueError(
                 f"The reward of {name_envs(scalars)} is one number, but other rewards are vectors."
             )
-        return buffers.reward_vectors
+        return vectors

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import importlib
 import io
 import opcode
@@ -18,17 +19,22 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 from vecenv._data.interrupts import pass_on_interrupt
+from vecenv._data.values import owner_of
 from vecenv._engine.messages import EnvFn
+from vecenv._engine.randomness import global_source
 
 _PROTOCOL = 4
 """With 5, an array would hand over its memory in place of a copy."""
 _SMALL, _MOST_TO_COPY = 1 << 12, 1 << 24
-"""Bytes. Past the second, arrays that are not small are a data set, which workers are to share."""
+"""Bytes. Past the second, arrays and containers that are not small are a data set, and shared."""
 _IMPORT = opcode.opmap["IMPORT_NAME"]
 _SHARED_ON_PURPOSE = frozenset(
     "asyncio concurrent logging multiprocessing queue socket subprocess threading".split()  # noqa: SIM905
 )
-_PLAIN = frozenset({type(None), bool, int, float, tuple, list, dict, set})
+_BYTES_PER_ITEM, _LONGEST_ID = 64, 200
+_MODULE_NAMES = ("__name__", "__package__", "__path__", "__file__")
+_PLAIN = frozenset({type(None), bool, int, float, types.CodeType})
+_CONTAINERS = frozenset({tuple, list, dict, set})
 _FAMILIAR = frozenset(
     "builtins cloudpickle copyreg functools gymnasium numpy types vecenv ale_py".split()  # noqa: SIM905
 )
@@ -65,9 +71,18 @@ class Factories:
             pass_on_interrupt(error)
 
     def pristine(self) -> list[EnvFn]:
+        """Copies, whose functions have private globals."""
+        return self._thawed(in_place=False)
+
+    def pristine_in_fork(self) -> list[EnvFn]:
+        """These thaw in the child, into its real globals, which the factories may set for envs."""
+        thawed = functools.cache(self._thawed)
+        return [lambda at=at: thawed(True)[at]() for at in range(len(self.given))]  # type: ignore[misc]
+
+    def _thawed(self, in_place: bool) -> list[EnvFn]:
         if self._freezer:
             try:
-                return _Thawer(self._freezer).load()  # type: ignore[no-any-return]
+                return _Thawer(self._freezer, in_place).load()  # type: ignore[no-any-return]
             except Exception as error:
                 pass_on_interrupt(error)
         return self.given
@@ -96,6 +111,8 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, _PROTOCOL)
         self.file = file
         self.shared: dict[int, Any] = {}
+        self.namespaces: dict[int, dict[str, Any]] = {}
+        """Functions' globals, by the `id` of the dict that cloudpickle puts in their place."""
         self._copied: dict[int, int] = {}
         self.texts: dict[str, None] = {}
         self.is_opaque = False
@@ -103,11 +120,13 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def persistent_id(self, value: Any) -> int | None:
         kind = type(value)
-        if kind is str and len(value) < 200:
+        if kind is str and len(value) <= _LONGEST_ID:
             self.texts[value] = None
         if kind is types.CodeType:
             self.is_opaque |= _IMPORT in value.co_code[::2]
-        if kind in _PLAIN or kind in (str, bytes, types.CodeType):
+        if kind is dict and id(value) in self.namespaces:
+            return id(value)
+        if kind in _PLAIN:
             return None
         if isinstance(value, types.ModuleType | type | types.FunctionType):
             name = value.__name__ if kind is types.ModuleType else value.__module__
@@ -115,8 +134,13 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
                 name == "__main__" or "<" in value.__qualname__
             )
             self.is_opaque |= not is_inline and str(name).partition(".")[0] not in _FAMILIAR
-            if is_inline:
+            if is_inline and isinstance(value, types.FunctionType):
+                stand_in = self.globals_ref.setdefault(id(value.__globals__), {})
+                self.namespaces[id(stand_in)] = value.__globals__
                 return None
+        elif kind in (str, bytes):
+            if len(value) <= _LONGEST_ID:
+                return None  # Any longer one is shared, as it cannot change.
         elif not (_stays_shared(value) or self._is_over_budget(value)):
             return None
         self.shared[id(value)] = value
@@ -124,7 +148,9 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _is_over_budget(self, value: Any) -> bool:
         size = value.nbytes if hasattr(type(value), "nbytes") else 0
-        if size <= _SMALL or id(value) in self._copied:
+        if type(value) in _CONTAINERS and len(value) > _SMALL:
+            size = _BYTES_PER_ITEM * len(value)
+        if not isinstance(size, int) or size <= _SMALL or id(value) in self._copied:
             return False
         if sum(self._copied.values()) + size > _MOST_TO_COPY:
             return True
@@ -134,22 +160,22 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _stays_shared(value: Any) -> bool:
     kind = type(value)
-    if kind in cloudpickle.Pickler.dispatch_table and not isinstance(value, io.IOBase):
+    if kind in _CONTAINERS or (
+        kind in cloudpickle.Pickler.dispatch_table and not isinstance(value, io.IOBase)
+    ):
         return False
     if isinstance(value, np.ndarray):
-        owner = value
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
-        return owner.base is not None
+        return not isinstance(owner_of(value).base, bytes | None)
     if (
         kind is object  # A sentinel.
+        or global_source(value)
         or str(kind.__module__).partition(".")[0] in _SHARED_ON_PURPOSE
         or hasattr(kind, "__del__")  # A copy would release what the original holds.
         or isinstance(value, (ctypes.Array, ctypes.Structure, ctypes._SimpleCData, EzPickle))
     ):
         return True
     try:
-        if hasattr(kind, "is_shared") and value.is_shared():
+        if hasattr(kind, "untyped_storage") and value.is_shared():
             return True  # A tensor.
         value.__reduce_ex__(_PROTOCOL)
     except Exception as error:
@@ -159,9 +185,12 @@ def _stays_shared(value: Any) -> bool:
 
 
 class _Thawer(pickle.Unpickler):
-    def __init__(self, freezer: _Freezer) -> None:
+    def __init__(self, freezer: _Freezer, in_place: bool) -> None:
         super().__init__(io.BytesIO(freezer.file.getvalue()))
-        self._shared = freezer.shared
+        self._shared = freezer.shared | {
+            key: real if in_place else {n: real[n] for n in _MODULE_NAMES if n in real}
+            for key, real in freezer.namespaces.items()
+        }
 
     def persistent_load(self, key: int) -> Any:
         return self._shared[key]

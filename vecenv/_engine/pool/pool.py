@@ -46,6 +46,7 @@ _STEP, _CALL = AsyncState.WAITING_STEP, AsyncState.WAITING_CALL
 _own_frame = sys._getframe
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_Pending = tuple[AsyncState, list[int] | None, list[tuple[Any, ...]]]
 
 Planner = Callable[[list[Description]], Plan]
 """The front's part in building a pool: it checks the members, and chooses the layouts."""
@@ -127,7 +128,7 @@ class Pool(InPlace):
 
     def _build(self, factories: Factories) -> list[Description]:
         backend, wanted = self.backend, self.config.num_workers
-        if backend.has_workers:
+        if backend.isolates or (backend.has_workers and self.config.on_failure == "restart"):
             factories.freeze()
         if backend.forks:
             factories.import_their_envs()
@@ -470,10 +471,9 @@ class Pool(InPlace):
             self._jobs = []
         lanes = [[reply.results[0] for reply in job.replies if reply.results] for job in jobs]
         recording = join_recordings(lanes)
-        if self._buffers.gives_vectors.any():
-            recording = recording._replace(rewards=recording.reward_vectors)
+        rewards = self._batches.choose_rewards(recording.rewards, recording.reward_vectors)
         self._machine.finish()
-        return recording
+        return recording._replace(rewards=rewards)
 
     # Calls
 
@@ -689,15 +689,40 @@ class Pool(InPlace):
         """The envs copy themselves, but for those that would forget their state in doing so."""
         if self.backend.has_workers:
             raise TypeError(f"A {self.owner} cannot be pickled or copied. Use `vecenv.save_state`.")
-        envs, state = self.envs, None
+        envs, state, pending = self.envs, None, None
         if not self.closed:
             whole = {at for at, env in enumerate(envs) if not forgets_when_pickled(env)}
+            pending = self._set_aside()
             try:
                 state = self.save_state(True, whole)
             except Uncapturable as error:
                 warnings.warn(f"The copy's envs will start afresh. {error}", stacklevel=2)
                 state = self.save_state(True, range(len(envs)))
-        return _revive, (self.owner, list(envs), self.plan, self.config, state)
+            finally:
+                self._take_up(pending)
+        return _revive, (self.owner, list(envs), self.plan, self.config, state, pending)
+
+    @_guarded
+    def _set_aside(self) -> _Pending | None:
+        """With no workers a pending call has run already, and is no more than its replies."""
+        if (state := self._machine.state) is _DEFAULT:
+            return None
+        replies, jobs = (
+            self._scheduler.collect_bare(True) if self._jobs is None else ([], self._jobs)
+        )
+        self._scheduler.wait_all(jobs, None)
+        self._machine.finish()
+        done = [(job.members, job.replies, dict(job.failures)) for job in jobs]
+        return state, self._rows, done or [(range(self.num_members), tuple(replies), {})]
+
+    def _take_up(self, pending: _Pending | None) -> None:
+        if pending:
+            state, self._rows, done = pending
+            self._jobs = [Job(self._scheduler.lanes[0], Request()) for _ in done]
+            for job, outcome in zip(self._jobs, done, strict=True):
+                job.done, (job.members, job.replies, job.failures) = True, outcome
+            self._machine.begin(state)
+            self._machine.hand_back()
 
     # The end
 
@@ -719,11 +744,14 @@ class Pool(InPlace):
         self._lifetime.discard()
 
 
-def _revive(owner: str, envs: list[Any], plan: Plan, config: Config, state: Any) -> Pool:
+def _revive(
+    owner: str, envs: list[Any], plan: Plan, config: Config, state: Any, pending: _Pending | None
+) -> Pool:
     env_fns = [lambda env=env: env for env in envs]
     pool = Pool(owner, env_fns, LocalBackend(), lambda _: plan, config)
     if state:
         pool.load_state(state, only_check=False)
+        pool._take_up(pending)
     else:
         pool._lifetime.let_go("after a call to `close()`")
     return pool

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vecenv._data.buffers import Buffers
-from vecenv._data.values import snapshot
+from vecenv._data.values import itself, snapshot
 from vecenv._engine.exceptions import blame
 from vecenv._engine.host import PAUSED, RUNNING
 from vecenv._engine.messages import Call, Greeting, Open, Ping, Plan, Rebuild, Reply, Reset, Roll
@@ -44,14 +44,16 @@ class Supervisor:
         self.is_retired = False
         """Whether the pool has been closed, perhaps by a signal handler in mid-call."""
         self._backend, self._factories, self._dialect = backend, factories, dialect
-        self._copy = snapshot if backend.has_workers else _itself
+        self._copy = snapshot if backend.has_workers else itself
         self._launched_at = self._startup_seconds = self._grace = 0.0
         self._has_warned_of_start = self._has_warned_of_loss = False
 
     def launch(self, lanes: Sequence[Lane]) -> list[Job]:
         """Start these lanes' workers. Each job is done when its worker is up."""
         greetings = [Job(lane, Greeting()) for lane in lanes]
-        env_fns = self._factories.pristine() if self.plan else self._factories.given
+        factories, env_fns = self._factories, self._factories.given
+        if self.plan:
+            env_fns = factories.pristine_in_fork() if self._backend.forks else factories.pristine()
         fill_standard_descriptors()
         with self._backend.starting():
             for lane, greeting in () if self.is_retired else zip(lanes, greetings, strict=True):
@@ -267,7 +269,3 @@ def _deserves_restart(job: Job, reply: Reply) -> bool:
 
 def _shown(stack: str) -> str:
     return stack and f"\n\nThe worker is here:\n{stack}"
-
-
-def _itself(value: Any) -> Any:
-    return value

@@ -11,10 +11,11 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv._data import infos as info_columns
+from vecenv._data.capture import wrapped_layers
 from vecenv._data.values import Array, fit, snapshot_info
 from vecenv._engine.messages import Description, Keywords
 from vecenv._engine.shard.game import ALIVE
-from vecenv._engine.shard.member import Adapter, Member
+from vecenv._engine.shard.member import Adapter, Member, find_reward_space
 
 
 class Block(Member):
@@ -34,7 +35,7 @@ class Block(Member):
     def describe(self) -> Description:
         inner = self.api
         spaces = (inner.single_observation_space, inner.single_action_space)
-        rewards = getattr(inner, "reward_space", None)
+        rewards = find_reward_space(wrapped_layers(self.env))
         return Description(
             *spaces, dict(inner.metadata), inner.render_mode, inner.num_envs, rewards
         )

@@ -5,7 +5,6 @@ A kind knows how to call its env and how to write the results. When that happens
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import inspect
 from collections.abc import Callable
@@ -13,7 +12,10 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import VectorEnv
 
+from vecenv._data.capture import wrapped_layers
+from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._data.values import Array, as_reward, fit, snapshot
 from vecenv._engine.messages import Description, Keywords
 from vecenv._engine.shard.output import Output
@@ -52,18 +54,18 @@ class Member:
                 f"The factory of {self.name} returned a PettingZoo game. Pass one game to "
                 "MarkovVectorEnv, or factories of several to ConcatVectorEnv."
             )
-        if hasattr(api, "single_observation_space"):
+        if isinstance(api, VectorEnv) and api.num_envs != 1:
             raise TypeError(
                 f"The factory of {self.name} returned a vector env. To join vector envs, use "
                 "ConcatVectorEnv."
             )
-        layers = _layers(self.env)
+        layers = wrapped_layers(self.env)
         return Description(
             api.observation_space,
             api.action_space,
             dict(getattr(api, "metadata", None) or {}),
             getattr(api, "render_mode", None),
-            reward_space=_reward_space(layers),
+            reward_space=find_reward_space(layers),
             is_async=_checked_is_async(layers, self.name),
         )
 
@@ -78,7 +80,7 @@ class Member:
 
     def reset(self, keywords: Keywords) -> Any:
         # An env may pop an option, which must not reach its neighbours.
-        if keywords.get("options"):
+        if isinstance(keywords.get("options"), dict):
             keywords = {**keywords, "options": copy.copy(keywords["options"])}
         return self.api.reset(**keywords)
 
@@ -121,6 +123,8 @@ class Member:
                 reward, vectors.shape[1:], vectors.dtype, f"The reward of {self.name}"
             )
             output.buffers.gives_vectors[row], reward = True, 0.0
+        elif output.plan.reward_shape:
+            output.buffers.reward_vectors[row] = 0.0
         output.rewards[row] = as_reward(reward, self.name)
         output.store(row, observation, self.name)
         output.note_info(row, info)
@@ -168,16 +172,16 @@ class Member:
         pass
 
 
-def _layers(env: Any) -> list[Any]:
-    return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
-
-
-def _reward_space(layers: list[Any]) -> Any:
+def find_reward_space(layers: list[Any]) -> Any:
     # Not `getattr`, which gym's wrappers forward with a warning. Nor a look into `__dict__`, which
     # would slow the env's every attribute access from then on.
     for env in layers:
-        with contextlib.suppress(AttributeError):
-            return object.__getattribute__(env, "reward_space")
+        try:
+            space = object.__getattribute__(env, "reward_space")
+        except Exception as error:  # A property may raise anything.
+            pass_on_interrupt(error)
+        else:
+            return space if isinstance(space, gymnasium.Space) else None
     return None
 
 

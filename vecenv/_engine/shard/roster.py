@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ class Dialect(NamedTuple):
     kind: type[Member] = Member
     adapter: Adapter | None = None
     setter: Callable[[Any, str, Any], Any] = setattr
+    may_repeat_envs: bool = False
+    """Whether one object may serve as several envs in the caller's thread, with a warning."""
 
 
 class Roster:
@@ -36,7 +39,7 @@ class Roster:
         self.members: list[Any] = [None] * len(env_fns)
         self.envs: list[Any] = [None] * len(env_fns)
         self.adopted, self._apis = list(self.envs), list(self.envs)
-        self.closed = False
+        self.closed = self._has_warned = False
 
     def settle_in(self, host: Host) -> None:
         self.host, self.runner = host, Runner(host, self._first)
@@ -58,12 +61,17 @@ class Roster:
             number = self._first + index
             owner = self.host.commons.owners.setdefault(id(getattr(env, "unwrapped", env)), number)
             if owner != number:
-                self.envs[index] = self.adopted[index] = None
-                raise ValueError(
+                problem = (
                     f"The factories of envs {min(owner, number)} and {max(owner, number)} "
                     "returned the same object. Each must build an env of its own, as "
                     '`lambda: gymnasium.make("CartPole-v1")` does.'
                 )
+                if not (self.dialect.may_repeat_envs and self.host.is_callers_thread):
+                    self.envs[index] = self.adopted[index] = None
+                    raise ValueError(problem)
+                if not self._has_warned:
+                    self._has_warned = True
+                    warnings.warn(problem, stacklevel=1)
             descriptions[index] = self.members[index].describe()
 
         for index in self.all:
