@@ -1,7 +1,9 @@
 """Where Gymnasium 1.4.0 is wrong, and we differ on purpose: docs/compatibility.rst."""
 
+import collections
 import copy
 import functools
+import threading
 
 import numpy as np
 import pytest
@@ -277,10 +279,11 @@ def test_nothing_returned_changes_later(backend, mode):
 
 
 def test_envs_may_share_an_array_in_their_infos(backend):
-    scratch = np.zeros(1)
+    scratches = collections.defaultdict(lambda: np.zeros(1))
 
     class Shares(Counter):
         def step(self, action):
+            scratch = scratches[threading.get_ident()]  # Two threads would race for one.
             scratch[0] = action
             return *super().step(action)[:4], {"scratch": scratch}
 
