@@ -176,6 +176,21 @@ def test_shared_memory_class_has_a_worker_per_usable_core():
         os.sched_setaffinity(0, cores)
 
 
+@pytest.mark.parametrize("cls", [vecenv.SharedMemoryVectorEnv, vecenv.ThreadVectorEnv])
+def test_workers_that_move_to_their_own_cores_are_not_pinned_there(cls):
+    """What an env starts would inherit a pin."""
+
+    class Placed(Counter):
+        def cores(self):
+            return os.sched_getaffinity(0)
+
+    cores = os.sched_getaffinity(0)
+    with cls([Placed] * len(cores)) as envs:
+        for _ in range(2000):
+            envs.step(np.zeros(len(cores), int))
+        assert envs.call("cores") == (cores,) * len(cores)
+
+
 def test_no_env_is_built_in_the_caller():
     built_here = []
     with vecenv.AsyncVectorEnv(

@@ -7,13 +7,18 @@ env starts would inherit it.
 
 from __future__ import annotations
 
-import ctypes
 from time import monotonic
 
-from vecenv._engine.workers.platform.posix import allow_cores, allowed_cores
+from vecenv._engine.workers.platform import system
 
-_current_core = ctypes.PyDLL(None).sched_getcpu
+_current_core = system.current_core
 _SECONDS_BETWEEN_MOVES = 0.01
+
+
+def home_core(index: int, num_workers: int) -> int | None:
+    """None with cores to spare, where the kernel places workers well by itself."""
+    cores = system.allowed_cores()
+    return cores[index] if _current_core and len(cores) == num_workers > 1 else None
 
 
 class Home:
@@ -24,7 +29,7 @@ class Home:
     def go_back(self) -> None:
         if _current_core() != self._core and monotonic() > self._next_move:
             self._next_move = monotonic() + _SECONDS_BETWEEN_MOVES
-            allowed = allowed_cores()
+            allowed = system.allowed_cores()
             if self._core in allowed:  # Unless the user has placed this worker elsewhere.
-                allow_cores([self._core])
-                allow_cores(allowed)
+                system.allow_cores([self._core])
+                system.allow_cores(allowed)

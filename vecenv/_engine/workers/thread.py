@@ -17,6 +17,7 @@ from vecenv._engine.messages import QUIET, Close, Reply, Request
 from vecenv._engine.shard.shard import Shard
 from vecenv._engine.workers import resources
 from vecenv._engine.workers.base import Backend, Worker
+from vecenv._engine.workers.placement import Home, home_core
 from vecenv._engine.workers.spin import Spinner
 
 
@@ -33,9 +34,10 @@ def _is_unanswered(exchange: _Exchange) -> bool:
 
 
 class ThreadWorker(Worker):
-    def __init__(self, name: str, shard: Shard, bell: _Bell, spin: bool) -> None:
+    def __init__(self, name: str, shard: Shard, bell: _Bell, spin: bool, core: int | None) -> None:
         self.shard, self.board = shard, shard.host.board
         self._bell, self._spins, self._spinner = bell, spin, Spinner(spin)
+        self._home = None if core is None else Home(core)
         self._requests: queue.SimpleQueue[_Exchange] = queue.SimpleQueue()
         self._exchange: _Exchange | None = _Exchange(None)
         self._exchange.reply = QUIET
@@ -47,7 +49,8 @@ class ThreadWorker(Worker):
     def _serve(self) -> None:
         shard, requests, spinner = self.shard, self._requests, Spinner(self._spins)
         while not shard.closed:
-            spinner.spin(queue.SimpleQueue.empty, requests)
+            if spinner.spin(queue.SimpleQueue.empty, requests) and self._home:
+                self._home.go_back()
             exchange = requests.get()
             try:
                 exchange.reply = shard.handle(exchange.request) if exchange.request else QUIET
@@ -114,7 +117,7 @@ class ThreadBackend(Backend):
         self._commons = Commons()
 
     def prepare(self, num_members: int, num_workers: int | None) -> int:
-        count = num_workers or num_members
+        self._count = count = num_workers or num_members
         # With the GIL, a spinner would only keep it from the threads that it is waiting for.
         self._spins = count <= resources.usable_cores() and not resources.has_gil()
         return count
@@ -126,7 +129,9 @@ class ThreadBackend(Backend):
         shard.settle_in(
             Host(new_board(), self.memory, self.spare.map, isolated=False, commons=self._commons)
         )
-        self.workers[index] = ThreadWorker(f"vecenv-worker-{index}", shard, self._bell, self._spins)
+        name = f"vecenv-worker-{index}"
+        core = home_core(index, self._count) if self._spins else None
+        self.workers[index] = ThreadWorker(name, shard, self._bell, self._spins, core)
         return self.workers[index]
 
     def wait(self, workers: Iterable[Any], timeout: float) -> Iterable[Worker]:

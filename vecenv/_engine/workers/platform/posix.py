@@ -48,6 +48,7 @@ _LOST_STATUS = 255
 
 on_fork = os.register_at_fork
 yield_core = getattr(os, "sched_yield", _libc.sched_yield)
+current_core: Any = ctypes.PyDLL(None).sched_getcpu if _IS_LINUX else None
 
 
 # Memory
@@ -113,9 +114,9 @@ def allowed_cores() -> list[int]:
 
 
 def allow_cores(cores: Sequence[int]) -> None:
-    if _IS_LINUX:
-        mask = sum(1 << core for core in cores).to_bytes(_MOST_CORES // 8, "little")
-        _libc.sched_setaffinity(0, len(mask), mask)
+    """For the calling thread, where there is a `current_core`."""
+    mask = sum(1 << core for core in cores).to_bytes(_MOST_CORES // 8, "little")
+    _libc.sched_setaffinity(0, len(mask), mask)
 
 
 def reserve_descriptors(count: int) -> None:

@@ -29,6 +29,7 @@ _MOST_SOCKETS = 500
 """`select` takes 512. Before Python 3.13, `multiprocessing.connection.wait` takes only 63."""
 
 signals_blocked = contextlib.nullcontext
+current_core = allow_cores = None
 
 
 def on_fork(**hooks: Any) -> None:

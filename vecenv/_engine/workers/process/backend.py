@@ -16,6 +16,7 @@ from vecenv._engine.messages import Request
 from vecenv._engine.shard.shard import Shard
 from vecenv._engine.workers import resources
 from vecenv._engine.workers.base import Backend, Worker
+from vecenv._engine.workers.placement import home_core
 from vecenv._engine.workers.platform import system
 from vecenv._engine.workers.process.serve import Setup, Shared, serve
 from vecenv._engine.workers.process.stream import stream_pair
@@ -104,10 +105,8 @@ class ProcessBackend(Backend):
             return stream_pair()
         from vecenv._engine.workers.process.mailbox import mailbox_pair
 
-        # With cores to spare, the kernel places workers well by itself.
-        cores = system.allowed_cores() if self._spins else []
-        is_full = len(cores) == self._shared.num_workers > 1
-        return mailbox_pair(self._spins, cores[index] if is_full else None)
+        core = home_core(index, self._shared.num_workers) if self._spins else None
+        return mailbox_pair(self._spins, core)
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:

@@ -16,8 +16,8 @@ import time
 
 from vecenv._engine.messages import QUIET, Reply
 from vecenv._engine.wire import decode_reply
+from vecenv._engine.workers.placement import Home
 from vecenv._engine.workers.platform.posix import Segment
-from vecenv._engine.workers.process.placement import Home
 from vecenv._engine.workers.process.worker import ProcessWorker
 from vecenv._engine.workers.spin import Spinner
 
