@@ -9,6 +9,7 @@ from time import perf_counter
 import numpy as np
 
 import vecenv
+from benchmarks.bare import BareThreads
 from benchmarks.harness import Race, show
 from benchmarks.workloads import Sleeper, factories
 from vecenv._engine import has_gil
@@ -29,8 +30,10 @@ def threads(title, env_id, count):
     builders = {
         "loop": lambda: OneLoop(env_fns[0]),
         "threads": lambda: Stepper(vecenv.ThreadVectorEnv(env_fns, 2)),
+        "bare": lambda: Stepper(BareThreads(env_fns)),
     }
-    return title, f"{Race(builders, 41, 0.1).ratio('threads', 'loop'):.2f}"
+    result = Race(builders, 41, 0.08)
+    return title, *(f"{result.ratio(name, 'loop'):.2f}" for name in ("threads", "bare"))
 
 
 class Awaits(Sleeper):
@@ -108,8 +111,8 @@ if __name__ == "__main__":
     ]
     rows = [threads(*workload) for workload in workloads]
     show(
-        f"Two threads {'with' if has_gil() else 'without'} the GIL",
-        ("workload", "/ one loop"),
+        f"Two threads {'with' if has_gil() else 'without'} the GIL, against one loop",
+        ("workload", "ThreadVectorEnv", "bare threads"),
         rows,
     )
     if has_gil():
