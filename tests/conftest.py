@@ -28,7 +28,7 @@ settings.register_profile(
     max_examples=60,
     suppress_health_check=list(HealthCheck),
 )
-settings.load_profile("seeded")
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=20)
 
 
 _NEED_PEERS = ("cli", "compat", "integration")
@@ -38,6 +38,10 @@ _ALL_POSIX = ("test_overlaps", "test_interrupts", "test_surroundings", "test_ter
 
 def pytest_addoption(parser):
     parser.addoption("--core", action="store_true", help="only quick tests that need no extra")
+
+
+def pytest_configure(config):
+    settings.load_profile("quick" if config.getoption("--core") else "seeded")
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -61,7 +61,7 @@ def _by_row(joined, count):
     return rows
 
 
-@settings(max_examples=500)
+@settings(max_examples=8 * settings().max_examples)
 @given(_infos, st.sets(st.integers(1, 4)))
 def test_no_value_changes_and_the_split_does_not_matter(infos, cuts):
     joined = _join(infos, cuts)
@@ -70,7 +70,7 @@ def test_no_value_changes_and_the_split_does_not_matter(infos, cuts):
     assert [_plain(info) for info in split(joined, len(infos))] == _by_row(joined, len(infos))
 
 
-@settings(max_examples=500)
+@settings(max_examples=8 * settings().max_examples)
 @given(_infos, st.sets(st.integers(1, 4)))
 def test_where_gymnasium_changes_no_value_the_result_is_gymnasiums(infos, cuts):
     oracle = gymnasium.vector.VectorEnv()
@@ -92,7 +92,7 @@ def test_an_envs_own_underscore_key_is_not_overwritten_by_a_mask():
     assert _join([{"x": 1, "_x": 5}, {"_x": 6, "x": 2}], ())["_x"].tolist() == [5, 6]
 
 
-@settings(max_examples=300)
+@settings(max_examples=5 * settings().max_examples)
 @given(st.lists(st.dictionaries(st.sampled_from("ab"), _numbers), min_size=2, max_size=4))
 def test_a_table_does_not_depend_on_the_one_before(steps):
     writer, joiner, results = TableWriter(0), Joiner(2), []

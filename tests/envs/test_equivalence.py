@@ -15,7 +15,7 @@ from tests.support import MODES, assert_same_rollout
 from tests.toy_envs import Sampler
 
 
-@settings(max_examples=150)
+@settings(max_examples=2 * settings().max_examples)
 @given(any_spaces, any_spaces, st.sampled_from(MODES), st.integers(1, 5), st.data())
 def test_any_spaces_workers_and_mode(observation_space, action_space, mode, num_envs, data):
     env_fns = [functools.partial(Sampler, observation_space, action_space)] * num_envs
