@@ -1,8 +1,9 @@
 """Large batches are handed over without a copy, and still behave as copies."""
 
+import ctypes
 import functools
-import mmap
 import os
+import sys
 
 import gymnasium
 import numpy as np
@@ -53,7 +54,7 @@ def _named_screen():
 
 
 def _is_lent(array):
-    return isinstance(array.base, mmap.mmap)
+    return isinstance(array.base, ctypes.Array)
 
 
 def _values(batch):
@@ -91,6 +92,26 @@ def test_a_caller_who_keeps_every_batch_gets_copies_until_it_drops_some(backend)
     kept.clear()
     assert _is_lent(envs.step(np.full(3, 1))[0])
     assert not _is_lent(backend([Screen]).reset()[0]), "a small batch is copied"
+
+
+@pytest.mark.parametrize("pixel", [(0, 0, 0), (1, 300, 7), (-1, -1, -1)])
+@pytest.mark.everywhere
+def test_a_small_edit_is_not_in_a_later_batch(pixel):
+    envs = vecenv.SyncVectorEnv([Screen] * 3)
+    for action in range(0, 60, 5):
+        batch = envs.step(np.full(3, action))[0]
+        assert _is_lent(batch) and _values(batch) == [action] * 3
+        if action % 15 == 0:
+            batch[pixel] = 255
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which pages were written")
+def test_a_caller_who_edits_whole_batches_gets_copies_for_a_while():
+    envs, actions = vecenv.SyncVectorEnv([Screen] * 3), np.full(3, 5)
+    envs.step(actions)[0][...] = 9
+    batches = (envs.step(actions)[0] for _ in range(1100))
+    lent, values = zip(*((_is_lent(batch), batch.max()) for batch in batches), strict=True)
+    assert not any(lent[:1000]) and all(lent[-50:]) and set(values) == {5}
 
 
 @settings(max_examples=25)

@@ -27,6 +27,9 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import numpy as np
+
+from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._engine.host import ENDING, PARENT, Board
 from vecenv._engine.workers.platform import terminal
 
@@ -100,6 +103,20 @@ class Segment:
             advice = "Use fewer envs or smaller observations."
             raise OSError(errno.ENOMEM, f"Cannot map {size:,} bytes. {advice}") from None
         return memory
+
+
+def count_edits(memory: mmap.mmap) -> int:
+    """The pages of a private map that are its own by now. Zero if the system does not tell."""
+    first = ctypes.addressof(ctypes.c_char.from_buffer(memory)) // mmap.PAGESIZE
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as file:
+            entries = os.pread(file.fileno(), len(memory) // mmap.PAGESIZE * 8, first * 8)
+    except OSError as error:
+        pass_on_interrupt(error)
+        return 0
+    # The top three bits say: present, swapped out, and the file's.
+    states = np.frombuffer(entries, np.uint64) >> np.uint64(61)
+    return int(np.count_nonzero((states == 0b100) | (states == 0b010)))
 
 
 # Cores and descriptors

@@ -54,6 +54,10 @@ class Segment:
         """Each map has a handle of its own."""
 
 
+def count_edits(memory: mmap.mmap) -> int:
+    return 0
+
+
 def allowed_cores() -> list[int]:
     import psutil
 
