@@ -3,6 +3,7 @@
 import argparse
 
 import numpy as np
+import torch
 from mpe2 import simple_spread_v4
 from stable_baselines3 import PPO
 
@@ -23,6 +24,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=300_000)
     steps = parser.parse_args().steps
+    torch.set_num_threads(1)  # The network is tiny, and the games want the cores.
 
     game = supersuit.pettingzoo_env_to_vec_env_v1(simple_spread_v4.parallel_env())
     envs = supersuit.concat_vec_envs_v1(game, 8, num_cpus=2, base_class="stable_baselines3")

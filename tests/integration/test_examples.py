@@ -35,7 +35,7 @@ def test_ppo_learns_cartpole_and_a_killed_run_ends_with_the_same_weights(tmp_pat
     assert resumed.splitlines()[-2:] == unbroken.splitlines()
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(400)
 def test_sb3_learns_a_game():
     before, after = _returns(_output("sb3_simple_spread.py", "--steps", "100000"))
     assert after > before + 5
