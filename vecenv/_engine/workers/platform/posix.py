@@ -27,8 +27,6 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-import numpy as np
-
 from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._engine.host import ENDING, PARENT, Board
 from vecenv._engine.workers.platform import terminal
@@ -42,6 +40,9 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _MAP_FIXED, _MFD_CLOEXEC, _F_SETSIG = 0x10, 1, 10
 _MOST_CORES = 8192
+_TOP_BYTE = 7 if sys.byteorder == "little" else 0
+_IS_OWN_PAGE = bytes(byte >> 5 in (0b100, 0b010) for byte in range(256))
+"""By the top three bits of its entry in `pagemap`: present, swapped out, and the file's."""
 
 _SHOW_STACK = signal.SIGURG  # Ignored by default, so harmless to a worker that is not ready.
 _JOB_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
@@ -114,9 +115,7 @@ def count_edits(memory: mmap.mmap) -> int:
     except OSError as error:
         pass_on_interrupt(error)
         return 0
-    # The top three bits say: present, swapped out, and the file's.
-    states = np.frombuffer(entries, np.uint64) >> np.uint64(61)
-    return int(np.count_nonzero((states == 0b100) | (states == 0b010)))
+    return entries[_TOP_BYTE::8].translate(_IS_OWN_PAGE).count(1)
 
 
 # Cores and descriptors
