@@ -1,5 +1,6 @@
 """Large batches are handed over without a copy, and still behave as copies."""
 
+import concurrent.futures
 import ctypes
 import functools
 import os
@@ -103,6 +104,23 @@ def test_a_small_edit_is_not_in_a_later_batch(pixel):
         assert _is_lent(batch) and _values(batch) == [action] * 3
         if action % 15 == 0:
             batch[pixel] = 255
+
+
+def test_an_edit_by_another_thread_or_by_the_kernel_is_not_in_a_later_batch():
+    def by_the_kernel(batch):
+        with open("/dev/zero", "rb", buffering=0) as zeros:
+            assert zeros.readinto(batch[1, 7]) == 400
+
+    def by_a_thread(batch):
+        with concurrent.futures.ThreadPoolExecutor() as thread:
+            thread.submit(batch[2, 9].fill, 0).result()
+
+    envs = vecenv.SyncVectorEnv([Screen] * 3)
+    for edit in [len, len, len, by_the_kernel, len, len, len, by_a_thread, len]:
+        batch = envs.step(np.full(3, 5))[0]
+        assert _is_lent(batch) and batch.min() == 5
+        edit(batch)
+        del batch
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which pages were written")

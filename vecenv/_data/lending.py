@@ -24,8 +24,8 @@ from vecenv._data.values import Array
 
 Spare = Callable[..., Any]
 """Maps shared memory, given a size, an offset, and whether writes are to stay private."""
-EditCounter = Callable[[mmap.mmap], int]
-"""How many pages of a private map have been written to. Zero if the system cannot tell."""
+EditCounter = Callable[[mmap.mmap], Callable[[], int]]
+"""For a private map, how many of its pages have been written to. Zero if the system cannot tell."""
 
 LEAST_BYTES_TO_LEND = 1 << 19
 """A smaller batch is copied faster than it is mapped and its pages are touched."""
@@ -58,11 +58,11 @@ class Lender(Blocks):
     shared with other processes, so that a forked child may go on using its copy of them."""
 
     def __init__(
-        self, buffers: Buffers, spare: Spare, count_edits: EditCounter, forks_apart: bool
+        self, buffers: Buffers, spare: Spare, edit_counter: EditCounter, forks_apart: bool
     ) -> None:
         super().__init__(buffers, spare)
-        self._count_edits, self._forks_apart = count_edits, forks_apart
-        self._maps: dict[int, mmap.mmap] = {}
+        self._edit_counter, self._forks_apart = edit_counter, forks_apart
+        self._maps: dict[int, tuple[mmap.mmap, Callable[[], int]]] = {}
         self._copies_to_come = 0
         self._lendable = _LENDABLE
         self._lent: dict[int, weakref.ref[Any]] = {}
@@ -85,16 +85,18 @@ class Lender(Blocks):
         if not (block := self._buffers.block[0]):
             self._copies_to_come = max(0, self._copies_to_come - 1)
             return None
-        edits = self._count_edits(self._maps[block]) - 1 if block in self._maps else -1
+        memory, count_edits = self._maps.get(block, (None, None))
+        edits = count_edits() - 1 if count_edits else 0
         if edits * mmap.PAGESIZE > self._size * _DEAR_SHARE_OF_EDITS:
             self._maps.clear()
             self._copies_to_come = _COPIES_AFTER_EDITS
             return None
-        if edits:
-            self._maps[block] = self._map(block, private=True)
-            self._maps[block][-1] = 0  # A count that misses this edit of ours proves nothing.
+        if edits or memory is None:
+            memory = self._map(block, private=True)
+            memory[-1] = 0  # A count that misses this edit of ours proves nothing.
+            self._maps[block] = memory, self._edit_counter(memory)
         # NumPy would look through a memoryview, and refer to the map itself.
-        loan = (ctypes.c_char * self._size).from_buffer(self._maps[block])
+        loan = (ctypes.c_char * self._size).from_buffer(memory)
         self._lent[block] = weakref.ref(loan)
         return self._buffers.observations_in(loan)
 

@@ -23,7 +23,7 @@ class Batches:
         self.lender = None
         if self.buffers.observation_bytes >= LEAST_BYTES_TO_LEND:
             is_shared = backend.isolates and backend.memory
-            self.lender = Lender(self.buffers, backend.spare.map, system.count_edits, not is_shared)
+            self.lender = Lender(self.buffers, backend.spare.map, system.EditCounter, not is_shared)
         self._may_have_vectors, self._has_vectors = bool(plan.reward_shape), False
         self._is_one_small_array = plan.observations.is_one_array and not self.lender
 

@@ -106,16 +106,27 @@ class Segment:
         return memory
 
 
-def count_edits(memory: mmap.mmap) -> int:
-    """The pages of a private map that are its own by now. Zero if the system does not tell."""
-    first = ctypes.addressof(ctypes.c_char.from_buffer(memory)) // mmap.PAGESIZE
-    try:
-        with open("/proc/self/pagemap", "rb", buffering=0) as file:
-            entries = os.pread(file.fileno(), len(memory) // mmap.PAGESIZE * 8, first * 8)
-    except OSError as error:
-        pass_on_interrupt(error)
-        return 0
-    return entries[_TOP_BYTE::8].translate(_IS_OWN_PAGE).count(1)
+class EditCounter:
+    """Counts the pages of a private map that are its own by now. Zero if the system won't tell."""
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        first = ctypes.addressof(ctypes.c_char.from_buffer(memory)) // mmap.PAGESIZE
+        self._entries = len(memory) // mmap.PAGESIZE * 8, first * 8
+        self._faults = self._count = 0
+
+    def __call__(self) -> int:
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        faults = usage.ru_minflt + usage.ru_majflt
+        if faults != self._faults:  # Without a fault, no page can have become its own.
+            try:
+                with open("/proc/self/pagemap", "rb", buffering=0) as file:
+                    entries = os.pread(file.fileno(), *self._entries)
+            except OSError as error:
+                pass_on_interrupt(error)
+                return 0
+            self._count = entries[_TOP_BYTE::8].translate(_IS_OWN_PAGE).count(1)
+            self._faults = faults
+        return self._count
 
 
 # Cores and descriptors

@@ -54,8 +54,12 @@ class Segment:
         """Each map has a handle of its own."""
 
 
-def count_edits(memory: mmap.mmap) -> int:
-    return 0
+class EditCounter:
+    def __init__(self, memory: mmap.mmap) -> None:
+        """It cannot tell."""
+
+    def __call__(self) -> int:
+        return 0
 
 
 def allowed_cores() -> list[int]:
