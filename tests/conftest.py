@@ -62,6 +62,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(applies, items)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # With every peer imported, a full collection would outlast a short step_timeout.
+
+
 def _workers():
     """Our descendants, but for the two helpers that multiprocessing keeps for good."""
     found = set()

@@ -7,6 +7,7 @@ import gc
 import multiprocessing
 import random
 import signal
+import time
 
 import gymnasium
 import numpy as np
@@ -167,6 +168,20 @@ def test_an_overrun_costs_that_env_alone(cls, action, caplog):
         with pytest.raises(multiprocessing.TimeoutError, match="env 1 overran"):
             envs.step([1, action, 2])
         assert envs.get_attr("cancelled") == (0, 1, 0)
+
+
+def test_envs_that_were_kept_from_the_loop_have_not_overrun():
+    class Hogs(Waits):
+        async def step(self, action):
+            end = time.thread_time() + 0.15 * (action == 9)
+            while time.thread_time() < end:
+                pass
+            for _ in range(5):
+                await asyncio.sleep(0)
+            return await super().step(action)
+
+    with vecenv.ThreadVectorEnv([Hogs] * 3, 1, step_timeout=0.1, on_failure="restart") as envs:
+        assert envs.step([1, 9, 2])[3].tolist() == [False, True, False]
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="no timer signals here")

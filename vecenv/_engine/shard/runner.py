@@ -127,7 +127,10 @@ class Runner:
         # Not `asyncio.wait`, which visits every task again in each slice.
         everyone = asyncio.gather(*tasks, return_exceptions=True)
         try:
-            while not everyone.done() and (timeout is None or clock() < timeout):
+            # A last slice lets those finish whom a neighbour or the collector kept from the loop.
+            is_last = False
+            while not (everyone.done() or is_last):
+                is_last = timeout is not None and clock() >= timeout
                 await asyncio.wait([everyone], timeout=SLICE)
             for task, index in tasks.items():
                 if not task.done():
