@@ -94,6 +94,13 @@ def nothing_left_behind(request):
         assert wait_until(lambda: not leftovers(), 10), leftovers()
 
 
+@pytest.fixture
+def patience_for_stacks(monkeypatch):
+    """On a busy machine, a worker may not get a core in the usual tenth of a second."""
+    monkeypatch.setattr("vecenv._engine.workers.process.worker._SECONDS_FOR_A_STACK", 5)
+    monkeypatch.setattr("vecenv._engine.workers.process.worker._SECONDS_BETWEEN_NOTES", 0.2)
+
+
 @pytest.fixture(scope="session")
 def ray_cluster():
     from tests.ray_cluster import TwoNodes

@@ -5,6 +5,7 @@ import gc
 import os
 import time
 
+import psutil
 import pytest
 import threadpoolctl
 
@@ -20,7 +21,6 @@ contexts = pytest.mark.parametrize("context", ["fork", "spawn", "forkserver"])
 @contexts
 @pytest.mark.parametrize("options", [{}, {"shared_memory": False, "num_workers": 2}], ids=str)
 def test_workers_die_with_a_killed_caller(tmp_path, context, options):
-    segments = set(os.listdir("/dev/shm"))
     body = f"""
         env_fns = one_faulty(hang_with_gil)
         envs = vecenv.AsyncVectorEnv(env_fns, context={context!r}, daemon=False, **{options})
@@ -35,10 +35,11 @@ def test_workers_die_with_a_killed_caller(tmp_path, context, options):
     with script(tmp_path, body) as program:
         bystander, *pids = map(int, program.stdout.readline().split())
         assert not any(map(is_gone, pids))
+        maps = [each.path for pid in pids for each in psutil.Process(pid).memory_maps()]
+        assert not any(path.startswith("/dev/shm") for path in maps), "it could stay there"
         program.kill()
         assert wait_until(lambda: all(map(is_gone, pids)), 2)
         os.kill(bystander, 9)
-    assert set(os.listdir("/dev/shm")) <= segments
 
 
 @contexts

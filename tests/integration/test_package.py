@@ -24,7 +24,9 @@ def _run(*command, cwd):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_runs_outside_the_checkout_with_no_extra(tmp_path, source):
     copy = tmp_path / "copy"
-    shutil.copytree(_ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    shutil.copytree(
+        _ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info")
+    )
     _run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
     python = tmp_path / "venv/bin/python"
     if source == "wheel":

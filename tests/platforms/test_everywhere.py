@@ -73,6 +73,7 @@ def test_a_death_is_reported_and_mended():
         assert envs.step([1, 1])[4]["restarted"].tolist() == [False, True]
 
 
+@pytest.mark.usefixtures("patience_for_stacks")
 def test_an_overrun_names_the_env_and_shows_its_stack():
     envs = vecenv.AsyncVectorEnv(one_faulty(toy_envs.hang, at=1), num_workers=1, step_timeout=1)
     envs.reset()

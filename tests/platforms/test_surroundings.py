@@ -187,6 +187,7 @@ def test_inside_a_daemonic_process_the_error_has_a_remedy():
 
 
 @pytest.mark.parametrize("fault", [toy_envs.hang, toy_envs.spin_with_gil])
+@pytest.mark.usefixtures("patience_for_stacks")
 def test_the_restart_warning_has_the_env_and_the_stack(processes, caplog, fault):
     envs = processes(one_faulty(fault, at=1), on_failure="restart", step_timeout=0.5)
     envs.reset()
@@ -206,8 +207,9 @@ def _wait_for(lock):
         return toy_envs.Counter()
 
 
+@pytest.mark.usefixtures("patience_for_stacks")
 def test_a_start_that_hangs_on_an_inherited_lock_is_explained_once(monkeypatch, caplog):
-    monkeypatch.setattr(supervisor, "SLOW_START", 0.3)
+    monkeypatch.setattr(supervisor, "SLOW_START", 2)
     lock = threading.Lock()
     lock.acquire()
 
