@@ -6,11 +6,11 @@ import itertools
 import gymnasium
 import numpy as np
 import pytest
-from hypothesis import assume, given, reject, settings
+from hypothesis import assume, example, given, reject, settings
 from hypothesis import strategies as st
 
 from tests.support import assert_identical
-from vecenv._data.infos import Joiner, pack, split
+from vecenv._data.infos import Joiner, pack, split, unpack
 from vecenv._data.tables import TableWriter
 
 pytestmark = pytest.mark.everywhere
@@ -44,6 +44,14 @@ def _join(infos, cuts):
     return Joiner(len(infos)).join(parts)
 
 
+def _gymnasiums(infos):
+    oracle = gymnasium.vector.VectorEnv()
+    oracle.num_envs = len(infos)
+    return functools.reduce(
+        lambda so_far, row: oracle._add_info(so_far, infos[row], row), range(len(infos)), {}
+    )
+
+
 def _plain(value):
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
@@ -72,14 +80,11 @@ def test_no_value_changes_and_the_split_does_not_matter(infos, cuts):
 
 @settings(max_examples=8 * settings().max_examples)
 @given(_infos, st.sets(st.integers(1, 4)))
+@example([{"b": 0.0}, {"b": 2**64}], set())
 def test_where_gymnasium_changes_no_value_the_result_is_gymnasiums(infos, cuts):
-    oracle = gymnasium.vector.VectorEnv()
-    oracle.num_envs = len(infos)
     try:
         with np.errstate(all="ignore"):
-            theirs = functools.reduce(
-                lambda so_far, row: oracle._add_info(so_far, infos[row], row), range(len(infos)), {}
-            )
+            theirs = _gymnasiums(infos)
         rows = _by_row(theirs, len(infos))
     except (TypeError, ValueError, OverflowError, AttributeError, LookupError):
         reject()
@@ -109,3 +114,63 @@ def test_a_joiner_that_knows_a_whole_batch_is_not_misled_by_a_part_of_it():
     assert joiner.join(halves)["x"].tolist() == [0, 0, 2, 2]
     assert_identical(joiner.join(halves[1:]), Joiner(4).join([pack([2, 3], [{"x": 2}] * 2)]))
     assert joiner.join(halves)["_x"].all()
+
+
+_MAKERS = [
+    float,
+    int,
+    np.float32,
+    lambda n: np.array(n, np.int16),
+    lambda n: np.array([n]),
+    lambda n: np.array([n % 2, 1, 0], bool),
+    lambda n: np.array([n, 1j]),
+    lambda n: (np.arange(6.0).reshape(2, 3) + n).T,
+    lambda n: np.array([n, 7], ">i4"),
+]
+
+
+@settings(max_examples=5 * settings().max_examples)
+@given(
+    st.lists(st.sampled_from(_MAKERS), min_size=1, max_size=4),
+    st.lists(st.lists(st.integers(0, 4), min_size=4, max_size=4), min_size=1, max_size=4),
+)
+def test_infos_with_arrays_or_without_their_last_keys_still_make_tables(makers, steps):
+    writers, joiner, numbers = [TableWriter(0), TableWriter(2)], Joiner(4), itertools.count(1)
+    results, expected = [], []
+    for widths in steps:
+        infos = [
+            {key: make(next(numbers)) for key, make in zip("abcd"[:width], makers, strict=False)}
+            for width in widths
+        ]
+        halves = infos[:2], infos[2:]
+        tables = [writer.write(half) for writer, half in zip(writers, halves, strict=True)]
+        assert [bool(table) for table in tables] == [any(half) for half in halves]
+        tables = [table for table in tables if table]
+        by_row = {row: info for table in tables for row, info in unpack(table).items()}
+        assert_identical([by_row.get(row, {}) for row in range(4)], infos)
+        results.append(joiner.join(tables))
+        expected.append(_gymnasiums(infos))
+        assert list(results[-1]) == list(expected[-1])
+    assert_identical(results, expected)
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        [{"a": 1.0}, {"b": 2.0}],
+        [{}, {"a": 1.0, "b": 2.0}],
+        [{"a": 1.0, "b": np.ones(2)}, {"a": 1.0, "b": np.ones(3)}],
+        [{"a": 1.0, "b": np.ones(2)}, {"a": 1.0, "b": np.ones(2, np.int64) * 2**60}],
+        [{"a": 1.0, "b": np.ones((1, 2))}] * 2,
+        [{"a": 1.0, "b": np.ones(1000)}] * 2,
+        [{"a": 1.0, "b": np.array([None, 1])}] * 2,
+        [{"a": 1.0, "b": np.ones(0)}] * 2,
+        [{f"k{at}": at for at in range(width)} for width in (300, 256)],
+    ],
+)
+def test_infos_that_only_resemble_the_last_table_are_not_taken_for_it(second):
+    for first in ([{"a": 1.0, "b": 2.0}, {}], [{"a": 1.0, "b": np.ones(2)}] * 2):
+        writer, joiner = TableWriter(0), Joiner(2)
+        joiner.join([writer.write(first)])
+        joined = joiner.join([writer.write(second) or pack([0, 1], second)])
+        assert_identical(joined, Joiner(2).from_rows(second))

@@ -18,6 +18,13 @@ def test_equal_to_gymnasium(backend, env_id, mode):
         assert assert_same_rollout(backend(env_fns, autoreset_mode=mode), theirs, 25) > 0
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_infos_with_arrays_and_episodes_that_end_apart(backend, mode):
+    env_fns = [functools.partial(gymnasium.make, "Humanoid-v5")] * 4
+    with contextlib.closing(gymnasium.vector.SyncVectorEnv(env_fns, autoreset_mode=mode)) as theirs:
+        assert assert_same_rollout(backend(env_fns, autoreset_mode=mode), theirs, 60) > 0
+
+
 def test_minigrids_mission(backend):
     env_fns = [functools.partial(gymnasium.make, "minigrid:MiniGrid-Fetch-5x5-N2-v0")] * 3
     assert_same_rollout(backend(env_fns), gymnasium.vector.SyncVectorEnv(env_fns), 30)

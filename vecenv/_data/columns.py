@@ -48,10 +48,10 @@ def _stack_exactly(arrays: list[Array]) -> Array | None:
     if len(dtypes) == 1:
         return np.stack(arrays)
     kinds = {dtype.kind for dtype in dtypes}
-    if len(kinds) > 1 and not kinds <= set("biufc"):
+    if len(kinds) > 1 and not kinds <= set("biufcO"):  # An int wider than 64 bits is an object.
         return None
     for dtype in (first.dtype, np.result_type(*dtypes)):
-        if dtype.kind != "c" and "c" in kinds:
+        if dtype.kind == "O" or (dtype.kind != "c" and "c" in kinds):
             continue
         with np.errstate(all="ignore"):
             cast = [array.astype(dtype) for array in arrays]

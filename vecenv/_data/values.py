@@ -55,7 +55,7 @@ def snapshot_info(info: Any) -> dict[Any, Any]:
         raise TypeError(f"An env's info must be a dict, but is {info!r}.") from None
     for value in values:
         if type(value) not in _IMMUTABLE:
-            return {key: snapshot(item) for key, item in info.items()}
+            return {k: v if type(v) in _IMMUTABLE else snapshot(v) for k, v in info.items()}
     return {**info}
 
 
