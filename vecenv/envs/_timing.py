@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import random
 from collections.abc import Callable, Iterable
 from time import perf_counter, process_time
 from typing import Any, NamedTuple
@@ -113,10 +114,14 @@ class Stepper:
 def interleave(
     contenders: dict[str, Any], rounds: int, seconds: float, progress: Callable[[], Any] = tuple
 ) -> dict[str, list[float]]:
-    """Each contender's steps per second in each round. Taking turns spreads noise over all."""
+    """Each contender's steps per second in each round. Taking turns spreads noise over all.
+
+    The order changes, as whoever follows a contender that left cores idle starts slowly.
+    """
     rates: dict[str, list[float]] = {name: [] for name in contenders}
+    order = random.Random(0)
     for _ in range(rounds):
-        for name, contender in contenders.items():
+        for name, contender in order.sample(list(contenders.items()), len(contenders)):
             contender.steps_per_second(seconds / 10)  # Wakes its workers and warms its caches.
             rates[name].append(contender.steps_per_second(seconds))
             progress()
