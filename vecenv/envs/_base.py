@@ -144,9 +144,10 @@ class PoolVectorEnv(
         return self._five(self._pool.wait(AsyncState.WAITING_STEP, timeout, self.copy))
 
     def _five(self, result: StepResult) -> _Step[ObsType]:
-        self._lost_rows = result.restarted
-        has_news = result.info_parts or result.endings or result.restarted
-        infos = self._joiner.join(result) if has_news else {}
+        if result.has_news:
+            self._lost_rows, infos = result.restarted, self._joiner.join(result)
+        else:
+            self._lost_rows, infos = (), {}
         if self._absences:
             self._absences.note_step(result.terminated, result.truncated, infos)
         return result.observations, result.rewards, result.terminated, result.truncated, infos

@@ -39,7 +39,7 @@ class Batches:
             result = StepResult.of_news(named, replies, self._plan.infos_by_row)
         else:
             result = StepResult()
-            result.rows = self._all_rows
+            result.rows, result.has_news = self._all_rows, False
         rewards = buffers.rewards
         if self._may_have_vectors:
             rewards = self.choose_rewards(rewards, buffers.reward_vectors)

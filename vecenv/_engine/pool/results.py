@@ -20,6 +20,8 @@ class StepResult:
     terminated: Array
     truncated: Array
     rows: Sequence[int]
+    has_news: bool
+    """If not, there are no infos, endings or restarts."""
     # Defaults, so that the common result is cheap to make.
     info_parts: Sequence[Any] = ()
     """Each shard's infos, in the form that the Plan asked for."""
@@ -33,7 +35,7 @@ class StepResult:
     def of_news(cls, rows: Sequence[int], replies: Sequence[Reply], by_row: bool) -> StepResult:
         """With no arrays yet."""
         result = cls()
-        result.rows, result._by_row = rows, by_row
+        result.rows, result._by_row, result.has_news = rows, by_row, bool(replies)
         result.info_parts = parts = []
         for reply in replies:
             if reply.infos:

@@ -50,7 +50,9 @@ class Shard(Roster):
         if self._has_blocks:
             self.output.follow_block()
         if request is PLAIN_STEP and self._is_plain:
-            reply = self.step(self.all, self.output.plain_actions.copy())  # type: ignore[union-attr]
+            actions: Any = self.output.plain_actions
+            # An env may keep or edit its row, but a scalar is a copy already.
+            reply = self.step(self.all, actions if actions.ndim == 1 else actions.copy())
         else:
             reply = self._dispatch(request, self.indices(request.members))
         self._is_untidy = self._is_revoked

@@ -101,15 +101,17 @@ class MailboxWorker(_Mailbox, ProcessWorker):
         _post(self._request_semaphore)
 
     def receive(self, timeout: float) -> Reply | None:
-        semaphore = self._reply_semaphore
+        semaphore, words = self._reply_semaphore, self._words
+        # The count is only a hint here, but is far cheaper than a try that fails.
+        is_early = timeout and words[_ANSWERED] != self._asked
         if (
-            _try_wait(semaphore)
-            and not (timeout and self._spinner.spin(_try_wait, semaphore))
+            not (is_early and self._spinner.spin(_try_wait, semaphore))
+            and _try_wait(semaphore)
             and not self._block(timeout)
         ):
             return None
         self.busy = False
-        return decode_reply(self._read()) if self._words[_SIZE] else QUIET
+        return decode_reply(self._read()) if words[_SIZE] else QUIET
 
     def wait(self, timeout: float) -> None:
         """Sleep until the reply is there, and leave it for `receive`."""
