@@ -180,11 +180,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     seed = parser.parse_args().seed
-    faulthandler.dump_traceback_later(600, exit=True)  # A hang fails the run.
     logging.getLogger("vecenv").setLevel(logging.ERROR)
     rows = []
     runs = [(mode.value, True) for mode in vecenv.AutoresetMode] + [("NextStep", False)]
     for mode, shared_memory in runs:
+        faulthandler.dump_traceback_later(600, exit=True)  # A hang fails the run.
         name, options = f"{mode}{', pipes' * (not shared_memory)}", {"autoreset_mode": mode}
         checked, faults, usages = soak(1_000_000, 200, seed, shared_memory=shared_memory, **options)
         print(
