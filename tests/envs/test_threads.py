@@ -4,6 +4,7 @@ import functools
 import multiprocessing
 import sqlite3
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -58,6 +59,23 @@ def test_make_vec():
     with vecenv.make_vec("CartPole-v1", 3, "thread", {"num_workers": 2}) as envs:
         assert type(envs) is vecenv.ThreadVectorEnv
         assert_same_rollout(envs, vecenv.make_vec("CartPole-v1", 3, "sync"), 30)
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("pack", [np.asarray, memoryview], ids=["array", "array-like"])
+def test_a_policy_that_reuses_its_arrays_is_safe_though_the_threads_share_it(seed, pack):
+    scratch = np.zeros(1, int)
+
+    def policy(observations):
+        scratch[:] = observations[:, 0]
+        time.sleep(0.002)  # Lets the other threads run.
+        return pack(scratch), {"who": scratch}
+
+    with vecenv.ThreadVectorEnv(counters(4, length=99)) as envs:
+        envs.reset()
+        result = vecenv.rollout(envs, policy, 5, extras=True, seed=seed)
+    for column in (result.actions, result.rewards, result.extras["who"]):
+        assert column.tolist() == [[0, 1, 2, 3]] * 5
 
 
 def test_an_exception_is_the_very_one_and_restarts_work():

@@ -41,7 +41,7 @@ class Commons:
         self.owners: dict[int, int] = {}
         """By `id`, which member each env is."""
         self.turn = threading.Lock()
-        """For the global generators."""
+        """For a rollout's policy and the global generators."""
 
 
 @dataclasses.dataclass

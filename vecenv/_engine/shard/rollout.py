@@ -18,6 +18,9 @@ from vecenv._engine.randomness import Stream, branch
 if TYPE_CHECKING:
     from vecenv._engine.shard.shard import Shard
 
+_Decide = Callable[[], list[Array]]
+"""Runs the policy once, and gives the columns of its actions."""
+
 
 class Tape:
     """The steps that a shard has taken so far, of those that one reply is to hold."""
@@ -92,15 +95,15 @@ def roll(shard: Shard, request: Roll) -> Reply:
     tape, shard.tape = (shard.tape if request.resumed else Tape(shard, request)), None
     assert tape
     first_step = tape.step
-    # Threads share the generators, so each takes them only for its turn.
+    # Threads share the policy and the generators, so each takes them only for its turn.
     takes_turns = not shard.host.isolated and not shard.host.is_callers_thread
     stream = tape.stream.installed if tape.stream else contextlib.nullcontext
-    policy = (
-        _in_turn(shard.host, stream, tape.policy) if takes_turns and tape.stream else tape.policy
-    )
+    decide = _decider(shard, tape, request.extras)
+    if takes_turns:
+        decide = _in_turn(shard.host, stream, decide)
     with contextlib.nullcontext() if takes_turns else stream():
         reply = _resume(shard, tape, request.resumed) if request.resumed else QUIET
-        failures = reply.failures or _run(shard, tape, policy, request.extras)
+        failures = reply.failures or _run(shard, tape, decide)
     replies = [reply for step in tape.replies[first_step:] for reply in step]
     news = Reply(
         failures=failures,
@@ -113,12 +116,31 @@ def roll(shard: Shard, request: Roll) -> Reply:
     return news._replace(results=[tape.recording()], rows=shard.output.export(None))
 
 
-def _in_turn(
-    host: Host, context: Callable[[], Any], policy: Callable[[Any], Any]
-) -> Callable[[Any], Any]:
-    def wrapped(observations: Any) -> Any:
+def _decider(shard: Shard, tape: Tape, has_extras: bool) -> _Decide:
+    """What the policy returns is copied at once, as it may reuse its arrays."""
+    policy, observe = tape.policy, shard.output.buffers.batch
+    layout, count = shard.plan.actions, shard.output.num_rows
+    is_one_array = layout.is_one_array
+
+    def decide() -> list[Array]:
+        actions = policy(observe())
+        if has_extras:
+            actions, extras = _split_extras(actions, count)
+            tape.extras.append(extras)
+        elif is_one_array and type(actions) is tuple and isinstance(actions[-1], Mapping):
+            raise TypeError("The policy returned actions and a dict, so pass `extras=True`.")
+        if is_one_array and type(actions) is np.ndarray and actions.shape[:1] == (count,):
+            return [actions.copy()]
+        columns = layout.columns(as_numpy(actions), count, "the policy's actions")
+        return [_own(column) for column in columns]
+
+    return decide
+
+
+def _in_turn(host: Host, context: Callable[[], Any], decide: _Decide) -> _Decide:
+    def wrapped() -> list[Array]:
         with host.commons.turn, context():
-            return policy(observations)
+            return decide()
 
     return wrapped
 
@@ -133,24 +155,11 @@ def _resume(shard: Shard, tape: Tape, members: list[int]) -> Reply:
     return reply
 
 
-def _run(
-    shard: Shard, tape: Tape, policy: Callable[[Any], Any], has_extras: bool
-) -> Mapping[int | None, BaseException]:
-    output, board, everyone = shard.output, shard.host.board, shard.all
-    layout, count, observe = shard.plan.actions, output.num_rows, output.buffers.batch
-    is_one_array = layout.is_one_array
+def _run(shard: Shard, tape: Tape, decide: _Decide) -> Mapping[int | None, BaseException]:
+    board, everyone = shard.host.board, shard.all
     while tape.step < tape.num_steps and not board[CANCELLED]:
         try:
-            actions = policy(observe())
-            if has_extras:
-                actions, extras = _split_extras(actions, count)
-                tape.extras.append(extras)
-            elif is_one_array and type(actions) is tuple and isinstance(actions[-1], Mapping):
-                raise TypeError("The policy returned actions and a dict, so pass `extras=True`.")
-            if is_one_array and type(actions) is np.ndarray and actions.shape[:1] == (count,):
-                columns = [actions.copy()]
-            else:
-                columns = layout.columns(as_numpy(actions), count, "the policy's actions")
+            columns = decide()
         except Exception as error:
             shard.runner.screen(error)
             return {None: error}
