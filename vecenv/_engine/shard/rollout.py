@@ -131,8 +131,7 @@ def _decider(shard: Shard, tape: Tape, has_extras: bool) -> _Decide:
             raise TypeError("The policy returned actions and a dict, so pass `extras=True`.")
         if is_one_array and type(actions) is np.ndarray and actions.shape[:1] == (count,):
             return [actions.copy()]
-        columns = layout.columns(as_numpy(actions), count, "the policy's actions")
-        return [_own(column) for column in columns]
+        return layout.columns(as_numpy(actions), count, "the policy's actions")
 
     return decide
 
@@ -164,15 +163,11 @@ def _run(shard: Shard, tape: Tape, decide: _Decide) -> Mapping[int | None, BaseE
             shard.runner.screen(error)
             return {None: error}
         # An env may edit its action.
-        tape.actions.append([_own(column) for column in columns])
+        tape.actions.append([snapshot(column) for column in columns])
         reply = shard.step(everyone, shard.split_actions(everyone, columns), exports=False)
         if not tape.note(reply):
             return reply.failures
     return {}
-
-
-def _own(column: Array) -> Array:
-    return snapshot(column) if column.dtype.hasobject else column.copy()
 
 
 def _split_extras(result: Any, count: int) -> tuple[Any, dict[Any, Array]]:
