@@ -10,8 +10,8 @@ from typing import Any
 
 import cloudpickle
 
-from vecenv._data.capture import Restoration, Uncapturable, capture
-from vecenv._data.interrupts import pass_on_interrupt
+from vecenv._capture import Restoration, Uncapturable, capture
+from vecenv._interrupts import pass_on_interrupt
 from vecenv._wording import not_a
 
 _MAGIC = b"vecenv state"

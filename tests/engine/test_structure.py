@@ -11,8 +11,9 @@ import vecenv
 _ROOT = pathlib.Path(vecenv.__file__).parent
 _FILES = {path.relative_to(_ROOT).as_posix(): path.read_text() for path in _ROOT.rglob("*.py")}
 _LEVELS = [
-    {"_wording", "utils"},
+    {"_wording", "utils", "_interrupts", "_pickling"},
     {"errors", "_data"},
+    {"_capture"},
     {"_differences", "_engine"},
     {"envs"},
     {"wrappers", "compat", "_rollout", "_checkpoints"},

@@ -152,7 +152,7 @@ class _Run:
         if rows.mode is AutoresetMode.NEXT_STEP:
             self._cover_autoresets([env_id for env_id in ended if env_id not in given])
             if given:
-                self._core._pool.set_errands(given)
+                self._core._pool.set_next_reset(given)
             return observations
         for env_id, task in given.items():
             mask = np.arange(len(done)) == env_id
@@ -169,7 +169,7 @@ class _Run:
         """An autoreset that begins no task still gets options, as the env may need some."""
         if env_ids and self._spare_options is not None:
             keywords = {"options": self._spare_options} if covered else {}
-            self._core._pool.set_errands(dict.fromkeys(env_ids, keywords))
+            self._core._pool.set_next_reset(dict.fromkeys(env_ids, keywords))
 
     @property
     def _spare_options(self) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._data.values import Array, object_array
+from vecenv._interrupts import pass_on_interrupt
 
 _PYTHON_NUMBERS = (bool, int, float)
 

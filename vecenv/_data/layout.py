@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
-from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._data.values import object_array, snapshot
+from vecenv._interrupts import pass_on_interrupt
 from vecenv.utils import batch_space, concatenate, create_empty_array, iterate
 from vecenv.utils._dispatch import ARRAY_SPACES, is_customised
 

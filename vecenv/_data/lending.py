@@ -2,7 +2,7 @@
 
 Observations are written to one of several blocks, and the caller gets a private, copy-on-write map
 of that block. So its edits reach nothing of ours. A block is written again only once nothing refers
-to that loan. Block 0 is part of the buffers and is never lent: it serves when all the others are
+to that loan. InnerVectorEnv 0 is part of the buffers and is never lent: it serves when all the others are
 out, and for calls that write only some rows.
 
 A new map costs a fault for every few pages read, and a dearer one for every page written. So a map

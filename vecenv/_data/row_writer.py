@@ -8,8 +8,8 @@ from __future__ import annotations
 from typing import Any
 
 from vecenv._data.buffers import Buffers
-from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._data.values import snapshot
+from vecenv._interrupts import pass_on_interrupt
 
 _VECTOR, _INTEGER, _ARRAY, _OBJECT = range(4)
 _WHOLE = slice(None)

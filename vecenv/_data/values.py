@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.interrupts import pass_on_interrupt
+from vecenv._interrupts import pass_on_interrupt
 
 Array = np.ndarray[Any, np.dtype[Any]]
 

@@ -8,8 +8,8 @@ from vecenv._engine.pool.pool import Config, Planner, Pool
 from vecenv._engine.pool.recovery import DEFAULT_MAX_RESTARTS
 from vecenv._engine.pool.results import StepResult
 from vecenv._engine.pool.state import AsyncState
-from vecenv._engine.shard.block import Block
 from vecenv._engine.shard.game import ALIVE, Game, GameWithDeaths
+from vecenv._engine.shard.inner import InnerVectorEnv
 from vecenv._engine.shard.roster import Dialect
 from vecenv._engine.workers.base import Backend
 from vecenv._engine.workers.local import LocalBackend
@@ -24,7 +24,6 @@ __all__ = [
     "DEFAULT_STARTUP_TIMEOUT",
     "AsyncState",
     "Backend",
-    "Block",
     "Config",
     "Description",
     "Dialect",
@@ -32,6 +31,7 @@ __all__ = [
     "Factories",
     "Game",
     "GameWithDeaths",
+    "InnerVectorEnv",
     "Keywords",
     "LocalBackend",
     "Plan",

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import cloudpickle
 from gymnasium.error import ResetNeeded
 
-from vecenv._data.interrupts import pass_on_interrupt
+from vecenv._interrupts import pass_on_interrupt
 from vecenv.errors import WorkerError
 
 _OUR_KEYWORDS = "autoreset_mode|context|daemon|max_restarts|num_workers|on_failure|step_timeout"

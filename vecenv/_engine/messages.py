@@ -82,9 +82,9 @@ class Memo:
     seed: Any = None
     options: Any = None
     """Of its last reset."""
-    once: Keywords = dataclasses.field(default_factory=dict)
+    next_autoreset: Keywords = dataclasses.field(default_factory=dict)
     """For its next autoreset alone."""
-    standing: Any = None
+    autoreset_options: Any = None
     """The options of all its autoresets."""
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     rebuilds: int = 0
@@ -217,13 +217,13 @@ class SetAttribute(Request):
 
 @dataclass(kw_only=True)
 class SetAutoreset(Request):
-    once: list[Keywords]
-    standing: list[Any]
+    next_autoreset: list[Keywords]
+    autoreset_options: list[Any]
     """None leaves a member's as they are."""
 
 
 @dataclass(kw_only=True)
-class SetErrand(Request):
+class SetNextReset(Request):
     keywords: list[Keywords]
     """For each member's next autoreset, unless another reset comes first."""
 

@@ -19,11 +19,11 @@ from typing import Any, NoReturn
 import cloudpickle
 
 from vecenv._data.infos import unpack
-from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._engine.exceptions import pack_exception, transfer_error, unpack_exception
 from vecenv._engine.messages import PLAIN_STEP, QUIET, Build, Reply, Request, Roll, Step
 from vecenv._engine.randomness import global_source, is_generator
 from vecenv._engine.shard.shard import Shard
+from vecenv._interrupts import pass_on_interrupt
 
 _TABLE = b"t"
 """Starts a reply that is only a table of infos. No pickle starts like this."""

@@ -48,7 +48,11 @@ class GymVectorEnv(CallsInHalves, _Base):  # type: ignore[misc]
             show_base(cls, _Base)
 
     def _open(
-        self, workers: _pools.Workers, env_fns: EnvFns, observation_space: Any, action_space: Any
+        self,
+        workers: _pools.WorkerConfig,
+        env_fns: EnvFns,
+        observation_space: Any,
+        action_space: Any,
     ) -> None:
         def plan(envs: list[Description]) -> Plan:
             first, self.num_envs = envs[0], len(envs)

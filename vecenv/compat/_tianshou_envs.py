@@ -13,9 +13,9 @@ import numpy as np
 from gymnasium import Space
 
 from vecenv._data.infos import Info
-from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array, object_array
+from vecenv._interrupts import pass_on_interrupt
 from vecenv.compat._any_api import as_gymnasium_space
 from vecenv.envs._attributes import has_attribute, read_attribute
 

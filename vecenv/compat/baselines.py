@@ -141,7 +141,7 @@ class VecEnvWrapper(VecEnv):
 
 
 class _PoolVecEnv(VecEnv):
-    def __init__(self, workers: _pools.Workers, env_fns: _EnvFns, spaces: Any = None) -> None:
+    def __init__(self, workers: _pools.WorkerConfig, env_fns: _EnvFns, spaces: Any = None) -> None:
         def plan(envs: list[Description]) -> Plan:
             # As in baselines, the other envs' spaces do not count.
             observation_space, action_space = envs[0].observation_space, envs[0].action_space

@@ -33,7 +33,7 @@ class _PoolVecEnv(VecEnv):
     _state_name = "a VecEnv"
     _not_state = frozenset({"actions", "closed", "metadata", "observation_space", "waiting"})
 
-    def _open(self, workers: _pools.Workers, env_fns: _EnvFns) -> Description:
+    def _open(self, workers: _pools.WorkerConfig, env_fns: _EnvFns) -> Description:
         described = []
 
         def plan(envs: list[Description]) -> Plan:

@@ -22,7 +22,7 @@ from vecenv._data import infos as info_columns
 from vecenv._data.infos import Info
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array, itself
-from vecenv._engine import AsyncState, Block, Description, Dialect, Plan, StepResult
+from vecenv._engine import AsyncState, Description, Dialect, InnerVectorEnv, Plan, StepResult
 from vecenv.compat._any_api import as_gymnasium_space
 from vecenv.compat._same_step import same_step_plan
 from vecenv.envs import _markov, _pools
@@ -194,8 +194,8 @@ class ConcatVecEnv(_SuperSuitEnv):
         **options: Any,
     ) -> None:
         workers, dialect = (
-            _pools.for_blocks(num_workers, options),
-            Dialect(Block, _Inner, write_rows),
+            _pools.for_inner_envs(num_workers, options),
+            Dialect(InnerVectorEnv, _Inner, write_rows),
         )
         self._pool = workers.open(self, vec_env_fns, self._plan, dialect=dialect)
         if workers.backend.isolates:

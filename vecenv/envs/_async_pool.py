@@ -22,7 +22,7 @@ from vecenv.envs._infos import InfoJoiner
 from vecenv.utils import batch_space
 
 _Step = tuple[Any, Array, Array, Array, Info]
-_WORKERS: dict[str, Callable[[Any, Any], _pools.Workers]] = {
+_WORKERS: dict[str, Callable[[Any, Any], _pools.WorkerConfig]] = {
     "process": lambda *given: _pools.processes(*given, per_core=True, first_ready=True),
     "thread": _pools.threads,
     "ray": _pools.actors,

@@ -8,8 +8,8 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._engine import has_gil, usable_cores
+from vecenv._interrupts import pass_on_interrupt
 from vecenv.envs._async import SharedMemoryVectorEnv
 from vecenv.envs._sync import SyncVectorEnv
 from vecenv.envs._thread import ThreadVectorEnv

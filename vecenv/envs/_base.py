@@ -20,7 +20,7 @@ from vecenv.envs._arguments import Options, Seeds, checked_autoreset_mode
 from vecenv.envs._attributes import write_attribute
 from vecenv.envs._calls import CallsInHalves, EachEnv, show_base
 from vecenv.envs._infos import WHOLE_KEYS, InfoJoiner
-from vecenv.envs._pools import Workers
+from vecenv.envs._pools import WorkerConfig
 from vecenv.envs._select import Selected
 from vecenv.utils import batch_space
 
@@ -60,7 +60,7 @@ class PoolVectorEnv(
 
     def _open_single_envs(
         self,
-        workers: Workers,
+        workers: WorkerConfig,
         env_fns: Any,
         copy: bool,
         observation_mode: _spaces.ObservationMode,

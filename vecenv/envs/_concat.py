@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from vecenv._engine import Block, Description, Dialect, Factories, Plan
+from vecenv._engine import Description, Dialect, Factories, InnerVectorEnv, Plan
 from vecenv.envs import _pools, _spaces
 from vecenv.envs._absences import Absences
 from vecenv.envs._attributes import write_rows
@@ -37,11 +37,11 @@ class ConcatVectorEnv(PoolVectorEnv[Any, Any]):
             functools.partial(_build_vector_env, factory)
             for factory in Factories(vec_env_fns).given
         ]
-        dialect = Dialect(Block, setter=write_rows)
-        workers = _pools.for_blocks(num_workers, options)
-        self._pool = workers.open(self, factories, self._plan_blocks, dialect=dialect)
+        dialect = Dialect(InnerVectorEnv, setter=write_rows)
+        workers = _pools.for_inner_envs(num_workers, options)
+        self._pool = workers.open(self, factories, self._plan_inner_envs, dialect=dialect)
 
-    def _plan_blocks(self, inner: list[Description]) -> Plan:
+    def _plan_inner_envs(self, inner: list[Description]) -> Plan:
         modes = [autoreset_mode_of(env.metadata) for env in inner]
         self.autoreset_mode = _spaces.require_equal("autoreset mode", modes, noun="inner env")
         plan = self._plan(inner, *_spaces.common_spaces(inner, "inner env"))

@@ -23,7 +23,7 @@ Options = Mapping[str, Any]
 _POOL_KEYWORDS = ("on_failure", "step_timeout", "max_restarts", "max_concurrency")
 
 
-class Workers(NamedTuple):
+class WorkerConfig(NamedTuple):
     """Where a front's envs are to run."""
 
     backend: Backend
@@ -40,31 +40,31 @@ class Workers(NamedTuple):
         return Pool(owner, env_fns, self.backend, planner, config)
 
 
-def local() -> Workers:
-    return Workers(LocalBackend())
+def local() -> WorkerConfig:
+    return WorkerConfig(LocalBackend())
 
 
-def threads(count: int | None, options: Options) -> Workers:
-    return Workers(ThreadBackend(), count, options)
+def threads(count: int | None, options: Options) -> WorkerConfig:
+    return WorkerConfig(ThreadBackend(), count, options)
 
 
 def processes(
     count: int | None, options: Options, *, per_core: bool = False, first_ready: bool = False
-) -> Workers:
+) -> WorkerConfig:
     """`first_ready` says that the front will wait for the first few envs rather than for all."""
     own, others = _split(options, ("shared_memory", "context", "daemon"))
     waits_on_many = bool(first_ready or options.get("max_concurrency"))
-    return Workers(
+    return WorkerConfig(
         ProcessBackend(**own, first_ready=waits_on_many, per_core=per_core), count, others
     )
 
 
-def actors(count: int | None, options: Options, **habits: Any) -> Workers:
+def actors(count: int | None, options: Options, **habits: Any) -> WorkerConfig:
     own, others = _split(options, ("actor_options", "startup_timeout"))
-    return Workers(RayBackend(**own, **habits), count, others)
+    return WorkerConfig(RayBackend(**own, **habits), count, others)
 
 
-def for_blocks(count: int | None, options: Options) -> Workers:
+def for_inner_envs(count: int | None, options: Options) -> WorkerConfig:
     """For vector envs: in the caller's process if `count` is 0."""
     if count != 0:
         return processes(count, {"daemon": False, **options}, per_core=True)

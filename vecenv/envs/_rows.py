@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._data.capture import InPlace
+from vecenv._capture import InPlace
 from vecenv._data.values import Array, as_numpy
 from vecenv._engine import ALIVE
 

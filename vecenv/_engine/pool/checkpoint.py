@@ -7,14 +7,19 @@ from typing import Any
 
 import cloudpickle
 
+from vecenv._capture import intern_again
 from vecenv._data.buffers import Buffers
-from vecenv._data.capture import intern_again
-from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._data.values import snapshot
 from vecenv._engine.messages import Memo, Plan
 from vecenv._engine.pool.recovery import Recovery
+from vecenv._interrupts import pass_on_interrupt
 
-_MEMO_FIELDS = ("seed", "once", "standing", "rebuilds")
+_MEMO_FIELDS = {
+    "seed": "seed",
+    "once": "next_autoreset",
+    "standing": "autoreset_options",
+    "rebuilds": "rebuilds",
+}
 
 
 def pack(plan: Plan, buffers: Buffers, recovery: Recovery, members: list[Any]) -> dict[str, Any]:
@@ -26,7 +31,7 @@ def pack(plan: Plan, buffers: Buffers, recovery: Recovery, members: list[Any]) -
         "traits": _traits(plan),
         "members": members,
         "memos": [
-            {name: snapshot(getattr(memo, name)) for name in _MEMO_FIELDS}
+            {key: snapshot(getattr(memo, name)) for key, name in _MEMO_FIELDS.items()}
             | {"options": snapshot(memo.options) if _pickles(memo.options) else None}
             | {"settings": {key: item for key, item in memo.settings.items() if _pickles(item)}}
             for memo in memos
@@ -43,7 +48,10 @@ def unpack(plan: Plan, state: dict[str, Any]) -> tuple[Buffers, list[Memo]]:
             )
     buffers = plan.buffers(plan.row_starts[-1], None)
     buffers.absorb(slice(None), state["rows"])
-    return buffers, [Memo(**snapshot(memo)) for memo in state["memos"]]
+    return buffers, [
+        Memo(**{_MEMO_FIELDS.get(k, k): v for k, v in snapshot(memo).items()})
+        for memo in state["memos"]
+    ]
 
 
 def _traits(plan: Plan) -> dict[str, Any]:

@@ -18,10 +18,10 @@ import gymnasium
 import numpy as np
 from gymnasium.utils import EzPickle
 
-from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._data.values import owner_of
 from vecenv._engine.messages import EnvFn
 from vecenv._engine.randomness import global_source
+from vecenv._interrupts import pass_on_interrupt
 
 _PROTOCOL = 4
 """With 5, an array would hand over its memory in place of a copy."""

@@ -17,8 +17,7 @@ import numpy as np
 from gymnasium import logger
 from gymnasium.vector import AutoresetMode
 
-from vecenv._data.capture import InPlace, Uncapturable, forgets_when_pickled
-from vecenv._data.interrupts import pass_on_interrupt
+from vecenv._capture import InPlace, Uncapturable, forgets_when_pickled
 from vecenv._data.values import is_count
 from vecenv._engine import messages, wire
 from vecenv._engine.exceptions import ResetRequired
@@ -38,6 +37,7 @@ from vecenv._engine.shard.roster import Dialect
 from vecenv._engine.workers.base import Backend
 from vecenv._engine.workers.local import LocalBackend
 from vecenv._engine.workers.resources import fill_standard_descriptors
+from vecenv._interrupts import pass_on_interrupt
 from vecenv._wording import name_envs
 from vecenv.errors import AlreadyPendingCallError, NoAsyncCallError
 
@@ -514,16 +514,18 @@ class Pool(InPlace):
 
         def request(members: Sequence[int]) -> Request:
             options = [standing.get(member) for member in members]
-            return messages.SetAutoreset(once=[once[m] for m in members], standing=options)
+            return messages.SetAutoreset(
+                next_autoreset=[once[m] for m in members], autoreset_options=options
+            )
 
         self._ask("set_autoreset", once, request)
 
     @_guarded
-    def set_errands(self, keywords: Mapping[int, Keywords]) -> None:
+    def set_next_reset(self, keywords: Mapping[int, Keywords]) -> None:
         """The same for `collect`, which must leave the user's own as they are."""
 
         def request(members: Sequence[int]) -> Request:
-            return messages.SetErrand(keywords=[keywords[member] for member in members])
+            return messages.SetNextReset(keywords=[keywords[member] for member in members])
 
         self._ask("collect", keywords, request)
 

@@ -82,7 +82,7 @@ class Recovery:
                     _remember(self.memos[member], request, member, place, copy)
         for member in reply.reseeded:
             memo = self.memos[member]
-            memo.seed, memo.once = memo.once.get("seed", memo.seed), {}
+            memo.seed, memo.next_autoreset = memo.next_autoreset.get("seed", memo.seed), {}
 
     def keep(self, buffers: Buffers, rows: Rows) -> None:
         """Copy finished observations out of reach of a worker that dies while writing."""
@@ -120,9 +120,9 @@ def _remember(memo: Memo, request: Request, member: int, place: int, copy: Any) 
         memo.settings.pop(request.attribute, None)  # Replayed in the order of their latest values.
         memo.settings[request.attribute] = copy(request.values[place])
     elif isinstance(request, SetAutoreset):
-        memo.once = {**memo.once, **snapshot(request.once[place])}
-        if request.standing[place] is not None:
-            memo.standing = snapshot(request.standing[place])
+        memo.next_autoreset = {**memo.next_autoreset, **snapshot(request.next_autoreset[place])}
+        if request.autoreset_options[place] is not None:
+            memo.autoreset_options = snapshot(request.autoreset_options[place])
 
 
 def _remember_reset(memo: Memo, keywords: dict[str, Any], copy: Callable[[Any], Any]) -> None:

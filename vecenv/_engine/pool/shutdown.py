@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 
-from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._engine.clock import SLICE
 from vecenv._engine.host import CANCELLED
 from vecenv._engine.messages import Close, Failures
 from vecenv._engine.workers.base import Backend
+from vecenv._interrupts import pass_on_interrupt
 
 CLOSE_GRACE = 20.0
 """Seconds that `close()` gives the envs by default: enough to flush a video."""

@@ -32,7 +32,7 @@ from typing import NoReturn
 
 from gymnasium.vector.async_vector_env import AsyncState
 
-from vecenv._data.interrupts import pass_on_interrupt
+from vecenv._interrupts import pass_on_interrupt
 from vecenv.errors import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 
 __all__ = ["AsyncState", "ErrorClass", "StateMachine"]

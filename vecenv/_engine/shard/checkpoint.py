@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from vecenv._data.capture import Restoration, capture
+from vecenv._capture import Restoration, capture
 from vecenv._data.values import snapshot
 from vecenv._engine.messages import Load, Memo, Reply, Save
 
@@ -26,9 +26,9 @@ def save(shard: Shard, request: Save) -> Reply:
             if index in skipped
             else capture(member.env, member.name, request.exact, blobs),
             "upcoming": _UPCOMING[shard.upcoming[index]],
-            "once": member.once,
-            "standing": member.standing,
-            "errand": member.errand,
+            "once": member.next_autoreset,
+            "standing": member.autoreset_options,
+            "errand": member.next_reset,
             "halted": [at for at, row in enumerate(member.rows) if row in shard.output.halted],
             "own": member.own_state(),
         }
@@ -54,8 +54,11 @@ def load(shard: Shard, request: Load) -> Reply:
             shard.replay_settings(index, memo)
             restoration.apply()
         member.load_own_state(state["own"])
-        member.once, member.standing = snapshot(state["once"]), snapshot(state["standing"])
-        member.errand = snapshot(state["errand"])
+        member.next_autoreset, member.autoreset_options = (
+            snapshot(state["once"]),
+            snapshot(state["standing"]),
+        )
+        member.next_reset = snapshot(state["errand"])
         shard.upcoming[index] = _UPCOMING.index(state["upcoming"])
         output.halted.difference_update(member.rows)
         output.halted.update(member.rows[at] for at in state["halted"])

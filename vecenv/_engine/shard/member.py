@@ -14,11 +14,11 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from vecenv._data.capture import wrapped_layers
-from vecenv._data.interrupts import pass_on_interrupt
+from vecenv._capture import wrapped_layers
 from vecenv._data.values import Array, as_reward, fit, snapshot
 from vecenv._engine.messages import Description, Keywords
 from vecenv._engine.shard.output import Output
+from vecenv._interrupts import pass_on_interrupt
 
 Adapter = Callable[[Any], Any]
 """Gives Gymnasium's API to an env that has another."""
@@ -36,9 +36,9 @@ class Member:
     def __init__(self, env: Any, adapter: Adapter | None, number: int) -> None:
         self.number, self.name = number, f"{self.noun} {number}"
         self.env, self.api = env, adapter(env) if adapter else env
-        self.once: Keywords = {}
-        self.standing: Any = None
-        self.errand: Keywords = {}
+        self.next_autoreset: Keywords = {}
+        self.autoreset_options: Any = None
+        self.next_reset: Keywords = {}
         """Not the user's, but a lost env's task or one of `collect`. Any reset uses it up."""
         self._last_good: list[Array] | None = None
 
@@ -88,15 +88,15 @@ class Member:
         return self.api.step(action)
 
     def set_autoreset(self, once: Keywords, standing: Any) -> None:
-        self.once = {**self.once, **once}
+        self.next_autoreset = {**self.next_autoreset, **once}
         if standing is not None:
-            self.standing, self.errand = standing, {}
+            self.autoreset_options, self.next_reset = standing, {}
 
     def autoreset_keywords(self) -> Keywords:
-        if self.standing is None and not self.errand:
-            return self.once
-        standing = {} if self.standing is None else {"options": self.standing}
-        return snapshot({**standing, **self.once, **self.errand})  # type: ignore[no-any-return]
+        if self.autoreset_options is None and not self.next_reset:
+            return self.next_autoreset
+        standing = {} if self.autoreset_options is None else {"options": self.autoreset_options}
+        return snapshot({**standing, **self.next_autoreset, **self.next_reset})  # type: ignore[no-any-return]
 
     # Writing its results
 

@@ -15,10 +15,10 @@ import warnings
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from vecenv._data.interrupts import handlers_deferred, pass_on_interrupt
 from vecenv._engine.clock import SLICE, Clock
 from vecenv._engine.host import RUNNING, Host
 from vecenv._engine.messages import Failures
+from vecenv._interrupts import handlers_deferred, pass_on_interrupt
 
 if TYPE_CHECKING:
     import asyncio

@@ -70,8 +70,8 @@ class Shard(Roster):
                 return self.set_attribute(indices, request)
             case messages.SetAutoreset():
                 return self.set_autoreset(indices, request)
-            case messages.SetErrand():
-                return self.set_errands(indices, request)
+            case messages.SetNextReset():
+                return self.set_next_reset(indices, request)
             case messages.Roll():
                 return rollout.roll(self, request)
             case messages.Save():
@@ -125,8 +125,8 @@ class Shard(Roster):
         if self._is_open:
             self.members[index].seat(self.output, self._rows[index])
         if predecessor:
-            self.members[index].once = predecessor.once
-            self.members[index].standing = predecessor.standing
+            self.members[index].next_autoreset = predecessor.next_autoreset
+            self.members[index].autoreset_options = predecessor.autoreset_options
 
     def rows_of(self, indices: Sequence[int]) -> Rows | None:
         """None for all."""
@@ -191,7 +191,9 @@ class Shard(Roster):
     def _interlude(self, index: int) -> Any:
         """A step that does not reach the env: its result, or the work that will write that."""
         member = self.members[index]
-        has_keywords = member.once or member.errand or member.standing is not None
+        has_keywords = (
+            member.next_autoreset or member.next_reset or member.autoreset_options is not None
+        )
         if has_keywords or self.upcoming[index] != AUTORESET:
             return _Work(self._advance(index, None))
         self.upcoming[index] = STEP
@@ -238,11 +240,11 @@ class Shard(Roster):
         self.upcoming[index] = STEP
         given = member.autoreset_keywords() if keywords is None else keywords
         await self._finish_reset(index, member.reset(given), given)
-        if keywords is None and member.once and "seed" not in member.errand:
-            member.once = {}
+        if keywords is None and member.next_autoreset and "seed" not in member.next_reset:
+            member.next_autoreset = {}
             self.output.reseeded.append(member.number)
-        if member.errand:
-            member.errand = {}
+        if member.next_reset:
+            member.next_reset = {}
 
     async def _finish_reset(self, index: int, result: Any, keywords: Keywords) -> None:
         if type(result) is not tuple or self._is_revoked:
@@ -278,13 +280,15 @@ class Shard(Roster):
         async def set_one(index: int, once: Keywords, standing: Any) -> None:
             self.members[index].set_autoreset(snapshot(once), snapshot(standing))
 
-        for index, *given in zip(indices, request.once, request.standing, strict=True):
+        for index, *given in zip(
+            indices, request.next_autoreset, request.autoreset_options, strict=True
+        ):
             self.runner.start(index, set_one(index, *given))
         return self.output.reply(self.runner.finish(), None)
 
-    def set_errands(self, indices: Sequence[int], request: messages.SetErrand) -> Reply:
+    def set_next_reset(self, indices: Sequence[int], request: messages.SetNextReset) -> Reply:
         for index, keywords in zip(indices, request.keywords, strict=True):
-            self.members[index].errand = keywords
+            self.members[index].next_reset = keywords
         return QUIET
 
     # Lost episodes
@@ -315,11 +319,11 @@ class Shard(Roster):
         """Give a member its predecessor's task, and reset it so that it can render."""
         member = self.members[index]
         self.replay_settings(index, memo)
-        member.once, member.errand = snapshot(memo.once), {}
-        if memo.standing is not None:
-            member.set_autoreset({}, snapshot(memo.standing))
+        member.next_autoreset, member.next_reset = snapshot(memo.next_autoreset), {}
+        if memo.autoreset_options is not None:
+            member.set_autoreset({}, snapshot(memo.autoreset_options))
         elif memo.options is not None:
-            member.errand = {"options": memo.options}
+            member.next_reset = {"options": memo.options}
         keywords = {"seed": seed, **snapshot(member.autoreset_keywords())}
         await self.runner.result(member.reset(keywords))
         self.upcoming[index] = REPORT_LOSS

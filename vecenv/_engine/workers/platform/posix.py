@@ -27,9 +27,9 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._engine.host import ENDING, PARENT, Board
 from vecenv._engine.workers.platform import terminal
+from vecenv._interrupts import pass_on_interrupt
 
 _IS_LINUX = sys.platform == "linux"
 HAS_MAILBOXES = _IS_LINUX

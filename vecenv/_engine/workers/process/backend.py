@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from vecenv._data.interrupts import handlers_deferred, pass_on_interrupt
 from vecenv._engine import randomness, wire
 from vecenv._engine.host import clear_board
 from vecenv._engine.messages import Request
@@ -26,6 +25,7 @@ from vecenv._engine.workers.process.worker import (
     ProcessWorker,
     await_exit,
 )
+from vecenv._interrupts import handlers_deferred, pass_on_interrupt
 from vecenv.errors import WorkerDiedError
 from vecenv.utils import clear_mpi_env_vars
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
-from vecenv._data.interrupts import pass_on_interrupt
 from vecenv._engine.host import ENDING, PARENT, Board
 from vecenv._engine.workers.base import Worker
 from vecenv._engine.workers.platform import system
+from vecenv._interrupts import pass_on_interrupt
 from vecenv.errors import WorkerDiedError
 
 TERMINATE_GRACE = 1.0

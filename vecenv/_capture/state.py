@@ -5,11 +5,11 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
-from vecenv._data.capture import layers as finding
-from vecenv._data.capture.layers import InPlace, Path
-from vecenv._data.capture.pickling import Packer, Unpacker
-from vecenv._data.capture.simulators import in_place
-from vecenv._data.interrupts import pass_on_interrupt
+from vecenv._capture import layers as finding
+from vecenv._capture.layers import InPlace, Path
+from vecenv._capture.pickling import Packer, Unpacker
+from vecenv._capture.simulators import in_place
+from vecenv._interrupts import pass_on_interrupt
 
 _GENERATOR = ("_np_random", "_np_random_seed", "np_random")
 

@@ -16,10 +16,10 @@ import cloudpickle
 import numpy as np
 from gymnasium.utils import EzPickle
 
-from vecenv._data.capture.layers import InPlace, Path, find_layers, follow
-from vecenv._data.capture.simulators import arrays_of
-from vecenv._data.interrupts import pass_on_interrupt
+from vecenv._capture.layers import InPlace, Path, find_layers, follow
+from vecenv._capture.simulators import arrays_of
 from vecenv._data.values import Array, owner_of
+from vecenv._interrupts import pass_on_interrupt
 
 _PROTOCOL = 4
 _SMALLEST_BLOB = 1 << 13

@@ -4,9 +4,9 @@ Pickling the env would not do: `EzPickle` only repeats the constructor. So the a
 *layer* are pickled, and go back into the layers that exist. docs/checkpoints.rst has the format.
 """
 
-from vecenv._data.capture.layers import InPlace, wrapped_layers
-from vecenv._data.capture.pickling import forgets_when_pickled
-from vecenv._data.capture.state import Restoration, Uncapturable, capture, intern_again
+from vecenv._capture.layers import InPlace, wrapped_layers
+from vecenv._capture.pickling import forgets_when_pickled
+from vecenv._capture.state import Restoration, Uncapturable, capture, intern_again
 
 __all__ = [
     "InPlace",

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.capture.layers import InPlace
+from vecenv._capture.layers import InPlace
 from vecenv._data.values import Array
 
 _CHUNK = 1 << 15

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from vecenv._capture import wrapped_layers
 from vecenv._data import infos as info_columns
-from vecenv._data.capture import wrapped_layers
 from vecenv._data.values import Array, fit, snapshot_info
 from vecenv._engine.messages import Description, Keywords
 from vecenv._engine.shard.game import ALIVE
 from vecenv._engine.shard.member import Adapter, Member, find_reward_space
 
 
-class Block(Member):
+class InnerVectorEnv(Member):
     has_one_row = False
     noun = "inner env"
 
