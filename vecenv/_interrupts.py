@@ -1,33 +1,43 @@
-"""Living with signal handlers, which may run between any two lines and may raise anything."""
+"""Telling a signal handler's exception, such as Ctrl-C's, from an error of the code it landed in.
+
+Python runs a handler between any two bytecodes, so its exception can arrive in any `except`.
+"""
 
 from __future__ import annotations
 
-# `signal` wraps these in an `except ValueError`, which would swallow a handler's.
+# `signal` wraps this in an `except ValueError`, which would swallow a handler's.
 import _signal  # type: ignore[import-not-found,unused-ignore]
-import contextlib
 import inspect
-import os
 import signal
-import threading
-from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
 
-_SIGNALS = sorted(signal.valid_signals())
+SIGNALS = sorted(signal.valid_signals())
 _DELETED = object()
 
 
 def pass_on_interrupt(error: BaseException) -> None:
-    """Raise `error` again if a signal handler raised it. Every broad `except` starts with this."""
+    """If a signal handler raised `error`, or an error that we turned into it, raise that again.
+
+    An `except` that swallows the error must call this. One that raises a clearer error need not:
+    the pool's guard calls it for everything that leaves the engine.
+    """
     entry = error.__traceback__
     while entry and entry.tb_next:
         interrupted, entry = entry.tb_frame, entry.tb_next
         if _is_handler(entry.tb_frame, interrupted):
             raise error
+    cause = error.__context__
+    # A traceback starts where its error was caught. One that the user caught is none of ours.
+    if cause and cause.__traceback__ and _is_ours(cause.__traceback__.tb_frame):
+        pass_on_interrupt(cause)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(f"{__package__}.")
 
 
 def _is_handler(frame: FrameType, interrupted: FrameType) -> bool:
-    """A handler is called with the frame that it interrupts, unless it has deleted that since."""
+    """A handler is passed the frame that it interrupts, though it may have deleted the argument."""
     names, star, _, values = inspect.getargvalues(frame)
     arguments = [values.get(name, _DELETED) for name in names]
     if star and isinstance(values.get(star), tuple):
@@ -35,43 +45,5 @@ def _is_handler(frame: FrameType, interrupted: FrameType) -> bool:
     if any(argument is interrupted for argument in arguments):
         return True
     return any(argument is _DELETED for argument in arguments) and any(
-        getattr(_signal.getsignal(number), "__code__", None) is frame.f_code for number in _SIGNALS
+        getattr(_signal.getsignal(number), "__code__", None) is frame.f_code for number in SIGNALS
     )
-
-
-@contextlib.contextmanager
-def handlers_deferred(hurry: Callable[[], Any] | None = None) -> Iterator[None]:
-    """Run no signal handler until the block ends.
-
-    Blocking the signals is not enough: the kernel would deliver them to another thread. A block
-    that may last gives `hurry`, to end it early; a signal that comes again gets through.
-    """
-    pid, is_over, caught = os.getpid(), False, dict[int, bool]()
-
-    def deferred(handler: Callable[..., Any]) -> Callable[..., Any]:
-        def note(number: int, frame: FrameType | None) -> None:
-            # A forked child never leaves the block, and one restored handler may keep us from
-            # restoring the next.
-            if os.getpid() != pid or is_over or (hurry and caught.pop(number, False)):
-                handler(number, frame)
-            else:
-                caught[number] = True
-                if hurry:
-                    hurry()
-
-        return note
-
-    with contextlib.ExitStack() as stack:
-        stack.callback(lambda: [*map(signal.raise_signal, caught)])
-        is_main = threading.current_thread() is threading.main_thread()
-        try:
-            for number in _SIGNALS if is_main else ():
-                handler = _signal.getsignal(number)
-                # asyncio's handler does nothing, and its loop would hear of the signal twice.
-                is_asyncios = "asyncio.unix" in str(getattr(handler, "__module__", ""))
-                if callable(handler) and not is_asyncios:
-                    stack.callback(_signal.signal, number, handler)
-                    _signal.signal(number, deferred(handler))
-            yield
-        finally:
-            is_over = True

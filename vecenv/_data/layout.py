@@ -9,7 +9,6 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from vecenv._data.values import object_array, snapshot
-from vecenv._interrupts import pass_on_interrupt
 from vecenv.utils import batch_space, concatenate, create_empty_array, iterate
 from vecenv.utils._dispatch import ARRAY_SPACES, is_customised
 
@@ -30,8 +29,7 @@ class Leaf(NamedTuple):
         try:
             for key in self.path:
                 value = value[key]
-        except (LookupError, TypeError) as error:
-            pass_on_interrupt(error)
+        except (LookupError, TypeError):
             raise ValueError(f"{self.name(whole)} of {owner} is missing.") from None
         return value
 
@@ -126,7 +124,6 @@ def _rows(leaf: Leaf, column: Any, count: int, what: str) -> list[Any]:
     try:
         return leaf.unbatch(column, count)
     except TypeError as error:
-        pass_on_interrupt(error)
         raise TypeError(f"{problem}: {error}") from error
 
 

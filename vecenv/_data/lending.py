@@ -1,18 +1,20 @@
 """Handing large batches of observations to the caller without a copy.
 
-Observations are written to one of several blocks, and the caller gets a private, copy-on-write map
-of that block. So its edits reach nothing of ours. A block is written again only once nothing refers
-to that loan. InnerVectorEnv 0 is part of the buffers and is never lent: it serves when all the others are
-out, and for calls that write only some rows.
+Observations are written to one of several *blocks* of shared memory. The caller is *lent* a
+private, copy-on-write map of that block, so its edits reach nothing of ours. A block is written
+again only once nothing refers to that loan. Block 0 is part of the buffers and is never lent: it
+serves when all the others are out, and for calls that write only some rows.
 
-A new map costs a fault for every few pages read, and a dearer one for every page written. So a map
-that comes back unedited is lent again, and a caller who edits its batches gets copies for a while.
+A new map costs a page fault for every few pages read, and a slower one for every page written. So
+a map that comes back unedited is lent again. A caller who edits its batches gets copies for a
+while, and so does one whose system cannot tell whether a map was edited.
 """
 
 from __future__ import annotations
 
 import ctypes
 import mmap
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +33,7 @@ LEAST_BYTES_TO_LEND = 1 << 19
 """A smaller batch is copied faster than it is mapped and its pages are touched."""
 _LENDABLE = range(1, 5)
 _ALIGNMENT = 1 << 16
-_DEAR_SHARE_OF_EDITS = 0.1
+_COSTLY_SHARE_OF_EDITS = 0.1
 _COPIES_AFTER_EDITS = 1000
 
 
@@ -54,30 +56,35 @@ class Blocks:
 
 
 class Lender(Blocks):
-    """The caller's side, which chooses the block. `forks_apart` says that the buffers are not
-    shared with other processes, so that a forked child may go on using its copy of them."""
+    """The caller's side, which chooses the block for each call.
+
+    `child_may_use` says that the buffers are this process's own, so that a forked child may go on
+    stepping its copy of the envs.
+    """
 
     def __init__(
-        self, buffers: Buffers, spare: Spare, edit_counter: EditCounter, forks_apart: bool
+        self, buffers: Buffers, spare: Spare, edit_counter: EditCounter, child_may_use: bool
     ) -> None:
         super().__init__(buffers, spare)
-        self._edit_counter, self._forks_apart = edit_counter, forks_apart
+        self._edit_counter, self._child_may_use = edit_counter, child_may_use
         self._maps: dict[int, tuple[mmap.mmap, Callable[[], int]]] = {}
         self._copies_to_come = 0
         self._lendable = _LENDABLE
         self._lent: dict[int, weakref.ref[Any]] = {}
         _lenders.add(self)
 
-    def move_on(self) -> None:
+    def use_free_block(self) -> None:
         """Before a call that writes every row."""
         for block in () if self._copies_to_come else self._lendable:
             if block not in self._lent or self._lent[block]() is None:
                 return self._use(block)
         self._use(0)
 
-    def come_home(self) -> None:
-        """Before a call that writes only some."""
-        self._copy_home()
+    def use_own_block(self, latest: list[Array] | None = None) -> None:
+        """Before a call that writes only some rows, and so needs the others to be there."""
+        for own, column in zip(self._columns[0], latest or self._buffers.observations, strict=True):
+            if own is not column:
+                own[...] = column
         self._use(0)
 
     def lend(self) -> list[Array] | None:
@@ -87,51 +94,61 @@ class Lender(Blocks):
             return None
         memory, count_edits = self._maps.get(block, (None, None))
         edits = count_edits() - 1 if count_edits else 0
-        if edits * mmap.PAGESIZE > self._size * _DEAR_SHARE_OF_EDITS:
+        if edits < 0 or edits * mmap.PAGESIZE > self._size * _COSTLY_SHARE_OF_EDITS:
             self._maps.clear()
             self._copies_to_come = _COPIES_AFTER_EDITS
             return None
         if edits or memory is None:
             memory = self._map(block, private=True)
-            memory[-1] = 0  # A count that misses this edit of ours proves nothing.
+            memory[-1] = 0  # If the count misses this edit of ours, the system cannot tell.
             self._maps[block] = memory, self._edit_counter(memory)
         # NumPy would look through a memoryview, and refer to the map itself.
         loan = (ctypes.c_char * self._size).from_buffer(memory)
         self._lent[block] = weakref.ref(loan)
-        return self._buffers.observations_in(loan)
+        # In this order, a fork in another thread either finds the loan above or is seen here.
+        return None if _forks else self._buffers.observations_in(loan)
 
     def _use(self, block: int) -> None:
         self._buffers.observations, self._buffers.block[0] = self.columns(block), block
 
-    def _copy_home(self) -> None:
-        for home, column in zip(self._columns[0], self._buffers.observations, strict=True):
-            if home is not column:
-                home[...] = column
+    def before_fork(self) -> list[Array] | None:
+        """Returns the latest observations, if the child needs a copy of them.
 
-    def before_fork(self) -> None:
-        """The child could not stop us from writing to a block again, so lent maps get a copy."""
+        We will write to a block again while the child still reads it, so each lent map gets its
+        own pages. Another thread may be stepping, so this changes nothing that a step relies on.
+        """
         self._maps.clear()
-        for block, reference in list(self._lent.items()):
+        for reference in list(self._lent.values()):
             if (loan := reference()) is not None:
                 np.frombuffer(loan, np.uint8)[:: mmap.PAGESIZE] |= 0
-            self._lent.pop(block, None)
-        if self._forks_apart:
-            self._copy_home()
+        return [c.copy() for c in self._buffers.observations] if self._child_may_use else None
 
-    def after_fork_in_child(self) -> None:
-        if self._forks_apart:
-            self._lendable = range(0)
-            self._use(0)
+    def stop_lending(self, latest: list[Array]) -> None:
+        """In a forked child, whose other blocks are the parent's too."""
+        self._lendable = range(0)
+        self.use_own_block(latest)
 
 
 _lenders: weakref.WeakSet[Lender] = weakref.WeakSet()
+_forks: dict[int, dict[Lender, list[Array] | None]] = {}
+"""For each thread that is forking now, what its child is to have. Nothing is lent meanwhile.
+
+This is no lock, because an interrupt could leave a lock held, and block every later fork.
+"""
 
 
 def before_fork() -> None:
-    for lender in list(_lenders):
-        lender.before_fork()
+    for_child = _forks[threading.get_ident()] = {}
+    for lender in _lenders.copy():
+        for_child[lender] = lender.before_fork()
+
+
+def after_fork_in_parent() -> None:
+    _forks.pop(threading.get_ident(), None)
 
 
 def after_fork_in_child() -> None:
-    for lender in list(_lenders):
-        lender.after_fork_in_child()
+    for lender, latest in _forks.get(threading.get_ident(), {}).items():
+        if latest:
+            lender.stop_lending(latest)
+    _forks.clear()

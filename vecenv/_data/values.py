@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,25 +18,27 @@ _IMMUTABLE = frozenset(
 )
 
 
-def snapshot(value: Any) -> Any:
+def snapshot(value: Any, copy_array: Callable[[Array], Array] = np.ndarray.copy) -> Any:
     """A copy that the value's owner cannot change later."""
     kind = type(value)
     if kind in _IMMUTABLE:
         return value
     if kind is np.ndarray and not value.dtype.hasobject:
-        return value.copy()
+        return copy_array(value)
     if kind is dict:
-        return snapshot_info(value)
+        return {
+            k: v if type(v) in _IMMUTABLE else snapshot(v, copy_array) for k, v in value.items()
+        }
     if kind in (list, tuple):
         is_flat = _IMMUTABLE.issuperset(map(type, value))
-        return value[:] if is_flat else kind([snapshot(item) for item in value])
+        return value[:] if is_flat else kind([snapshot(item, copy_array) for item in value])
     # For these three `deepcopy` runs a bare `except` in `copyreg`, which can swallow an interrupt.
     if kind is set and _IMMUTABLE.issuperset(map(type, value)):
         return value.copy()
     if kind is collections.OrderedDict:
-        return kind(snapshot_info(value))
+        return kind(snapshot(dict(value), copy_array))
     if kind is collections.deque:
-        return kind([snapshot(item) for item in value], value.maxlen)
+        return kind(snapshot(list(value), copy_array), value.maxlen)
     try:
         if kind.__name__ == "Tensor" and hasattr(value, "detach"):
             return value.detach().clone()  # A deep copy of one row would take its whole storage.
@@ -46,17 +49,28 @@ def snapshot(value: Any) -> Any:
         return value
 
 
-def snapshot_info(info: Any) -> dict[Any, Any]:
-    # Plain bytecode beats `all` or `issuperset` here: an env's step has left their code cold.
+def snapshot_info(info: Any, owner: str) -> dict[Any, Any]:
+    """The same for an env's info. `owner` names the env in errors."""
     try:
         values = info.values()
-    except AttributeError as error:
-        pass_on_interrupt(error)
-        raise TypeError(f"An env's info must be a dict, but is {info!r}.") from None
+    except AttributeError:
+        raise TypeError(f"The info of {owner} must be a dict, but is {info!r}.") from None
+    # A plain loop beats `all` or `issuperset`, whose code an env's step pushes out of the cache.
     for value in values:
         if type(value) not in _IMMUTABLE:
-            return {k: v if type(v) in _IMMUTABLE else snapshot(v) for k, v in info.items()}
-    return {**info}
+            break
+    else:
+        return {**info}
+    copied = {}
+    try:
+        for key, value in info.items():
+            copied[key] = value if type(value) in _IMMUTABLE else snapshot(value)
+    except RecursionError:
+        raise ValueError(
+            f"info[{key!r}] of {owner} contains itself, so it cannot be batched. Put a copy there, "
+            "as in `dict(info)`."
+        ) from None
+    return copied
 
 
 def as_numpy(value: Any) -> Any:
@@ -99,7 +113,6 @@ def fit(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], what: str) -> 
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
-        pass_on_interrupt(error)
         raise ValueError(f"{what} is not an array: {error}") from None
     if array.shape != shape:
         raise ValueError(
@@ -131,7 +144,6 @@ def force(value: Any, target: Array, what: str) -> bool:
         with np.errstate(all="ignore"):
             target[...] = array
     except (TypeError, ValueError, OverflowError) as error:
-        pass_on_interrupt(error)
         raise ValueError(f"{what} does not fit its space: {error}") from None
     is_float = target.dtype.kind == "f" and array.dtype.kind in "biuf"
     return is_float or array.dtype == target.dtype or bool((target == array).all())

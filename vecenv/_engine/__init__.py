@@ -2,7 +2,7 @@
 
 from vecenv._engine.exceptions import RemoteTraceback, ResetRequired
 from vecenv._engine.messages import Description, EnvFn, Keywords, Plan, Recording
-from vecenv._engine.pool.factories import Factories
+from vecenv._engine.pool.factories import checked_factories
 from vecenv._engine.pool.jobs import Selection
 from vecenv._engine.pool.pool import Config, Planner, Pool
 from vecenv._engine.pool.recovery import DEFAULT_MAX_RESTARTS
@@ -10,6 +10,7 @@ from vecenv._engine.pool.results import StepResult
 from vecenv._engine.pool.state import AsyncState
 from vecenv._engine.shard.game import ALIVE, Game, GameWithDeaths
 from vecenv._engine.shard.inner import InnerVectorEnv
+from vecenv._engine.shard.member import is_async
 from vecenv._engine.shard.roster import Dialect
 from vecenv._engine.workers.base import Backend
 from vecenv._engine.workers.local import LocalBackend
@@ -28,7 +29,6 @@ __all__ = [
     "Description",
     "Dialect",
     "EnvFn",
-    "Factories",
     "Game",
     "GameWithDeaths",
     "InnerVectorEnv",
@@ -45,6 +45,8 @@ __all__ = [
     "Selection",
     "StepResult",
     "ThreadBackend",
+    "checked_factories",
     "has_gil",
+    "is_async",
     "usable_cores",
 ]

@@ -6,7 +6,6 @@ The commonest request and the commonest reply are both the empty message.
 from __future__ import annotations
 
 import contextlib
-import io
 import itertools
 import operator
 import os
@@ -24,6 +23,7 @@ from vecenv._engine.messages import PLAIN_STEP, QUIET, Build, Reply, Request, Ro
 from vecenv._engine.randomness import global_source, is_generator
 from vecenv._engine.shard.shard import Shard
 from vecenv._interrupts import pass_on_interrupt
+from vecenv._pickling import Pickler
 
 _TABLE = b"t"
 """Starts a reply that is only a table of infos. No pickle starts like this."""
@@ -41,34 +41,32 @@ def dumps(value: Any) -> bytes:
         return cloudpickle.dumps(value)  # type: ignore[no-any-return]
 
 
-class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """For factories and policies. They draw from the worker's global generators, not copies."""
+def _code_pickler(generators: list[Any]) -> Pickler:
+    """For factories and policies. They draw from the worker's global generators, not from copies.
 
-    def __init__(self) -> None:
-        self._file = io.BytesIO()
-        super().__init__(self._file)
-        self.generators: list[Any] = []
-        """All the others."""
-        self._scripts_globals: dict[str, Any] = {}
+    Every other generator that it meets is added to `generators`.
+    """
+    scripts_globals: dict[str, Any] = {}
 
-    def pack(self, value: Any) -> bytes:
-        self.dump(value)
-        return self._file.getvalue()
-
-    def reducer_override(self, value: Any) -> Any:
+    def reduce(value: Any) -> Any:
         if type(value) is types.FunctionType and value.__globals__.get("__name__") == "__main__":
-            # A thawed factory has globals of its own, yet may set some for its env's class.
-            self.globals_ref.setdefault(id(value.__globals__), self._scripts_globals)
+            # A factory that was copied for a restart has globals of its own, yet may set some for
+            # its env's class. So all the script's functions get the same ones in the worker.
+            functions_globals.setdefault(id(value.__globals__), scripts_globals)
         elif is_generator(value):
             if source := global_source(value):
                 return operator.attrgetter(source[0]), source[1:]
-            self.generators.append(value)
-        return super().reducer_override(value)
+            generators.append(value)
+        return None
+
+    pickler = Pickler(reduce=reduce)
+    functions_globals = pickler.globals_ref
+    return pickler
 
 
 def pickle_shard(shard: Shard) -> bytes:
     try:
-        return _CodePickler().pack(shard)
+        return _code_pickler([]).dumps(shard)
     except Exception as error:
         problem = (
             "A factory cannot be pickled for its worker. Let it create what it needs itself, or "
@@ -82,9 +80,9 @@ def pickle_policy(policy: Any) -> bytes:
 
     By value even for a forked worker, whose copy of the script's globals is out of date.
     """
-    pickler = _CodePickler()
+    generators: list[Any] = []
     try:  # The list is full by the time that its own turn comes.
-        return pickler.pack((policy, pickler.generators, next(_policies_sent)))
+        return _code_pickler(generators).dumps((policy, generators, next(_policies_sent)))
     except Exception as error:
         raise transfer_error("The policy cannot be pickled for the workers", error) from error
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import gymnasium
 
+from vecenv._engine import is_async
 from vecenv.envs._make_vec import find_spec
-from vecenv.envs._timing import is_async
 
 NO_ASYNC = "This command drives an env in a plain loop, so it takes no `async def` env."
 

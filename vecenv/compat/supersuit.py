@@ -268,7 +268,14 @@ def concat_vec_envs_v1(
         from vecenv.compat._supersuit_sb3 import GamesVecEnv
     workers = min(num_cpus, num_vec_envs)
     options.setdefault("num_workers", workers if workers > 1 else 0)
-    make_copy = functools.partial(pickle.loads, cloudpickle.dumps(vec_env))
+    try:
+        make_copy = functools.partial(pickle.loads, cloudpickle.dumps(vec_env))
+    except (TypeError, RuntimeError, pickle.PicklingError) as error:
+        raise TypeError(
+            f"`concat_vec_envs_v1` copies the game by pickling it, and cannot: {error}. Build each "
+            "copy in a factory instead, as in "
+            "`ConcatVecEnv([lambda: pettingzoo_env_to_vec_env_v1(make_game())] * count)`."
+        ) from error
     envs = ConcatVecEnv([make_copy] * num_vec_envs, **options)
     envs._needs_seed = True  # The copies may all have the original's random state.
     return GamesVecEnv(envs) if base_class == "stable_baselines3" else envs

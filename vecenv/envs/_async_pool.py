@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv._data.infos import Info
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array, is_count
-from vecenv._engine import Description, Factories, Plan, ResetRequired, StepResult
+from vecenv._engine import Description, Plan, ResetRequired, StepResult, checked_factories
 from vecenv.envs import _pools, _spaces
 from vecenv.envs._arguments import Options, Seeds, checked_autoreset_mode
 from vecenv.envs._base import SINGLE_ENVS
@@ -50,7 +50,7 @@ class AsyncPool(EachEnv):
         backend: str = "process",
         **options: Any,
     ) -> None:
-        env_fns = Factories(env_fns).given
+        env_fns = checked_factories(env_fns)
         if not (is_count(batch_size) and batch_size <= len(env_fns)):
             raise ValueError(f"`batch_size` must be from 1 to {len(env_fns)}, got {batch_size!r}.")
         self.num_envs, self.batch_size = len(env_fns), int(batch_size)

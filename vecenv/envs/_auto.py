@@ -8,12 +8,12 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vecenv._engine import has_gil, usable_cores
+from vecenv._engine import has_gil, is_async, usable_cores
 from vecenv._interrupts import pass_on_interrupt
 from vecenv.envs._async import SharedMemoryVectorEnv
 from vecenv.envs._sync import SyncVectorEnv
 from vecenv.envs._thread import ThreadVectorEnv
-from vecenv.envs._timing import Stepper, interleave, is_async, probe_pool, run_freely
+from vecenv.envs._timing import Stepper, interleave, probe_pool, run_freely
 
 _PROBE_SECONDS = 0.1
 _MOSTLY_WAITS = 0.45

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from vecenv._engine import Description, Dialect, Factories, InnerVectorEnv, Plan
+from vecenv._engine import Description, Dialect, InnerVectorEnv, Plan, checked_factories
 from vecenv.envs import _pools, _spaces
 from vecenv.envs._absences import Absences
 from vecenv.envs._attributes import write_rows
@@ -35,7 +35,7 @@ class ConcatVectorEnv(PoolVectorEnv[Any, Any]):
         self.copy = copy
         factories = [
             functools.partial(_build_vector_env, factory)
-            for factory in Factories(vec_env_fns).given
+            for factory in checked_factories(vec_env_fns)
         ]
         dialect = Dialect(InnerVectorEnv, setter=write_rows)
         workers = _pools.for_inner_envs(num_workers, options)

@@ -15,12 +15,12 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
+from vecenv._engine import is_async
 from vecenv.envs._async import AsyncVectorEnv, SharedMemoryVectorEnv
 from vecenv.envs._auto import choose_backend
 from vecenv.envs._ray import RayVectorEnv
 from vecenv.envs._sync import SyncVectorEnv
 from vecenv.envs._thread import ThreadVectorEnv
-from vecenv.envs._timing import is_async
 
 Wrappers = Sequence[Callable[[Env[Any, Any]], Env[Any, Any]]]
 

@@ -52,6 +52,10 @@ class MarkovVectorEnv(PoolVectorEnv[Any, Any]):
         return super()._reset_infos(result)
 
 
+class UnequalSpaces(ValueError, AssertionError):
+    """Also an AssertionError, because that is what SuperSuit raises."""
+
+
 def _check_game(par_env: Any) -> None:
     pettingzoo = import_extra("pettingzoo", "pettingzoo")
     if isinstance(par_env, pettingzoo.AECEnv) or not getattr(par_env, "possible_agents", None):
@@ -66,7 +70,7 @@ def _check_game(par_env: Any) -> None:
     ):
         for agent in others:
             if space_of(agent) != space_of(first):
-                raise ValueError(
+                raise UnequalSpaces(
                     f"The {kind} space of agent {agent!r} is {space_of(agent)}, but that of "
                     f"{first!r} is {space_of(first)}. Pad them to one space first."
                 )

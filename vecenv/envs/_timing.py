@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import random
 from collections.abc import Callable, Iterable
@@ -49,10 +48,6 @@ class Pace(NamedTuple):
     steps_per_second: float
     busy_share: float
     """How much of the time the env computed, rather than waited."""
-
-
-def is_async(env: Any) -> bool:
-    return any(map(inspect.iscoroutinefunction, (env.reset, env.step)))
 
 
 def run_freely(env: Any, seconds: float) -> Pace:

@@ -30,7 +30,7 @@ class Batches:
     def prepare(self, for_lending: bool) -> None:
         """Before a call that writes rows. Only one that writes them all can have its block lent."""
         if self.lender:
-            self.lender.move_on() if for_lending else self.lender.come_home()
+            self.lender.use_free_block() if for_lending else self.lender.use_own_block()
 
     def result(self, rows: list[int] | None, replies: Sequence[Reply], copy: bool) -> StepResult:
         buffers = self.buffers

@@ -1,20 +1,18 @@
-"""The factories as they were at construction, whatever the caller does to their data later."""
+"""The functions that build the envs, and a copy of them for restarts.
+
+A restart must build an env as the first one was built, though the caller may since have changed
+the data that its factory refers to.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-import importlib
 import io
-import opcode
-import pickle
 import types
 from collections.abc import Iterable
 from typing import Any
 
-import cloudpickle
-import gymnasium
 import numpy as np
 from gymnasium.utils import EzPickle
 
@@ -22,147 +20,110 @@ from vecenv._data.values import owner_of
 from vecenv._engine.messages import EnvFn
 from vecenv._engine.randomness import global_source
 from vecenv._interrupts import pass_on_interrupt
+from vecenv._pickling import Pickler, Unpickler
 
-_PROTOCOL = 4
-"""With 5, an array would hand over its memory in place of a copy."""
-_SMALL, _MOST_TO_COPY = 1 << 12, 1 << 24
-"""Bytes. Past the second, arrays and containers that are not small are a data set, and shared."""
-_IMPORT = opcode.opmap["IMPORT_NAME"]
+_SMALL_BYTES, _MOST_BYTES_TO_COPY = 1 << 12, 1 << 24
+"""Small objects are always copied. Larger ones past the second limit are taken for a data set."""
+_BYTES_PER_ITEM = 64
 _SHARED_ON_PURPOSE = frozenset(
     "asyncio concurrent logging multiprocessing queue socket subprocess threading".split()  # noqa: SIM905
 )
-_BYTES_PER_ITEM, _LONGEST_ID = 64, 200
 _MODULE_NAMES = ("__name__", "__package__", "__path__", "__file__")
 _PLAIN = frozenset({type(None), bool, int, float, types.CodeType})
 _CONTAINERS = frozenset({tuple, list, dict, set})
-_FAMILIAR = frozenset(
-    "builtins cloudpickle copyreg functools gymnasium numpy types vecenv ale_py".split()  # noqa: SIM905
-)
-_SAFE_TO_IMPORT = ("gymnasium.envs.", "ale_py.")
-"""Their modules hold no generator or device that forked workers would then have in common."""
+
+
+def checked_factories(env_fns: Iterable[EnvFn]) -> list[EnvFn]:
+    if isinstance(env_fns, str) or not isinstance(env_fns, Iterable):
+        raise TypeError(f"Expected a list of functions that each build an env, got {env_fns!r}.")
+    factories = list(env_fns)
+    if not factories:
+        raise ValueError("A vector env needs at least one env, but the list of factories is empty.")
+    for index, factory in enumerate(factories):
+        if not callable(factory):
+            raise TypeError(
+                f"The factory of env {index} must be a function that builds it, got "
+                f'{factory!r}. Pass one such as `lambda: gymnasium.make("CartPole-v1")`.'
+            )
+    return factories
 
 
 class Factories:
-    def __init__(self, env_fns: Iterable[EnvFn]) -> None:
-        if isinstance(env_fns, str) or not isinstance(env_fns, Iterable):
-            raise TypeError(
-                f"Expected a list of functions that each build an env, got {env_fns!r}."
-            )
-        self.given = list(env_fns)
-        if not self.given:
-            raise ValueError(
-                "A vector env needs at least one env, but the list of factories is empty."
-            )
-        for index, factory in enumerate(self.given):
-            if not callable(factory):
-                raise TypeError(
-                    f"The factory of env {index} must be a function that builds it, got "
-                    f'{factory!r}. Pass one such as `lambda: gymnasium.make("CartPole-v1")`.'
-                )
-        self._freezer: _Freezer | None = None
+    """With `keeps_copy`, it pickles what can be copied, and refers to everything else."""
 
-    def freeze(self) -> None:
-        freezer = _Freezer(io.BytesIO())
-        try:
-            freezer.dump(self.given)
-            freezer.clear_memo()
-            self._freezer = freezer
-        except Exception as error:  # Then all of it stays shared.
-            pass_on_interrupt(error)
-
-    def pristine(self) -> list[EnvFn]:
-        """Copies, whose functions have private globals."""
-        return self._thawed(in_place=False)
-
-    def pristine_in_fork(self) -> list[EnvFn]:
-        """These thaw in the child, into its real globals, which the factories may set for envs."""
-        thawed = functools.cache(self._thawed)
-        return [lambda at=at: thawed(True)[at]() for at in range(len(self.given))]  # type: ignore[misc]
-
-    def _thawed(self, in_place: bool) -> list[EnvFn]:
-        if self._freezer:
-            try:
-                return _Thawer(self._freezer, in_place).load()  # type: ignore[no-any-return]
-            except Exception as error:
-                pass_on_interrupt(error)
-        return self.given
-
-    def import_their_envs(self) -> None:
-        """Before a fork, so that the workers need not each import the simulator.
-
-        Only if the factories are seen to do nothing first, such as choosing MuJoCo's renderer.
-        """
-        if not self._freezer or self._freezer.is_opaque:
-            return
-        for text in self._freezer.texts:
-            module, _, env_id = text.rpartition(":")
-            with contextlib.suppress(ImportError, gymnasium.error.Error):
-                if f"{module}.".startswith(_SAFE_TO_IMPORT):
-                    importlib.import_module(module)
-                entry_point = getattr(gymnasium.registry.get(env_id), "entry_point", None)
-                if isinstance(entry_point, str) and entry_point.startswith(_SAFE_TO_IMPORT):
-                    importlib.import_module(entry_point.partition(":")[0])
-
-
-class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles what can be copied, and keeps a reference to everything else."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, _PROTOCOL)
-        self.file = file
-        self.shared: dict[int, Any] = {}
-        self.namespaces: dict[int, dict[str, Any]] = {}
+    def __init__(self, given: list[EnvFn], keeps_copy: bool) -> None:
+        self.given = given
+        self._pickled = b""
+        self._shared: dict[int, Any] = {}
+        self._globals: dict[int, dict[str, Any]] = {}
         """Functions' globals, by the `id` of the dict that cloudpickle puts in their place."""
-        self._copied: dict[int, int] = {}
-        self.texts: dict[str, None] = {}
-        self.is_opaque = False
-        """Whether the factories reach code that is neither theirs nor Gymnasium's."""
+        self._copied_bytes: dict[int, int] = {}
+        if keeps_copy:
+            pickler = Pickler(refer=self._refer)
+            self._stand_ins: dict[int, dict[str, Any]] = pickler.globals_ref
+            try:
+                self._pickled = pickler.dumps(given)
+            except Exception as error:  # Then a restart uses the factories as they are by then.
+                pass_on_interrupt(error)
 
-    def persistent_id(self, value: Any) -> int | None:
+    def originals(self) -> list[EnvFn]:
+        """The factories as they were at construction. Their functions have private globals."""
+        return self._unpickled(into_globals=False)
+
+    def originals_in_fork(self) -> list[EnvFn]:
+        """The same for a forked worker, in whose real globals a factory may set up its env."""
+        unpickled = functools.cache(self._unpickled)
+        return [lambda at=at: unpickled(True)[at]() for at in range(len(self.given))]  # type: ignore[misc]
+
+    def _unpickled(self, into_globals: bool) -> list[EnvFn]:
+        referred = self._shared | {
+            key: real if into_globals else {n: real[n] for n in _MODULE_NAMES if n in real}
+            for key, real in self._globals.items()
+        }
+        try:
+            return Unpickler(self._pickled, referred.get).load() if self._pickled else self.given
+        except Exception as error:
+            pass_on_interrupt(error)
+            return self.given
+
+    def _refer(self, value: Any) -> int | None:
         kind = type(value)
-        if kind is str and len(value) <= _LONGEST_ID:
-            self.texts[value] = None
-        if kind is types.CodeType:
-            self.is_opaque |= _IMPORT in value.co_code[::2]
-        if kind is dict and id(value) in self.namespaces:
+        if kind is dict and id(value) in self._globals:
             return id(value)
-        if kind in _PLAIN:
+        if kind in _PLAIN or (kind in (str, bytes) and len(value) <= _SMALL_BYTES):
             return None
-        if isinstance(value, types.ModuleType | type | types.FunctionType):
-            name = value.__name__ if kind is types.ModuleType else value.__module__
-            is_inline = kind is types.FunctionType and (
-                name == "__main__" or "<" in value.__qualname__
-            )
-            self.is_opaque |= not is_inline and str(name).partition(".")[0] not in _FAMILIAR
-            if is_inline and isinstance(value, types.FunctionType):
-                stand_in = self.globals_ref.setdefault(id(value.__globals__), {})
-                self.namespaces[id(stand_in)] = value.__globals__
-                return None
-        elif kind in (str, bytes):
-            if len(value) <= _LONGEST_ID:
-                return None  # Any longer one is shared, as it cannot change.
-        elif not (_stays_shared(value) or self._is_over_budget(value)):
+        if is_inline_function(value):
+            stand_in = self._stand_ins.setdefault(id(value.__globals__), {})
+            self._globals[id(stand_in)] = value.__globals__
             return None
-        self.shared[id(value)] = value
-        return id(value)
+        cannot_change = isinstance(value, types.ModuleType | type | types.FunctionType)
+        if cannot_change or kind in (str, bytes) or _stays_shared(value) or self._is_large(value):
+            self._shared[id(value)] = value
+            return id(value)
+        return None
 
-    def _is_over_budget(self, value: Any) -> bool:
+    def _is_large(self, value: Any) -> bool:
         size = value.nbytes if hasattr(type(value), "nbytes") else 0
-        if type(value) in _CONTAINERS and len(value) > _SMALL:
+        if type(value) in _CONTAINERS and len(value) > _SMALL_BYTES:
             size = _BYTES_PER_ITEM * len(value)
-        if not isinstance(size, int) or size <= _SMALL or id(value) in self._copied:
+        if not isinstance(size, int) or size <= _SMALL_BYTES or id(value) in self._copied_bytes:
             return False
-        if sum(self._copied.values()) + size > _MOST_TO_COPY:
+        if sum(self._copied_bytes.values()) + size > _MOST_BYTES_TO_COPY:
             return True
-        self._copied[id(value)] = size
+        self._copied_bytes[id(value)] = size
         return False
+
+
+def is_inline_function(value: Any) -> bool:
+    """Whether it is a lambda, a nested function or one of the script: no import gives those."""
+    return type(value) is types.FunctionType and (
+        value.__module__ == "__main__" or "<" in value.__qualname__
+    )
 
 
 def _stays_shared(value: Any) -> bool:
     kind = type(value)
-    if kind in _CONTAINERS or (
-        kind in cloudpickle.Pickler.dispatch_table and not isinstance(value, io.IOBase)
-    ):
+    if kind in _CONTAINERS or (kind in Pickler.dispatch_table and not isinstance(value, io.IOBase)):
         return False
     if isinstance(value, np.ndarray):
         return not isinstance(owner_of(value).base, bytes | None)
@@ -177,20 +138,8 @@ def _stays_shared(value: Any) -> bool:
     try:
         if hasattr(kind, "untyped_storage") and value.is_shared():
             return True  # A tensor.
-        value.__reduce_ex__(_PROTOCOL)
+        value.__reduce_ex__(4)
     except Exception as error:
         pass_on_interrupt(error)
         return True
     return False
-
-
-class _Thawer(pickle.Unpickler):
-    def __init__(self, freezer: _Freezer, in_place: bool) -> None:
-        super().__init__(io.BytesIO(freezer.file.getvalue()))
-        self._shared = freezer.shared | {
-            key: real if in_place else {n: real[n] for n in _MODULE_NAMES if n in real}
-            for key, real in freezer.namespaces.items()
-        }
-
-    def persistent_load(self, key: int) -> Any:
-        return self._shared[key]

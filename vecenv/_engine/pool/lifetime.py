@@ -62,4 +62,8 @@ def _after_fork_in_child() -> None:
         lifetime.backend.disown()
 
 
-system.on_fork(before=lending.before_fork, after_in_child=_after_fork_in_child)
+system.on_fork(
+    before=lending.before_fork,
+    after_in_parent=lending.after_fork_in_parent,
+    after_in_child=_after_fork_in_child,
+)

@@ -24,10 +24,11 @@ from vecenv._engine.exceptions import ResetRequired
 from vecenv._engine.messages import Description, EnvFn, Keywords, Plan, Recording, Reply, Request
 from vecenv._engine.pool import checkpoint
 from vecenv._engine.pool.batches import Batches
-from vecenv._engine.pool.factories import Factories
+from vecenv._engine.pool.factories import Factories, checked_factories
 from vecenv._engine.pool.first_ready import FirstReady
 from vecenv._engine.pool.jobs import Job, JobMaker, Selection, select, split_evenly
 from vecenv._engine.pool.lifetime import Lifetime
+from vecenv._engine.pool.preimport import import_simulators
 from vecenv._engine.pool.recovery import DEFAULT_MAX_RESTARTS, Recovery
 from vecenv._engine.pool.results import StepResult, join_recordings
 from vecenv._engine.pool.scheduler import Scheduler
@@ -92,9 +93,8 @@ def _guarded(
 
 def _explain(error: Exception, machine: StateMachine) -> None:
     """If a signal handler has closed the pool beneath a call, that is the cause."""
-    if machine.closed_because:
-        pass_on_interrupt(error)
-        machine.require_open()
+    pass_on_interrupt(error)
+    machine.require_open()
 
 
 class Pool(InPlace):
@@ -106,7 +106,7 @@ class Pool(InPlace):
         planner: Planner,
         config: Config,
     ) -> None:
-        factories = Factories(env_fns)
+        factories = Factories(checked_factories(env_fns), keeps_copy=config.on_failure == "restart")
         self.num_members = len(factories.given)
         _check_counts(config, self.num_members)
         recovery = Recovery(config.on_failure, config.step_timeout, config.max_restarts)
@@ -128,10 +128,8 @@ class Pool(InPlace):
 
     def _build(self, factories: Factories) -> list[Description]:
         backend, wanted = self.backend, self.config.num_workers
-        if backend.isolates or (backend.has_workers and self.config.on_failure == "restart"):
-            factories.freeze()
         if backend.forks:
-            factories.import_their_envs()
+            import_simulators(factories.given)
         fill_standard_descriptors()
         self.num_workers = backend.prepare(self.num_members, wanted and int(wanted))
         lanes = split_evenly(self.num_members, self.num_workers)
@@ -206,10 +204,8 @@ class Pool(InPlace):
         return select(env_ids, self.plan.row_starts)
 
     def observations(self) -> Any:
-        """The latest, uncopied."""
-        if self._machine.state is _DEFAULT:
-            self._batches.prepare(for_lending=False)
-        return self._buffers.batch(copy=False)
+        """The latest. They are copied only if a batch that the caller holds shares their memory."""
+        return self._buffers.batch(copy=bool(self._buffers.block[0]))
 
     def note_seeds(self, seeds: Sequence[int | None]) -> None:
         """For a dialect that seeds its envs by a call."""

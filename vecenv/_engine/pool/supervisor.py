@@ -53,7 +53,9 @@ class Supervisor:
         greetings = [Job(lane, Greeting()) for lane in lanes]
         factories, env_fns = self._factories, self._factories.given
         if self.plan:
-            env_fns = factories.pristine_in_fork() if self._backend.forks else factories.pristine()
+            env_fns = (
+                factories.originals_in_fork() if self._backend.forks else factories.originals()
+            )
         fill_standard_descriptors()
         with self._backend.starting():
             for lane, greeting in () if self.is_retired else zip(lanes, greetings, strict=True):
@@ -227,7 +229,7 @@ class Supervisor:
     ) -> None:
         assert self.plan
         # A thread's own factories are the caller's, which may have changed since.
-        env_fns = None if first or self._backend.isolates else self._factories.pristine()
+        env_fns = None if first or self._backend.isolates else self._factories.originals()
         rebuild = self.recovery.rebuild_request(
             members, self.plan.rows_of(members), env_fns and [env_fns[member] for member in members]
         )

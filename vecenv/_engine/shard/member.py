@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import gymnasium
@@ -60,13 +60,14 @@ class Member:
                 "ConcatVectorEnv."
             )
         layers = wrapped_layers(self.env)
+        _require_wrappers_that_await(layers, self.name)
         return Description(
             api.observation_space,
             api.action_space,
             dict(getattr(api, "metadata", None) or {}),
             getattr(api, "render_mode", None),
             reward_space=find_reward_space(layers),
-            is_async=_checked_is_async(layers, self.name),
+            is_async=is_async(self.env),
         )
 
     def seat(self, output: Output, rows: range) -> None:
@@ -185,19 +186,22 @@ def find_reward_space(layers: list[Any]) -> Any:
     return None
 
 
-def _checked_is_async(layers: list[Any], name: str) -> bool:
-    found = False
+def is_async(env: Any, methods: Iterable[str] = ("reset", "step")) -> bool:
+    """Whether one of these methods is `async def`, in the env or in a wrapper around it."""
+    classes = map(type, wrapped_layers(env))
+    return any(inspect.iscoroutinefunction(getattr(c, m, None)) for c in classes for m in methods)
+
+
+def _require_wrappers_that_await(layers: list[Any], name: str) -> None:
     for method in ("reset", "step"):
-        waits = False
-        for layer in reversed(layers):
-            function = getattr(type(layer), method, None)
-            if inspect.iscoroutinefunction(function):
-                found = waits = True
-            elif waits and function is not getattr(gymnasium.Wrapper, method):
+        for wrapper in reversed(layers[:-1]):
+            function = getattr(type(wrapper), method)
+            awaits = inspect.iscoroutinefunction(function)
+            only_forwards = function is getattr(gymnasium.Wrapper, method)
+            if not (awaits or only_forwards) and is_async(wrapper.env, [method]):
                 raise TypeError(
                     f"The `{method}` of {name} is `async def`, but the wrapper "
-                    f"{type(layer).__name__} around it cannot await. Build the env without "
+                    f"{type(wrapper).__name__} around it cannot await. Build the env without "
                     "`gymnasium.make` and Gymnasium's single-env wrappers. Wrap the vector env "
                     f"instead, or give the wrapper an `async def {method}`."
                 )
-    return found

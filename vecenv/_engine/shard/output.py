@@ -25,6 +25,7 @@ class Output:
         self.plan = plan
         self.first_row, stop = plan.row_starts[members.start], plan.row_starts[members.stop]
         self.num_rows = stop - self.first_row
+        self.names = [f"env {row}" for row in range(self.first_row, stop)]
         self._is_shared, self._is_isolated = host.memory is not None, host.isolated
         self._span = slice(self.first_row, stop) if self._is_shared else slice(None)
         self._whole = plan.buffers(
@@ -98,7 +99,7 @@ class Output:
     def note_info(self, row: int, info: Info | None) -> None:
         """Copied now: the next env may reuse what is in it."""
         if info:
-            self.infos[row] = snapshot_info(info)
+            self.infos[row] = snapshot_info(info, self.names[row])
         else:
             self.infos.pop(row, None)
 
@@ -114,9 +115,9 @@ class Output:
         chosen = slice(None) if rows is None else rows
         return self.buffers.export(chosen, not self._is_shared, self._is_isolated)
 
-    def reply(self, failures: Failures, exported: list[Any] | None, in_order: bool = True) -> Reply:
+    def reply(self, failures: Failures, exported: list[Any] | None) -> Reply:
         """All that has been noted since the last reply."""
-        infos = self.packed_infos(in_order) if self.infos else None
+        infos = self.packed_infos() if self.infos else None
         has_events = self._endings or self.restarted or self.reseeded or self._warning
         if not (has_events or self.halted):
             is_quiet = not (infos or exported or failures)
@@ -136,17 +137,14 @@ class Output:
         self.forget_news()
         return reply
 
-    def packed_infos(self, in_order: bool = True) -> Any:
-        infos = self.infos if in_order else dict(sorted(self.infos.items()))
+    def packed_infos(self) -> Any:
+        # Sorted, because async envs and the agents of a game give their infos in any order.
+        rows = sorted(self.infos)
+        infos = [*map(self.infos.__getitem__, rows)]
         self.infos = {}
-        if (
-            self._tables
-            and len(infos) == self.num_rows
-            and (table := self._tables.write(infos.values()))
-        ):
+        if self._tables and len(rows) == self.num_rows and (table := self._tables.write(infos)):
             return table
-        first = self.first_row
+        rows = [self.first_row + row for row in rows]
         if self.plan.infos_by_row:
-            return {first + row: info for row, info in infos.items()}
-        rows = [first + row for row in infos]
-        return info_columns.pack(rows, list(infos.values()), self.plan.whole_keys)
+            return dict(zip(rows, infos, strict=True))
+        return info_columns.pack(rows, infos, self.plan.whole_keys)

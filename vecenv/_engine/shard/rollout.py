@@ -160,7 +160,7 @@ def _run(shard: Shard, tape: Tape, decide: _Decide) -> Mapping[int | None, BaseE
         try:
             columns = decide()
         except Exception as error:
-            shard.runner.screen(error)
+            shard.runner.raise_if_callers(error)
             return {None: error}
         # An env may edit its action.
         tape.actions.append([snapshot(column) for column in columns])

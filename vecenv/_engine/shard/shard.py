@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,12 +12,12 @@ from gymnasium.vector import AutoresetMode
 from vecenv._data.buffers import Rows
 from vecenv._data.values import Array, as_reward, snapshot, snapshot_info
 from vecenv._engine import messages
-from vecenv._engine.host import Host, new_board
+from vecenv._engine.host import RUNNING, Host, new_board
 from vecenv._engine.messages import PLAIN_STEP, QUIET, Keywords, Memo, Plan, Reply, Request
 from vecenv._engine.shard import checkpoint, rollout
 from vecenv._engine.shard.output import Output
 from vecenv._engine.shard.roster import Roster
-from vecenv._engine.shard.runner import Work
+from vecenv._engine.shard.runner import EnvCoroutine
 
 # What a member's next step will do.
 STEP, AUTORESET, REPORT_LOSS = range(3)
@@ -26,9 +25,9 @@ _WHOLE = slice(None)
 _NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
 
 
-class _Work:
-    def __init__(self, work: Work) -> None:
-        self.work = work
+class _Deferred:
+    def __init__(self, coroutine: EnvCoroutine) -> None:
+        self.coroutine = coroutine
 
 
 class Shard(Roster):
@@ -89,7 +88,7 @@ class Shard(Roster):
         return QUIET
 
     def _tidy_up(self, request: Request) -> None:
-        self.runner.begin()
+        self.runner.forget_request()
         if self._is_open:
             self.output.forget_news()
         if self._is_revoked and isinstance(request, messages.Close):
@@ -152,9 +151,11 @@ class Shard(Roster):
             return self._reply(indices, exports)
         envs, infos, rewards = self._apis, output.infos, output.rewards
         vectors, has_handed_on = output.writer.vectors, False
-        watched = self.runner.watch(indices) if self._is_timed else indices
-        for index, action in zip(watched, actions):  # noqa: B905 - ending an array's iterator is slow
+        board = self.runner.board if self._is_timed else None
+        for index, action in zip(indices, actions):  # noqa: B905 - ending an array's iterator is slow
             try:
+                if board is not None:
+                    board[RUNNING] = index + 1
                 result = self._interlude(index) if upcoming[index] else envs[index].step(action)
                 try:
                     observation, reward, terminated, truncated, info = result
@@ -180,7 +181,7 @@ class Shard(Roster):
                     output.cast(index, observation, self.members[index].name)
                     has_handed_on = True
                 if info:  # Copied now: the next env may reuse what is in it.
-                    infos[index] = snapshot_info(info)
+                    infos[index] = snapshot_info(info, output.names[index])
             except BaseException as error:
                 self.runner.fail(index, error)
                 has_handed_on = True
@@ -195,16 +196,16 @@ class Shard(Roster):
             member.next_autoreset or member.next_reset or member.autoreset_options is not None
         )
         if has_keywords or self.upcoming[index] != AUTORESET:
-            return _Work(self._advance(index, None))
+            return _Deferred(self._advance(index, None))
         self.upcoming[index] = STEP
         result = self._apis[index].reset()
         if type(result) is tuple and len(result) == 2:
             return result[0], 0.0, False, False, result[1]
         member.write_no_reward()
-        return _Work(self._finish_reset(index, result, {}))
+        return _Deferred(self._finish_reset(index, result, {}))
 
     def _hand_on(self, index: int, result: Any) -> bool:
-        work = result.work if type(result) is _Work else self._conclude(index, result)
+        work = result.coroutine if type(result) is _Deferred else self._conclude(index, result)
         self.runner.start(index, work)
         return True
 
@@ -252,10 +253,10 @@ class Shard(Roster):
         self.members[index].write_reset(result, keywords)
 
     def _reply(self, indices: Sequence[int], exports: bool) -> Reply:
-        output, in_order = self.output, not self.runner.suspended
+        output = self.output
         failures = self.runner.finish(self.plan.step_timeout)
         exported = output.export(self.rows_of(indices)) if exports and output.exports else None
-        return output.reply(failures, exported, in_order)
+        return output.reply(failures, exported)
 
     def _actions(self, indices: Sequence[int], request: messages.Step) -> Any:
         if request.columns is None:
@@ -297,13 +298,15 @@ class Shard(Roster):
         """Replace these members with new ones, whose next step reports the lost episode."""
 
         async def rebuild_one(index: int, memo: Memo, seed: int, rows: slice) -> None:
-            with contextlib.suppress(Exception):  # It has failed already; its close may too.
-                await self._close(index)
             await self._build(index)
             await self.start_afresh(index, memo, seed)
             saved = request.observations
             self.members[index].stand_in(saved and [column[rows] for column in saved])
 
+        for index in indices:
+            self.runner.start(index, self._close(index))
+        self.runner.finish()  # The env has failed already, so its `close` may fail too.
+        self.runner.retire(indices)
         start = 0
         for place, index in enumerate(indices):
             if request.env_fns:

@@ -56,15 +56,12 @@ class ThreadCap:
 
     def _caps(self) -> Iterator[tuple[Any, int]]:
         """Each loaded library that has too many threads, and how many it may have."""
-        for library in (
-            threadpoolctl.ThreadpoolController().lib_controllers if self._applies else ()
-        ):
-            # In a forked child, GNU OpenMP would wait for ever for the parent's threads. That
-            # parent may be a fork server, which has run the top of the main script.
-            cap = (
-                1 if self._start_method != "spawn" and library.prefix == "libgomp" else self._limit
-            )
-            if library.num_threads > cap:
+        for library in threadpoolctl.ThreadpoolController().lib_controllers:
+            # In a forked child, GNU OpenMP would wait for ever for the parent's threads, whatever
+            # number the user has chosen. A fork server has run the top of the main script too.
+            would_hang = self._start_method != "spawn" and library.prefix == "libgomp"
+            cap = 1 if would_hang else self._limit
+            if (would_hang or self._applies) and library.num_threads > cap:
                 yield library, cap
 
     @contextlib.contextmanager
@@ -81,3 +78,6 @@ class ThreadCap:
             os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(self._limit)))
         for library, cap in () if self._start_method == "fork" else self._caps():
             library.set_num_threads(cap)
+        # Torch remembers its own count, and would set OpenMP's back to that.
+        if self._start_method != "spawn" and (torch := sys.modules.get("torch")):
+            torch.set_num_threads(1)

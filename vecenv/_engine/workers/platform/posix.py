@@ -7,6 +7,7 @@ library that is loaded now.
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found,unused-ignore]
 import contextlib
 import ctypes
 import errno
@@ -40,6 +41,8 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _MAP_FIXED, _MFD_CLOEXEC, _F_SETSIG = 0x10, 1, 10
 _MOST_CORES = 8192
+_SIGACTION_BYTES = 512
+"""More than `struct sigaction` takes anywhere. We only hand it back, and never look inside."""
 _TOP_BYTE = 7 if sys.byteorder == "little" else 0
 _IS_OWN_PAGE = bytes(byte >> 5 in (0b100, 0b010) for byte in range(256))
 """By the top three bits of its entry in `pagemap`: present, swapped out, and the file's."""
@@ -171,6 +174,20 @@ def reserve_descriptors(count: int) -> None:
 
 def wait_readable(sockets: Sequence[Any], timeout: float) -> list[Any]:
     return multiprocessing.connection.wait(sockets, timeout)
+
+
+# Signals
+
+
+def swap_handler(number: int, handler: Any) -> None:
+    """Replace a signal's Python handler, and keep what C code has put in front of it.
+
+    `signal.signal` alone would remove a handler such as that of `faulthandler.register`.
+    """
+    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    _libc.sigaction(number, None, action)
+    _signal.signal(number, handler)
+    _libc.sigaction(number, action, None)
 
 
 # Starting a worker

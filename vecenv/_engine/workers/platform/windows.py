@@ -7,6 +7,8 @@ import sys
 
 assert sys.platform == "win32"  # Elsewhere, mypy skips the rest.
 
+import _signal
+import _winapi
 import contextlib
 import faulthandler
 import mmap
@@ -25,10 +27,12 @@ from typing import Any
 from vecenv._engine.host import PARENT, Board
 
 HAS_MAILBOXES = False
+_PIPE_NOWAIT = 1
 _MOST_SOCKETS = 500
 """`select` takes 512. Before Python 3.13, `multiprocessing.connection.wait` takes only 63."""
 
 signals_blocked = contextlib.nullcontext
+swap_handler = _signal.signal
 current_core = allow_cores = None
 
 
@@ -55,11 +59,16 @@ class Segment:
 
 
 class EditCounter:
+    """Windows cannot tell, but there even a new map is faster than a copy.
+
+    So this reports one edit beyond the lender's own, which makes it map each batch anew.
+    """
+
     def __init__(self, memory: mmap.mmap) -> None:
-        """It cannot tell."""
+        pass
 
     def __call__(self) -> int:
-        return 0
+        return 2
 
 
 def allowed_cores() -> list[int]:
@@ -88,6 +97,9 @@ def bind_to_caller(
     board[PARENT] = caller
     signal.signal(signal.SIGINT, lambda number, frame: None)
     signal.signal(signal.SIGBREAK, lambda number, frame: None)
+    # `faulthandler` reports even the faults that a library handles, and a JVM causes thousands.
+    # Nobody reads those notes meanwhile, so a full pipe must drop them rather than block.
+    _winapi.SetNamedPipeHandleState(notes.fileno(), _PIPE_NOWAIT, None, None)
     descriptor = msvcrt.open_osfhandle(notes.fileno(), os.O_WRONLY)
     faulthandler.enable(descriptor)
     threading.Thread(target=_obey, args=(lifeline, notes, descriptor), daemon=True).start()

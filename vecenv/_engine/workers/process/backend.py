@@ -13,6 +13,7 @@ from vecenv._engine import randomness, wire
 from vecenv._engine.host import clear_board
 from vecenv._engine.messages import Request
 from vecenv._engine.shard.shard import Shard
+from vecenv._engine.signals import handlers_deferred
 from vecenv._engine.workers import resources
 from vecenv._engine.workers.base import Backend, Worker
 from vecenv._engine.workers.placement import home_core
@@ -25,7 +26,7 @@ from vecenv._engine.workers.process.worker import (
     ProcessWorker,
     await_exit,
 )
-from vecenv._interrupts import handlers_deferred, pass_on_interrupt
+from vecenv._interrupts import pass_on_interrupt
 from vecenv.errors import WorkerDiedError
 from vecenv.utils import clear_mpi_env_vars
 
