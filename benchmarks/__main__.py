@@ -2,7 +2,17 @@ import argparse
 import subprocess
 import sys
 
-SUITES = ["peers", "fronts", "neighbour", "scaling", "auto", "ppo", "profile"]
+SUITES = [
+    "peers",
+    "stepping",
+    "many_cores",
+    "fronts",
+    "neighbour",
+    "scaling",
+    "auto",
+    "ppo",
+    "profile",
+]
 SUITES += ["batches", "rollouts", "waiting", "checkpoints", "release"]
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def ratio(classes, env_fns, pairs):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("commit", nargs="?", default="3712dbd")
+    parser.add_argument("commit", nargs="?", default="6139d94")
     parser.add_argument("--pairs", type=int, default=4)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -71,9 +71,9 @@ class Buffers:
         reward_shape: tuple[int, ...] | None = None,
     ) -> None:
         self.layout = layout
-        self._action_shape = (0,) if action_space is None else (num_rows, *action_space.shape)
+        self.action_shape: tuple[int, ...] = (0,) if action_space is None else action_space.shape
         self._action_views: dict[np.dtype[Any], Array] = {}
-        action_bytes = math.prod(self._action_shape) * _WIDEST_ACTION
+        action_bytes = num_rows * math.prod(self.action_shape) * _WIDEST_ACTION
         self._forms = [
             ((num_rows, *leaf.space.shape), _canonical(leaf.space.dtype))  # type: ignore[misc]
             if leaf.is_array
@@ -90,7 +90,7 @@ class Buffers:
 
         self.block: Any = carver.take((1,), np.int64).data
         """Where observations are to be written: see `lending`."""
-        self._action_bytes = carver.take((action_bytes,), np.uint8)
+        self._action_bytes = carver.take((num_rows, action_bytes // num_rows), np.uint8)
         self.plain_actions = None if action_space is None else self.actions(action_space.dtype)
         self.rewards = carver.take((num_rows,), np.float64)
         self.terminated, self.truncated, self.gives_vectors = carver.take((3, num_rows), np.bool_)
@@ -120,12 +120,16 @@ class Buffers:
         return [*(getattr(self, name) for name in outcomes), *self.observations]
 
     def actions(self, dtype: np.dtype[Any]) -> Array | None:
-        """The room for actions, typed as the caller typed them so that none is ever cast."""
+        """The room for actions, typed as the caller typed them so that none is ever cast.
+
+        A row is in the same place for every dtype, so envs under way can have different ones.
+        """
         view = self._action_views.get(dtype)
-        fits = dtype.kind in "biuf" and dtype.itemsize <= _WIDEST_ACTION
-        if view is None and fits and self._action_bytes.size:
-            view = np.ndarray(self._action_shape, _canonical(dtype), self._action_bytes.data)
-            self._action_views[dtype] = view
+        if view is None and self._action_bytes.size and dtype.kind in "biuf":
+            if dtype.itemsize > _WIDEST_ACTION:
+                return None
+            room = self._action_bytes.view(_canonical(dtype))[:, : math.prod(self.action_shape)]
+            view = self._action_views[dtype] = room.reshape(len(room), *self.action_shape)
         return view
 
     def store(self, row: int, observation: Any, env_id: Any) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from vecenv._data.columns import DTYPES, KINDS, PYTHON_KINDS, merge, spread
-from vecenv._data.tables import TableJoiner, as_columns
+from vecenv._data.tables import TableJoiner, as_columns, as_rows
 from vecenv._data.values import Array, object_array
 
 Info = dict[Any, Any]
@@ -78,11 +78,18 @@ def _dense(kind: Any, chunks: Sequence[bytes]) -> Array:
 
 def unpack(columns: Columns | bytes) -> dict[int, Info]:
     """The infos that were packed, by row."""
+    if isinstance(columns, bytes):
+        return as_rows(columns)
     by_row: dict[int, Info] = {}
-    for key, column in (as_columns(columns) if isinstance(columns, bytes) else columns).items():
+    for key, column in columns.items():
         for row, value in _unpack(column):
             by_row.setdefault(row, {})[key] = value
     return by_row
+
+
+def infos_by_row(part: Any, is_by_row: bool) -> dict[int, Info]:
+    """The infos of a reply. Unless they are a table, the plan's `is_by_row` gives their form."""
+    return part if is_by_row and type(part) is dict else unpack(part)
 
 
 def _unpack(column: Column) -> Iterator[tuple[int, Any]]:
@@ -107,7 +114,7 @@ class Joiner:
         self._whole_keys = whole_keys
         self._all_rows = list(range(num_rows))
         self._full_mask = np.ones(num_rows, np.bool_)
-        self._tables = TableJoiner(num_rows)
+        self.tables = TableJoiner(num_rows)
 
     def join(
         self, parts: Sequence[Columns | bytes], leading: dict[int, Info] | None = None
@@ -116,7 +123,7 @@ class Joiner:
         if leading:
             as_leading = pack(list(leading), list(leading.values()), self._whole_keys)
             parts = [as_leading, *parts]
-        elif parts and (joined := self._tables.join(parts)):
+        elif parts and (joined := self.tables.join(parts)):
             return joined
         gathered: dict[Any, list[Column]] = {}
         for part in parts:

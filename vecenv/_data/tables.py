@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv._data.columns import DTYPES, KINDS
+from vecenv._data.columns import DTYPES, KINDS, PYTHON_KINDS
 from vecenv._data.values import Array
 
 _PREFIX = struct.Struct("=III")
 """The table's first row, its number of rows, and where its records start."""
+_AFTER_FIRST_ROW = 4
 _MOST_KEYS, _MOST_BYTES = 255, 4096
 """Of one info. A larger one gains nothing, and would be copied more often."""
 
@@ -134,12 +135,12 @@ class TableJoiner:
         return TableJoiner, (self._num_rows,)
 
     def join(self, tables: Sequence[Any]) -> dict[str, Array] | None:
-        """Gymnasium's infos, if these are all tables, alike, and hold every row in order."""
+        """Gymnasium's infos, if these are all tables, alike, and together hold every row."""
         if len(tables) != len(self._slots):
             return self._join_anew(tables)
         is_ragged = False
         for table, (heading, start, stop, room) in zip(tables, self._slots, strict=True):
-            if type(table) is not bytes or table[:start] != heading:
+            if type(table) is not bytes or table[_AFTER_FIRST_ROW:start] != heading:
                 return self._join_anew(tables)
             room[:] = table[start:stop]
             is_ragged = is_ragged or len(table) > stop
@@ -166,7 +167,10 @@ class TableJoiner:
         for field, key, _ in columns:
             named[key], named["_" + key] = records[field], mask
         pairs = zip(headings, rooms, strict=True)
-        slots = [(head, len(head), len(head) + len(room), room) for head, room in pairs]
+        slots = [
+            (head[_AFTER_FIRST_ROW:], len(head), len(head) + len(room), room)
+            for head, room in pairs
+        ]
         self._slots, self._columns = slots, named
         return self.join(tables)
 
@@ -189,3 +193,22 @@ def as_columns(table: bytes) -> dict[Any, tuple[list[int], Any, Any]]:
             records, rows = whole[kept], [first_row + place for place in kept]
         packed[key] = rows, kind, records[field].tobytes()
     return packed
+
+
+def as_rows(table: bytes) -> dict[int, dict[Any, Any]]:
+    """The infos that were written, by row."""
+    first_row, count, start = _PREFIX.unpack_from(table)
+    dtype, columns = _read_heading(table[_PREFIX.size : start])
+    records, keys, values = np.frombuffer(table, dtype, count, start), [], []
+    for field, key, kind in columns:
+        column = records[field]
+        keys.append(key)
+        if type(kind) is tuple:
+            values.append([column[row, ...].copy() for row in range(count)])
+        else:
+            values.append(column.tolist() if kind in PYTHON_KINDS.values() else list(column))
+    rows = zip(zip(*values, strict=True), _widths(table), strict=True)
+    return {
+        first_row + place: dict(zip(keys[:width], row, strict=False))
+        for place, (row, width) in enumerate(rows)
+    }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -54,7 +55,7 @@ def snapshot_info(info: Any, owner: str) -> dict[Any, Any]:
     try:
         values = info.values()
     except AttributeError:
-        raise TypeError(f"The info of {owner} must be a dict, but is {info!r}.") from None
+        raise TypeError(f"An env's info must be a dict, but that of {owner} is {info!r}.") from None
     # A plain loop beats `all` or `issuperset`, whose code an env's step pushes out of the cache.
     for value in values:
         if type(value) not in _IMMUTABLE:
@@ -160,3 +161,25 @@ def as_reward(value: Any, who: str) -> float:
         pass_on_interrupt(error)
     advice = " For a vector of rewards, give the env a `reward_space`." * np.iterable(value)
     raise ValueError(f"The reward of {who} must be one number, but is {value!r}.{advice}")
+
+
+def stack_alike(values: list[Any]) -> tuple[Array | None, bool]:
+    """These values as one array, if its rows give them back exactly, with their types.
+
+    Also returns whether they are Python's numbers or lists of them, and so need `tolist` for that.
+    """
+    kinds = set(map(type, values))
+    is_nested = kinds == {list} and len(set(map(len, values))) == 1
+    if is_nested:
+        kinds = set(map(type, itertools.chain.from_iterable(values)))
+    kind = kinds.pop() if len(kinds) == 1 else object
+    if kind is int:
+        array = np.array(values)
+        return array if array.dtype.kind == "i" else None, True  # Else one is too wide.
+    if kind in (float, bool):
+        return np.array(values, kind), True
+    if kind is np.ndarray and not is_nested:
+        is_alike = values[0].ndim > 0 and len({(each.dtype, each.shape) for each in values}) == 1
+    else:
+        is_alike = issubclass(kind, np.number | np.bool_) and not is_nested
+    return np.array(values) if is_alike else None, False

@@ -2,11 +2,12 @@
 
 from vecenv._engine.exceptions import RemoteTraceback, ResetRequired
 from vecenv._engine.messages import Description, EnvFn, Keywords, Plan, Recording
+from vecenv._engine.pool import Pool
 from vecenv._engine.pool.factories import checked_factories
-from vecenv._engine.pool.jobs import Selection
-from vecenv._engine.pool.pool import Config, Planner, Pool
+from vecenv._engine.pool.pool import Config, Planner
 from vecenv._engine.pool.recovery import DEFAULT_MAX_RESTARTS
 from vecenv._engine.pool.results import StepResult
+from vecenv._engine.pool.selection import Selection
 from vecenv._engine.pool.state import AsyncState
 from vecenv._engine.shard.game import ALIVE, Game, GameWithDeaths
 from vecenv._engine.shard.inner import InnerVectorEnv

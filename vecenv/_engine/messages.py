@@ -98,17 +98,24 @@ class Request:
     members: list[int] | None = None
     name: ClassVar[str] = "call"
     """For error messages."""
-    advances: ClassVar[bool] = False
-    """Whether it writes rows."""
+    writes_rows: ClassVar[bool] = False
+    is_one_step: ClassVar[bool] = False
+    """Whether the rows of the envs that did not fail are final, even if others are rebuilt."""
+    is_remembered: ClassVar[bool] = False
+    """Whether it changes what a rebuilt env must be told."""
 
     @property
     def num_timeouts(self) -> int:
         """How many times `step_timeout` it may take. 0 is no limit."""
-        return int(self.advances)
+        return int(self.writes_rows)
 
     def again(self, members: list[int], worker_was_lost: bool) -> Request:
         """What is left of this request, now that these of its members have been rebuilt."""
         return self
+
+    def rest(self, reply: Reply) -> Request | None:
+        """For a request that is repeated in parts: the part that follows this reply."""
+        return None
 
 
 class Greeting(Request):
@@ -153,7 +160,7 @@ class Reset(Request):
     keywords: dict[int, Keywords]
     is_partial: bool
     """Whether it stands in for an autoreset, so that a failure deserves a restart."""
-    name, advances = "reset", True
+    name, writes_rows, is_one_step, is_remembered = "reset", True, True, True
 
     def again(self, members: list[int], worker_was_lost: bool) -> Request:
         return dataclasses.replace(self, members=members)
@@ -165,7 +172,9 @@ class Step(Request):
     """The actions. None if they are in the buffers; empty if the members only report a loss."""
     dtype: str | None = None
     """Of the actions in the buffers, if that is not their space's."""
-    name, advances = "step", True
+    as_python: bool = False
+    """Whether the caller gave those as Python numbers, which the envs must then get too."""
+    name, writes_rows, is_one_step = "step", True, True
 
     def again(self, members: list[int], worker_was_lost: bool) -> Request:
         return Step(members, [])
@@ -185,7 +194,7 @@ class Roll(Request):
     done: int | None = None
     """After the loss of a worker, steps come one to a reply so that no crash undoes them again.
     Then this counts them."""
-    name, advances = "rollout", True
+    name, writes_rows = "rollout", True
 
     @property
     def num_timeouts(self) -> int:
@@ -196,7 +205,7 @@ class Roll(Request):
             return dataclasses.replace(self, resumed=None, done=self.done or 0)
         return dataclasses.replace(self, resumed=members)
 
-    def rest(self) -> Roll | None:
+    def rest(self, reply: Reply) -> Roll | None:
         if self.done is None or self.done + 1 == self.num_steps:
             return None
         return dataclasses.replace(self, resumed=None, done=self.done + 1)
@@ -213,6 +222,7 @@ class Call(Request):
 class SetAttribute(Request):
     attribute: str
     values: list[Any]
+    is_remembered = True
 
 
 @dataclass(kw_only=True)
@@ -220,6 +230,7 @@ class SetAutoreset(Request):
     next_autoreset: list[Keywords]
     autoreset_options: list[Any]
     """None leaves a member's as they are."""
+    is_remembered = True
 
 
 @dataclass(kw_only=True)
@@ -265,7 +276,7 @@ class Reply(NamedTuple):
     restarted: Sequence[int] = ()
     """Rows whose truncation only reports that their env was lost."""
     halted: Sequence[int] = ()
-    """All the shard's rows that wait for a reset, because autoreset is disabled."""
+    """Those of the request's rows that wait for a reset, because autoreset is disabled."""
     reseeded: Sequence[int] = ()
     """Members that have used up the keywords for their next autoreset."""
     warning: str | None = None

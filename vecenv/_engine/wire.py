@@ -16,10 +16,11 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import cloudpickle
+import numpy as np
 
-from vecenv._data.infos import unpack
+from vecenv._data.infos import infos_by_row
 from vecenv._engine.exceptions import pack_exception, transfer_error, unpack_exception
-from vecenv._engine.messages import PLAIN_STEP, QUIET, Build, Reply, Request, Roll, Step
+from vecenv._engine.messages import PLAIN_STEP, QUIET, Build, Ending, Reply, Request, Roll, Step
 from vecenv._engine.randomness import global_source, is_generator
 from vecenv._engine.shard.shard import Shard
 from vecenv._interrupts import pass_on_interrupt
@@ -28,7 +29,9 @@ from vecenv._pickling import Pickler
 _TABLE = b"t"
 """Starts a reply that is only a table of infos. No pickle starts like this."""
 _ONLY_INFOS = QUIET[1:]
+_ENDINGS = Reply._fields.index("endings")
 _PLAIN_TYPES = frozenset({bool, int, float, str})
+_new_tuple = tuple.__new__  # A named tuple's own constructor runs Python code.
 _policies_sent = itertools.count()
 
 
@@ -139,12 +142,32 @@ def answer(shard: Shard, message: bytes) -> bytes:
         failures = {member: pack_exception(error) for member, error in failures.items()}
         reply = reply._replace(failures=failures)
     try:
-        return dumps(tuple(reply))
+        return dumps(_as_builtins(reply))
     except Exception as error:
         culprit = next(_unpicklable_parts(shard, request, reply), "An observation")
         problem = f"{culprit} cannot be pickled, as it must be to leave its worker"
         failures = {**failures, None: pack_exception(transfer_error(problem, error))}
         return dumps(tuple(Reply(failures=failures)))
+
+
+def _as_builtins(reply: Reply) -> tuple[Any, ...]:
+    """Pickle spends far longer on a class or an array than on builtins, and endings are common."""
+    endings = [(row, _packed(end.observation), end.info) for row, end in reply.endings.items()]
+    return (*reply[:_ENDINGS], endings, *reply[_ENDINGS + 1 :])
+
+
+def _packed(observation: Any) -> tuple[Any, ...]:
+    if type(observation) is np.ndarray and observation.dtype.kind in "biuf":
+        return observation.shape, observation.dtype.str, observation.tobytes()
+    return (observation,)
+
+
+def _from_builtins(fields: tuple[Any, ...]) -> Reply:
+    endings = {
+        row: Ending(np.ndarray(*packed).copy() if len(packed) > 1 else packed[0], info)
+        for row, packed, info in fields[_ENDINGS]
+    }
+    return Reply._make((*fields[:_ENDINGS], endings, *fields[_ENDINGS + 1 :]))
 
 
 def _exit(request: SystemExit) -> NoReturn:
@@ -177,7 +200,7 @@ def _named_parts(shard: Shard, request: Request, reply: Reply) -> Iterator[tuple
     for member, result in zip(members, reply.results or (), strict=False):
         yield f"The {what} of env {member}", result
     infos: Any = reply.infos or {}
-    by_row = infos if not infos or shard.plan.infos_by_row else unpack(infos)
+    by_row = infos and infos_by_row(infos, shard.plan.infos_by_row)
     for row, info in [*by_row.items(), *((row, end.info) for row, end in reply.endings.items())]:
         yield from ((f"info[{key!r}] of env {row}", item) for key, item in info.items())
 
@@ -185,10 +208,10 @@ def _named_parts(shard: Shard, request: Request, reply: Reply) -> Iterator[tuple
 def decode_reply(message: bytes) -> Reply:
     if not message:
         return QUIET
-    if message.startswith(_TABLE):
-        return Reply(message[1:])
+    if message[0] == _TABLE[0]:
+        return _new_tuple(Reply, (message[1:], *_ONLY_INFOS))
     try:
-        reply = Reply._make(pickle.loads(message))
+        reply = _from_builtins(pickle.loads(message))
     except Exception as error:
         return Reply(failures={None: transfer_error("A worker's reply cannot be unpickled", error)})
     if packed := reply.failures:

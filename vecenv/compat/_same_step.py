@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
@@ -14,12 +14,8 @@ from vecenv._engine import Plan, StepResult
 from vecenv.compat._any_api import as_gymnasium_space
 from vecenv.envs._infos import RESTARTED
 
-
-class Turnover(NamedTuple):
-    """An episode's last observation, and the first info of the next."""
-
-    observation: Any
-    reset_info: Info
+Turnover = tuple[Any, Info]
+"""An episode's last observation, and the first info of the next."""
 
 
 def same_step_plan(observation_space: Any, actions: Layout) -> Plan:
@@ -37,9 +33,9 @@ def step_infos(result: StepResult) -> tuple[list[Info], dict[int, Turnover]]:
     """Each env's info from its `step`, whether or not it was reset afterwards; and the endings."""
     infos, endings = result.infos(), {}
     for row, (observation, info) in result.endings.items():
-        endings[row], infos[row] = Turnover(observation, infos[row]), info
+        endings[row], infos[row] = (observation, infos[row]), info
     for row in result.restarted:
-        infos[row][RESTARTED] = endings[row].reset_info[RESTARTED] = True
+        infos[row][RESTARTED] = endings[row][1][RESTARTED] = True
     return infos, endings
 
 

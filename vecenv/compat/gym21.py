@@ -44,10 +44,10 @@ class _FourTuples(GymVectorEnv):
         """Finish a step: observations, rewards, dones and infos. An env that ends is reset."""
         step = self._pool.wait(AsyncState.WAITING_STEP, timeout, self.copy)
         infos, endings = step_infos(step)
-        for row, ending in endings.items():
+        for row, (observation, _) in endings.items():
             if step.truncated[row]:  # The only place where a four-tuple can say so.
                 infos[row].setdefault("TimeLimit.truncated", not step.terminated[row])
-            infos[row]["terminal_observation"] = ending.observation
+            infos[row]["terminal_observation"] = observation
         return step.observations, step.rewards, step.terminated | step.truncated, infos
 
 

@@ -22,7 +22,7 @@ from vecenv._data import infos as info_columns
 from vecenv._data.infos import Info
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array, itself
-from vecenv._engine import AsyncState, Description, Dialect, InnerVectorEnv, Plan, StepResult
+from vecenv._engine import AsyncState, Description, Dialect, Plan, StepResult
 from vecenv.compat._any_api import as_gymnasium_space
 from vecenv.compat._same_step import same_step_plan
 from vecenv.envs import _markov, _pools
@@ -30,7 +30,7 @@ from vecenv.envs._absences import Absences
 from vecenv.envs._attributes import is_wrapped, write_rows
 from vecenv.envs._calls import CallsInHalves
 from vecenv.envs._infos import row_infos
-from vecenv.envs._rows import autoreset_mode_of
+from vecenv.envs._rows import JoinedEnv, autoreset_mode_of
 from vecenv.envs._spaces import common_spaces
 from vecenv.envs._sync import SyncVectorEnv
 
@@ -195,7 +195,7 @@ class ConcatVecEnv(_SuperSuitEnv):
     ) -> None:
         workers, dialect = (
             _pools.for_inner_envs(num_workers, options),
-            Dialect(InnerVectorEnv, _Inner, write_rows),
+            Dialect(JoinedEnv, _Inner, write_rows),
         )
         self._pool = workers.open(self, vec_env_fns, self._plan, dialect=dialect)
         if workers.backend.isolates:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from vecenv._engine import Description, Dialect, InnerVectorEnv, Plan, checked_factories
+from vecenv._engine import Description, Dialect, Plan, checked_factories
 from vecenv.envs import _pools, _spaces
 from vecenv.envs._absences import Absences
 from vecenv.envs._attributes import write_rows
 from vecenv.envs._base import PoolVectorEnv
 from vecenv.envs._markov import MarkovVectorEnv
-from vecenv.envs._rows import autoreset_mode_of
+from vecenv.envs._rows import JoinedEnv, autoreset_mode_of
 
 
 class ConcatVectorEnv(PoolVectorEnv[Any, Any]):
@@ -37,7 +37,7 @@ class ConcatVectorEnv(PoolVectorEnv[Any, Any]):
             functools.partial(_build_vector_env, factory)
             for factory in checked_factories(vec_env_fns)
         ]
-        dialect = Dialect(InnerVectorEnv, setter=write_rows)
+        dialect = Dialect(JoinedEnv, setter=write_rows)
         workers = _pools.for_inner_envs(num_workers, options)
         self._pool = workers.open(self, factories, self._plan_inner_envs, dialect=dialect)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv._capture import InPlace
 from vecenv._data.values import Array, as_numpy
-from vecenv._engine import ALIVE
+from vecenv._engine import ALIVE, InnerVectorEnv
 
 _Self = TypeVar("_Self", bound="RowTracker")
 
@@ -68,3 +69,15 @@ class RowTracker(InPlace):
         if ALIVE not in infos:
             return assumed
         return np.where(as_numpy(infos[f"_{ALIVE}"]), as_numpy(infos[ALIVE]), assumed).astype(bool)
+
+
+def lost_rows(envs: Any) -> Sequence[int]:
+    """The rows that the last step reported as restarted, if these are vector envs of ours."""
+    return getattr(getattr(envs, "unwrapped", envs), "_lost_rows", ())
+
+
+class JoinedEnv(InnerVectorEnv):
+    """An inner vector env whose own restarts are passed on to the outer one's caller."""
+
+    def restarted_rows(self) -> Sequence[int]:
+        return lost_rows(self.env)

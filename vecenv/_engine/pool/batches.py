@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,15 +10,18 @@ from vecenv._data.lending import LEAST_BYTES_TO_LEND, Lender
 from vecenv._data.values import Array
 from vecenv._engine.messages import Plan, Reply
 from vecenv._engine.pool.results import StepResult
+from vecenv._engine.pool.selection import Selection
 from vecenv._engine.workers.base import Backend
 from vecenv._engine.workers.platform import system
 from vecenv._wording import name_envs
 
 
 class Batches:
+    """Holds the buffers, and makes the arrays that the caller gets from them."""
+
     def __init__(self, plan: Plan, backend: Backend) -> None:
-        self._plan, self._all_rows = plan, range(plan.row_starts[-1])
-        self.buffers = plan.buffers(len(self._all_rows), backend.memory)
+        self._plan = plan
+        self.buffers = plan.buffers(plan.row_starts[-1], backend.memory)
         self.lender = None
         if self.buffers.observation_bytes >= LEAST_BYTES_TO_LEND:
             is_shared = backend.isolates and backend.memory
@@ -32,31 +34,29 @@ class Batches:
         if self.lender:
             self.lender.use_free_block() if for_lending else self.lender.use_own_block()
 
-    def result(self, rows: list[int] | None, replies: Sequence[Reply], copy: bool) -> StepResult:
+    def result(self, chosen: Selection, news: Sequence[Reply], copy: bool) -> StepResult:
         buffers = self.buffers
-        if replies or rows is not None:
-            named = self._all_rows if rows is None else rows
-            result = StepResult.of_news(named, replies, self._plan.infos_by_row)
+        if news:
+            result = StepResult.of_news(chosen.rows, news, self._plan.infos_by_row)
+            result.is_in_order = chosen.is_ascending
         else:
             result = StepResult()
-            result.rows, result.has_news = self._all_rows, False
-        rewards = buffers.rewards
+            result.rows, result.has_news = chosen.rows, False
+        rewards, terminated, truncated = buffers.rewards, buffers.terminated, buffers.truncated
         if self._may_have_vectors:
             rewards = self.choose_rewards(rewards, buffers.reward_vectors)
-        if rows is not None:
-            places: Any = np.array(rows, np.intp)
-            result.observations, result.rewards = buffers.batch(places), rewards[places]
-            result.terminated = buffers.terminated[places]
-            result.truncated = buffers.truncated[places]
-            return result
-        if copy and self._is_one_small_array:
+        if not chosen.is_everyone:
+            index = chosen.index
+            rewards, terminated, truncated = rewards[index], terminated[index], truncated[index]
+            result.observations = buffers.batch(index)
+        elif copy and self._is_one_small_array:
             result.observations = buffers.observations[0].copy()
         elif copy and self.lender and (lent := self.lender.lend()):
             result.observations = buffers.layout.batch(lent)
         else:
             result.observations = buffers.batch(None, copy)
         result.rewards = rewards.copy()
-        result.terminated, result.truncated = buffers.terminated.copy(), buffers.truncated.copy()
+        result.terminated, result.truncated = terminated.copy(), truncated.copy()
         return result
 
     def choose_rewards(self, numbers: Array, vectors: Array) -> Array:

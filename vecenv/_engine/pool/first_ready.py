@@ -1,56 +1,189 @@
-"""The second way to wait on the scheduler: for whichever members finish first."""
+"""Resets and steps in which the caller takes whichever envs finish first."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+import collections
+import multiprocessing
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from vecenv._engine.messages import Reply
-from vecenv._engine.pool.jobs import Job
-from vecenv._engine.pool.results import split_by_row
-from vecenv._engine.pool.scheduler import Scheduler
+from vecenv._engine.exceptions import ResetRequired
+from vecenv._engine.messages import QUIET, Keywords, Reply
+from vecenv._engine.pool.calls import Order, PendingCall
+from vecenv._engine.pool.pool import Planner, PoolCore, guarded
+from vecenv._engine.pool.results import StepResult, split_by_row
+from vecenv._engine.pool.selection import Selection
+from vecenv._engine.pool.state import WORKING, AsyncState
+from vecenv._wording import name_envs
+from vecenv.errors import NoAsyncCallError
 
 
-class FirstReady:
-    """For members of one row each, with infos by row."""
+class _ReadyEnvs:
+    """The envs that have finished and wait to be received, the earliest first.
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.underway: dict[int, None] = {}
-        """Members that were sent something, and have not been taken since."""
-        self.ready: dict[int, Reply] = {}
-        """Those of them that have finished, in that order."""
-        self._scheduler = scheduler
+    Envs that one worker finished together stay together, so most batches need no work per env.
+    """
 
-    def send(self, jobs: list[Job], members: Sequence[int]) -> None:
-        self.underway.update(dict.fromkeys(members))
-        for job in jobs:
-            job.is_first_ready = True
-        self._scheduler.submit(jobs)
+    def __init__(self) -> None:
+        self.finished: collections.deque[tuple[Order, Reply]] = collections.deque()
+        """The scheduler's input, not yet looked at for failures."""
+        self.count = 0
+        self._groups: collections.deque[tuple[Sequence[int], Reply]] = collections.deque()
 
-    def gather(self, count: int, timeout: float | None) -> list[Job]:
-        """Wait until `count` members are ready, the time is up, or jobs fail. Returns those."""
-        scheduler = self._scheduler
-        deadline = scheduler.deadline(timeout)
-        # Even with enough in hand, look once: a worker that has finished may have work queued.
-        in_time = scheduler.advance(0.0) or timeout != 0
-        while not (failed := self._harvest()) and len(self.ready) < count and in_time:
-            in_time = scheduler.advance(deadline)
-        return failed
+    def add(self, members: Sequence[int], reply: Reply) -> None:
+        self._groups.append((members, reply))
+        self.count += len(members)
 
-    def _harvest(self) -> list[Job]:
-        finished, failed = self._scheduler.finished, []
-        while finished:
-            job = finished.popleft()
-            replies = split_by_row(job.replies, job.members)
-            self.ready.update(zip(job.members, replies, strict=True))
-            for member in job.failed_members:
-                del self.underway[member], self.ready[member]
-            failed += [job] if job.failures else []
-        return failed
+    def take(self, count: int) -> tuple[list[int], list[Reply]]:
+        members: list[int] = []
+        news = []
+        while len(members) < count:
+            some, reply = self._groups.popleft()
+            if len(members) + len(some) > count:
+                self._groups.extendleft(reversed(split_by_row(some, reply)))
+                continue
+            members += some
+            if reply is not QUIET:
+                news.append(reply)
+        self.count -= count
+        return members, news
 
-    def take(self, count: int | None) -> tuple[list[int], list[Reply]]:
-        """Those that have been ready longest, so that none starves."""
-        members = list(itertools.islice(self.ready, count))
-        for member in members:
-            del self.underway[member]
-        return members, [self.ready.pop(member) for member in members]
+
+class FirstReady(PoolCore):
+    """For members of one row each, with infos by row. Idle envs still take any other call."""
+
+    def _open(self, planner: Planner) -> None:
+        self._ready = _ReadyEnvs()
+        super()._open(planner)
+
+    def _abandon(self) -> None:
+        self._machine.abandon()
+        self._ready = _ReadyEnvs()
+        super()._abandon()
+
+    @property
+    def underway(self) -> list[int]:
+        return [] if self._machine.phase is WORKING else list(self._machine.underway)
+
+    @guarded
+    def send_reset(self, keywords: Mapping[int, Keywords], drops_all: bool) -> None:
+        if not drops_all:
+            self.require_not_underway(keywords)
+        orders = self._reset_orders(keywords, is_partial=not drops_all)
+        if drops_all:
+            self._abandon()
+        self._send(AsyncState.WAITING_RESET, orders, list(keywords))
+        self._machine.note_reset(keywords)
+        self._machine.finish()
+
+    @guarded
+    def send(self, actions: Any, chosen: Selection) -> None:
+        if self._machine.needs_reset:
+            self.require_not_underway(chosen.members)
+            self._require_sound()
+        self._send_step(actions, chosen)
+        self._machine.finish()
+
+    @guarded
+    def receive(self, least: int | None, most: int | None, timeout: float | None) -> StepResult:
+        """The members that have been ready longest, so that none starves. None stands for all."""
+        self._require_sound()
+        underway = len(self._machine.underway)
+        least = underway if least is None else least
+        if underway < least:
+            raise NoAsyncCallError(
+                f"`recv` could never fill a batch of {least}: only {underway} envs are under way. "
+                "Call `async_reset` or `send` first, or `drain` for the rest.",
+                "step",
+            )
+        self._machine.require_idle("recv")
+        self._machine.begin()
+        if not self._gather(least, timeout):
+            self._machine.finish()
+            raise multiprocessing.TimeoutError(f"The wait has timed out after {timeout} second(s).")
+        return self._take(most)
+
+    @guarded
+    def exchange(
+        self, actions: Any, chosen: Selection | None, count: int, timeout: float | None
+    ) -> StepResult:
+        """Step `chosen`. Returns all that are ready once `count` are, or after `timeout` any is."""
+        if chosen:
+            self._send_step(actions, chosen)
+        else:
+            self._machine.require_idle("step")
+            self._machine.begin()
+        if not (underway := len(self._machine.underway)):
+            self._machine.finish()
+            raise NoAsyncCallError("No env is stepping, so there is nothing to wait for.", "step")
+        if not self._gather(min(count, underway), timeout):
+            self._gather(1, None)
+        return self._take(None)
+
+    def _send_step(self, actions: Any, chosen: Selection) -> None:
+        self._require_steppable(chosen)
+        orders = self._maker.step_orders(self.plan, self._buffers, actions, chosen)
+        self._send(AsyncState.WAITING_STEP, orders, chosen.members)
+
+    def _send(self, state: AsyncState, orders: list[Order], members: Sequence[int]) -> None:
+        self._machine.require_idle("send")
+        self._machine.begin()
+        self._batches.prepare(for_lending=False)
+        call = PendingCall(state, orders)
+        call.finished = self._ready.finished
+        self._machine.note_started(members)
+        self._scheduler.submit(orders, call)
+
+    def _gather(self, count: int, timeout: float | None) -> bool:
+        """Returns whether `count` members were ready in time."""
+        scheduler, ready = self._scheduler, self._ready
+        deadline, in_time = scheduler.deadline(timeout), True
+        try:
+            # Even with enough in hand, look once: a worker that has finished may have a queue.
+            if ready.count >= count or ready.finished:
+                scheduler.advance(0.0)
+            while True:
+                failure = self._sort_finished()
+                if failure or ready.count >= count or not in_time:
+                    break
+                in_time = scheduler.advance(deadline)
+        except multiprocessing.TimeoutError as error:
+            self._note_overrun(error)
+            raise
+        if failure:
+            self._machine.finish()
+            raise self._supervisor.blamed(*failure)
+        return ready.count >= count
+
+    def _sort_finished(self) -> tuple[int | None, BaseException] | None:
+        """Make ready the members that have finished well. Returns the first failure."""
+        ready, first = self._ready, None
+        while ready.finished:
+            order, reply = ready.finished.popleft()
+            if not (failures := reply.failures):
+                ready.add(order.members, reply)
+                continue
+            first = first or next(iter(failures.items()))
+            for members, own in split_by_row(order.members, reply):
+                if members[0] in failures or None in failures:
+                    self._machine.note_lost(members)
+                    self._machine.note_received(members)
+                else:
+                    ready.add(members, own)
+        return first
+
+    def _take(self, most: int | None) -> StepResult:
+        count = self._ready.count
+        members, news = self._ready.take(count if most is None else min(most, count))
+        self._machine.note_received(members)
+        result = self._batches.result(self._selector.of_rows(members), news, copy=True)
+        result.is_in_order = True
+        self._machine.finish()
+        return result
+
+    def _require_sound(self) -> None:
+        if self._machine.needs_reset:
+            raise ResetRequired(
+                f"The last call to {name_envs(sorted(self._machine.needs_reset))} failed or was "
+                "interrupted. Call `async_reset` before going on."
+            )

@@ -46,7 +46,6 @@ class Lifetime:
 
     def let_go(self, reason: str) -> None:
         self._machine.close(reason)
-        self._supervisor.is_retired = True
         _with_workers.discard(self)
         if self._finalizer:
             self._finalizer.cancel()

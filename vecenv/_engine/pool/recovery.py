@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from vecenv._data.buffers import Buffers, Rows
-from vecenv._data.values import is_count, snapshot
+from vecenv._data.values import Array, is_count, snapshot
 from vecenv._engine.messages import (
     EnvFn,
     Memo,
@@ -26,11 +26,14 @@ from vecenv._engine.messages import (
 logger = logging.getLogger("vecenv")
 
 DEFAULT_MAX_RESTARTS = 10
+_LARGE_BYTES = 1 << 20
 _MOST_RESTARTS_IN_A_ROW = 4
 """Where `max_restarts` is None, and so would not end a call that always fails."""
 
 
 class Recovery:
+    """Counts restarts, and keeps each env's memo and last good observation."""
+
     def __init__(
         self,
         on_failure: str = "raise",
@@ -72,13 +75,25 @@ class Recovery:
         return True
 
     def note(
-        self, request: Request, members: Sequence[int], reply: Reply, copy: Callable[[Any], Any]
+        self, request: Request, members: Sequence[int], reply: Reply, copies: dict[int, Any]
     ) -> None:
-        """Remember what these members have accepted."""
-        failures = reply.failures
-        if isinstance(request, Reset | SetAttribute | SetAutoreset) and None not in failures:
+        """Remember what these members have accepted. One call's members share its `copies`."""
+
+        def copy_array(array: Array) -> Array:
+            if id(array) not in copies:
+                # Without restarts a memo is seldom used, and is not worth a copy of a data set.
+                is_copied = self.restarts or array.nbytes < _LARGE_BYTES
+                copies[id(array)] = array.copy() if is_copied else array
+            return copies[id(array)]  # type: ignore[no-any-return]
+
+        def copy(value: Any) -> Any:
+            if id(value) not in copies:
+                copies[id(value)] = snapshot(value, copy_array)
+            return copies[id(value)]
+
+        if request.is_remembered and None not in reply.failures:
             for place, member in enumerate(members):
-                if member not in failures:
+                if member not in reply.failures:
                     _remember(self.memos[member], request, member, place, copy)
         for member in reply.reseeded:
             memo = self.memos[member]
@@ -120,16 +135,16 @@ def _remember(memo: Memo, request: Request, member: int, place: int, copy: Any) 
         memo.settings.pop(request.attribute, None)  # Replayed in the order of their latest values.
         memo.settings[request.attribute] = copy(request.values[place])
     elif isinstance(request, SetAutoreset):
-        memo.next_autoreset = {**memo.next_autoreset, **snapshot(request.next_autoreset[place])}
+        memo.next_autoreset = {**memo.next_autoreset, **copy(request.next_autoreset[place])}
         if request.autoreset_options[place] is not None:
-            memo.autoreset_options = snapshot(request.autoreset_options[place])
+            memo.autoreset_options = copy(request.autoreset_options[place])
 
 
 def _remember_reset(memo: Memo, keywords: dict[str, Any], copy: Callable[[Any], Any]) -> None:
     if keywords.get("seed") is not None:
         memo.seed = keywords["seed"]
-    options = keywords.get("options")
+    options = copy(keywords.get("options"))
     if isinstance(options, dict):
         options = {key: value for key, value in options.items() if key != "reset_mask"}
     if not isinstance(options, dict) or options:  # A bare mask changes no task.
-        memo.options = copy(options)
+        memo.options = options

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.infos import Info, unpack
+from vecenv._data.infos import Info, infos_by_row, pack
 from vecenv._data.values import Array
-from vecenv._engine.messages import Ending, Recording, Reply
+from vecenv._engine.messages import QUIET, Ending, Plan, Recording, Reply
 
 
 class StepResult:
@@ -29,13 +29,15 @@ class StepResult:
     """By row, under same-step autoreset. The row's own info is then that of its reset."""
     restarted: Sequence[int] = ()
     """Rows whose truncation only reports that their env was lost."""
-    _by_row = False
+    is_in_order = True
+    """Whether `info_parts`, one after another, are for `rows` in their order."""
+    is_by_row = False
 
     @classmethod
     def of_news(cls, rows: Sequence[int], replies: Sequence[Reply], by_row: bool) -> StepResult:
         """With no arrays yet."""
         result = cls()
-        result.rows, result._by_row, result.has_news = rows, by_row, bool(replies)
+        result.rows, result.is_by_row, result.has_news = rows, by_row, bool(replies)
         result.info_parts = parts = []
         for reply in replies:
             if reply.infos:
@@ -50,23 +52,42 @@ class StepResult:
         """A dict for each of `rows`."""
         found: dict[int, Info] = {}
         for part in self.info_parts:
-            found.update(part if self._by_row else unpack(part))
-        return [found.get(row) or {} for row in self.rows]
+            found.update(infos_by_row(part, self.is_by_row))
+        return [found.get(row) or {} for row in self.rows] if found else [{} for _ in self.rows]
 
 
-def split_by_row(replies: Sequence[Reply], rows: Sequence[int]) -> list[Reply]:
-    """A reply for each row, so that the rows of one job can be handed out apart."""
-    if len(rows) == len(replies) == 1:
-        return [replies[0]]
-    whole = StepResult.of_news(rows, replies, by_row=True)
-    return [
+def split_by_row(rows: Sequence[int], reply: Reply) -> list[tuple[Sequence[int], Reply]]:
+    """A reply for each row, so that the rows of one worker can be handed out apart."""
+    if reply is QUIET:
+        return [([row], QUIET) for row in rows]
+    infos, endings = infos_by_row(reply.infos or {}, True), reply.endings
+    restarted = set(reply.restarted)
+    replies = (
         Reply(
-            {row: info},
-            endings={row: whole.endings[row]} if row in whole.endings else {},
-            restarted=[row] if row in whole.restarted else (),
+            {row: infos[row]} if row in infos else None,
+            endings={row: endings[row]} if row in endings else {},
+            restarted=[row] if row in restarted else (),
         )
-        for row, info in zip(rows, whole.infos(), strict=True)
-    ]
+        for row in rows
+    )
+    return [([row], own) for row, own in zip(rows, replies, strict=True)]
+
+
+def merge_replies(replies: Sequence[Reply], plan: Plan) -> Reply:
+    """One reply for an order that took several, because restarts came in between."""
+    infos: dict[int, Info] = {}
+    for reply in replies:
+        infos |= infos_by_row(reply.infos or {}, plan.infos_by_row)
+    rows = sorted(infos)
+    as_planned = plan.infos_by_row or not rows
+    return Reply(
+        infos if as_planned else pack(rows, [infos[row] for row in rows], plan.whole_keys),
+        [result for reply in replies for result in reply.results or ()],
+        failures=replies[-1].failures,
+        endings={row: ending for reply in replies for row, ending in reply.endings.items()},
+        restarted=[row for reply in replies for row in reply.restarted],
+        halted=[row for reply in replies for row in reply.halted],
+    )
 
 
 def join_recordings(lanes: list[list[Recording]]) -> Recording:

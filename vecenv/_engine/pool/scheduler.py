@@ -1,225 +1,266 @@
-"""Getting jobs to workers and replies back, to a caller who waits for all or for the first."""
+"""Getting orders to workers and replies back, and carrying out the supervisor's decisions.
+
+A worker has one order at a time, so a reply can only be that order's. An order goes straight to an
+idle worker, and its reply straight into its call. The queues and the supervisor come in only when
+a worker is busy, is late or has failed.
+"""
 
 from __future__ import annotations
 
-import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from vecenv._engine.clock import SLICE
 from vecenv._engine.host import CANCELLED
-from vecenv._engine.messages import PLAIN_STEP, QUIET, Reply, Roll
-from vecenv._engine.pool import supervisor as limits
-from vecenv._engine.pool.jobs import Job, Lane
-from vecenv._engine.pool.supervisor import Supervisor
+from vecenv._engine.messages import Greeting, Rebuild, Reply, Request
+from vecenv._engine.pool.calls import Lane, Order, PendingCall, Role
+from vecenv._engine.pool.results import merge_replies
+from vecenv._engine.pool.state import AsyncState, StateMachine
+from vecenv._engine.pool.supervisor import Decision, Supervisor
 from vecenv._engine.workers.base import Backend, Worker
-
-
-class Retired(Exception):
-    """The pool was closed during a wait."""
+from vecenv._engine.workers.resources import fill_standard_descriptors
 
 
 class Scheduler:
-    """Runs each lane's jobs in order, one at a time, so a reply can only be the current job's."""
+    """The only writer of the lanes."""
 
     def __init__(
         self,
         backend: Backend,
         lanes: list[Lane],
         supervisor: Supervisor,
+        machine: StateMachine,
         max_concurrency: int | None,
     ) -> None:
         self.lanes = lanes
-        self.busy: dict[Lane, None] = {}
-        self.finished: collections.deque[Job] = collections.deque()
-        """First-ready jobs, in the order in which they were done."""
-        self._backend, self._clock, self._supervisor = backend, backend.clock, supervisor
+        self._backend, self._clock = backend, backend.clock
+        self._supervisor, self._machine = supervisor, machine
         self._max_concurrency = max_concurrency
-        self._is_timed = bool(supervisor.recovery.step_timeout)
-        self._backlog: dict[Lane, None] = {}  # Lanes with a queue, the longest waiting first.
+        self._busy: dict[Lane, PendingCall | None] = {}
+        """The lanes that have an order, each with the call that wants its reply."""
+        self._backlog: dict[Lane, None] = {}
+        """The lanes that have a queue, the longest waiting first."""
         self._lane_of: dict[Worker, Lane] = {}
         self._next_check = 0.0
-        self._plain_message = backend.encode(PLAIN_STEP)
 
-    def launch(self) -> list[Job]:
-        greetings = self._supervisor.launch(self.lanes)
-        self._review(self.lanes)
-        return greetings
+    def launch(self) -> PendingCall:
+        """Start every worker. The call is done when they are all up."""
+        call = PendingCall(AsyncState.DEFAULT, [Order(lane, Greeting()) for lane in self.lanes])
+        self._start_workers(call.orders, call)
+        return call
+
+    def _start_workers(self, greetings: Sequence[Order], call: PendingCall | None) -> None:
+        shards = self._supervisor.new_shards([order.lane for order in greetings])
+        fill_standard_descriptors()
+        with self._backend.starting():
+            self._machine.require_open()  # Nothing would end a worker that began after `close`.
+            for order, shard in zip(greetings, shards, strict=True):
+                lane = order.lane
+                lane.worker = self._backend.start(lane.index, shard)
+                lane.order, lane.waiting_since, self._busy[lane] = order, None, call
+            self._lane_of = {lane.worker: lane for lane in self.lanes}
 
     # Sending
 
-    def submit(self, jobs: Sequence[Job]) -> None:
-        for job in jobs:
-            lane = job.lane
-            if lane.job or lane.queue or self._max_concurrency:
-                lane.queue.append(job)
+    def submit(self, orders: Iterable[Order], call: PendingCall | None) -> None:
+        ready = []
+        for order in orders:
+            lane = order.lane
+            if lane.order or lane.queue or self._max_concurrency or order.message is None:
+                lane.queue.append((order, call))
                 self._backlog[lane] = None
             else:
-                self._start(job)
+                lane.order, lane.waiting_since, self._busy[lane] = order, None, call
+                ready.append((lane.worker.send, order.message))
+        # In a loop of its own, because a worker that wakes may take our core and empty its cache.
+        for send, message in ready:
+            send(message)
         if self._backlog:
-            self._start_backlog()
+            self._send_backlog()
 
-    def _start(self, job: Job) -> None:
-        lane = job.lane
-        lane.job, self.busy[lane] = job, None
-        lane.deadline = (
-            self._clock() + self._supervisor.allowance(job) if self._is_timed else math.inf
-        )
-        if isinstance(job.request, Roll):
-            lane.worker.board[CANCELLED] = 0
-        lane.worker.send(job.message)
-
-    def _start_backlog(self) -> None:
+    def _send_backlog(self) -> None:
         # Permits are counted here, not in the workers, so that a dead worker cannot keep one.
         permits = self._max_concurrency or len(self.lanes)
         if self._max_concurrency:
-            permits -= sum(1 for lane in self.busy if lane.job and lane.job.request.advances)
+            permits -= sum(lane.order.request.writes_rows for lane in self._busy if lane.order)
         for lane in list(self._backlog):
-            if lane.job or (lane.queue[0].request.advances and permits <= 0):
+            needs_permit = lane.queue[0][0].request.writes_rows
+            if lane.order or (needs_permit and permits <= 0):
                 continue
-            job = lane.queue.popleft()
-            permits -= job.request.advances
+            permits -= needs_permit
+            order, call = lane.queue.popleft()
             del self._backlog[lane]
             if lane.queue:
                 self._backlog[lane] = None
-            self._start(job)
-
-    def _review(self, lanes: Sequence[Lane]) -> None:
-        """Take note of what the supervisor has done to these lanes."""
-        for lane in lanes:
-            if self._lane_of.get(lane.worker) is not lane:
-                self._lane_of = {each.worker: each for each in self.lanes}
-            if lane.job:
-                self.busy[lane] = None
-            if lane.queue:
-                self._backlog[lane] = None
-
-    # The common step needs no jobs unless it goes wrong.
-
-    def send_bare(self) -> None:
-        for lane in self.lanes:
-            lane.worker.send(self._plain_message)
-
-    def collect_bare(self, patient: bool, sends: bool = False) -> tuple[list[Reply], list[Job]]:
-        """Returns the replies and no jobs if all goes well.
-
-        At the first delay or failure, it makes the jobs after all, and leaves the rest to them.
-        """
-        for lane in self.lanes if sends else ():
-            lane.worker.send(self._plain_message)
-        replies: list[Reply] = []
-        for lane in self.lanes:
-            reply = lane.worker.receive(SLICE if patient else 0)
-            if reply is QUIET:
-                continue
-            if not reply or reply.failures:
-                return [], self._as_jobs(replies, lane, reply)
-            if reply.rows or reply.reseeded or reply.warning:
-                self._supervisor.take_in(Job(lane, PLAIN_STEP), lane.members, reply)
-            replies.append(reply)
-        return replies, []
-
-    def _as_jobs(self, replies: list[Reply], reached: Lane, reply: Reply | None) -> list[Job]:
-        jobs = [Job(lane, PLAIN_STEP) for lane in self.lanes]
-        jobs[0].replies = tuple(replies)
-        for job in jobs[: reached.index]:
-            job.done = True
-        for job in jobs[reached.index :]:
-            job.lane.job, job.lane.deadline, self.busy[job.lane] = job, math.inf, None
-        if reply:
-            self._finish(jobs[reached.index], reply)
-        return jobs
+            message = (
+                self._backend.encode(order.request) if order.message is None else order.message
+            )
+            lane.order, lane.waiting_since, self._busy[lane] = order, None, call
+            lane.worker.send(message)
 
     # Receiving
 
     def deadline(self, timeout: float | None) -> float:
         return math.inf if timeout is None else self._clock() + timeout
 
-    def wait_all(self, jobs: Sequence[Job], timeout: float | None) -> bool:
-        """Returns whether the jobs were done in time."""
-        deadline = self.deadline(timeout)
-        direct = timeout is None and not self._max_concurrency
-        for job in jobs:
-            lane = job.lane
-            if direct and lane.job is job and (reply := lane.worker.receive(SLICE)):
-                self._finish(job, reply)
-            while not job.done:
-                if not self.advance(deadline) and not all(job.done for job in jobs):
+    def wait(self, call: PendingCall, timeout: float | None) -> bool:
+        """Returns whether every worker of the call has replied in time."""
+        deadline = math.inf if timeout is None else self._clock() + timeout
+        replies = call.replies
+        # Waiting for one worker is cheaper than for any, but keeps others from their turn.
+        one_by_one = timeout is None and not self._max_concurrency
+        for order in call.orders:
+            lane = order.lane
+            if one_by_one and lane.order is order and (reply := lane.worker.receive(SLICE)):
+                self._finish(order, reply)
+            while lane not in replies:
+                if not self.advance(deadline) and not call.is_done:
                     return False
         return True
 
     def advance(self, deadline: float) -> bool:
-        """Wait for some job to finish, one slice at most. Returns whether there is time left."""
-        timeout = min(SLICE, max(0.0, deadline - self._clock()))
-        ready = (
-            self._backend.wait((lane.worker for lane in self.busy), timeout) if self.busy else ()
-        )
-        if self._supervisor.is_retired:
-            raise Retired
+        """Wait for any reply, for one slice at most. Returns whether there is time left."""
+        timeout = SLICE if deadline == math.inf else min(SLICE, max(0.0, deadline - self._clock()))
+        workers = (lane.worker for lane in self._busy)
+        ready = self._backend.wait(workers, timeout) if self._busy else ()
+        self._machine.require_open()  # A signal handler may have closed the pool meanwhile.
         for worker in ready:
             lane = self._lane_of.get(worker)
-            if lane and lane.job and (reply := worker.receive(0)):
-                self._finish(lane.job, reply)
+            if lane and lane.order and (reply := worker.receive(0)):
+                self._finish(lane.order, reply)
         now = self._clock()
         if now >= self._next_check:
             self._next_check = now + SLICE
-            for lane in list(self.busy):
+            for lane in list(self._busy):
                 self._check_health(lane, now)
         return now < deadline
 
+    def _finish(self, order: Order, reply: Reply) -> None:
+        lane = order.lane
+        lane.order, call = None, self._busy.pop(lane)
+        if call and (reply.rows or reply.reseeded or reply.warning or order.request.is_remembered):
+            self._supervisor.take_note(order, reply, call)
+        if order.role or reply.failures:
+            self._finish_after_trouble(order, reply, call)
+        elif call:
+            self._deliver(order, reply, call)
+        if self._backlog:
+            self._send_backlog()
+
+    def _deliver(self, order: Order, reply: Reply, call: PendingCall) -> None:
+        lane = order.lane
+        lane.failures_in_a_row = 0
+        if call.earlier_replies and (earlier := call.earlier_replies.pop(lane, None)):
+            reply = merge_replies([*earlier, reply], self._supervisor.plan)
+        call.replies[lane] = reply
+        if call.finished is not None:
+            if order.role:  # A retry is for only some of the members that the caller asked for.
+                order = next(asked for asked in call.orders if asked.lane is lane)
+            self._supervisor.keep_rows(order, reply)
+            call.finished.append((order, reply))
+
+    # Trouble
+
+    def _finish_after_trouble(self, order: Order, reply: Reply, call: PendingCall | None) -> None:
+        lane = order.lane
+        if order.role is Role.ABANDONED:
+            lane.worker.board[CANCELLED] = 0
+            return
+        if reply.restarted:
+            lane.failures_in_a_row = 0
+        if reply.failures:
+            decision = self._supervisor.judge_failures(order, reply)
+            if decision.rebuild or decision.error:
+                _set_aside(lane, reply, call)
+                return self._carry_out(decision, order, call)
+        elif isinstance(order.request, Rebuild):
+            lane.needs_repair = False
+        elif rest := order.request.rest(reply):
+            lane.failures_in_a_row = 0
+            self._supervisor.keep_rows(order, reply)
+            _set_aside(lane, reply, call)
+            return self._queue_first(lane, [rest], Role.RETRY, call)
+        if call:
+            self._deliver(order, reply, call)
+
     def _check_health(self, lane: Lane, now: float) -> None:
-        if not (job := lane.job):
+        if not (order := lane.order):
             return
         # In this order: a worker may reply and then die, and that reply counts.
         death = self._supervisor.death(lane)
-        if self._supervisor.is_retired:
-            raise Retired
-        if reply := lane.worker.receive(SLICE if now > lane.deadline else 0):
-            self._finish(job, reply)
-        else:
-            self._supervisor.check(job, death, now)
-            self._review([lane])
+        self._machine.require_open()
+        if lane.waiting_since is None:
+            lane.waiting_since = now
+        is_overdue = now - lane.waiting_since > self._supervisor.allowance(order)
+        if reply := lane.worker.receive(SLICE if is_overdue else 0):
+            return self._finish(order, reply)
+        decision = self._supervisor.judge_silence(
+            order, death, is_overdue, now - lane.waiting_since
+        )
+        if decision.restarts_clock:
+            lane.waiting_since = now
+        self._carry_out(decision, order, self._busy[lane])
 
-    def _finish(self, job: Job, reply: Reply) -> None:
-        lane = job.lane
-        lane.job = None
-        del self.busy[lane]
-        if not job.abandoned:
-            self._supervisor.accept(job, reply)
-        if job.is_first_ready and job.done:
-            self.finished.append(job)
-        if lane.queue:
-            self._backlog[lane] = None
-        if self._backlog:
-            self._start_backlog()
+    def _carry_out(self, decision: Decision, order: Order, call: PendingCall | None) -> None:
+        """Rebuild what the supervisor says, and then repeat what is left of `order`."""
+        lane = order.lane
+        if decision.error:
+            raise decision.error
+        if not decision.rebuild:
+            return
+        lane.needs_repair = True
+        while lane.queue and lane.queue[0][0].role is Role.REPAIR:
+            lane.queue.popleft()  # The new repair takes its place.
+        if order.role is Role.REPAIR and lane.queue and lane.queue[0][0].role is Role.RETRY:
+            order, call = lane.queue.popleft()
+        lane.failures_in_a_row += order.role is not Role.ABANDONED
+        if call and decision.failure:
+            self._deliver(order, Reply(failures={None: decision.failure}), call)
+        elif order.role in (None, Role.RETRY):
+            rebuilt = set(decision.rebuild)
+            lost = [member for member in order.members if member in rebuilt]
+            again = order.request.again(lost, decision.replaces_worker)
+            self._queue_first(lane, [again], Role.RETRY, call)
+        self._repair(lane, decision.rebuild, decision.replaces_worker)
+
+    def _repair(self, lane: Lane, members: Sequence[int], new_worker: bool) -> None:
+        if new_worker:
+            self._start_workers([Order(lane, Greeting(), role=Role.REPAIR)], None)
+        self._queue_first(lane, self._supervisor.repairs(members, new_worker), Role.REPAIR, None)
+
+    def _queue_first(
+        self, lane: Lane, requests: list[Request], role: Role, call: PendingCall | None
+    ) -> None:
+        orders = [Order(lane, request, self._backend.encode(request), role) for request in requests]
+        lane.queue.extendleft((order, call) for order in reversed(orders))
+        self._backlog[lane] = None
 
     # Giving up
 
     def abandon(self) -> None:
-        """Forget every job. Trusts nothing here that an interrupt could have left half done."""
+        """Forget every order. An interrupt may have left anything half done but the workers."""
         self._backlog.clear()
-        self.busy.clear()
-        self.finished.clear()
+        self._busy.clear()
         for lane in self.lanes:
             lane.queue.clear()
-            lane.job, lane.deadline, lane.losses = None, math.inf, 0
+            lane.order, lane.waiting_since, lane.failures_in_a_row = None, None, 0
             if lane.needs_repair:
-                self._supervisor.replace(lane)
-            elif lane.worker.busy:
-                lane.job = Job(lane, PLAIN_STEP)
-                lane.job.abandoned, lane.worker.board[CANCELLED] = True, 1
-        self._review(self.lanes)
+                self._repair(lane, lane.members, new_worker=True)
+                continue
+            lane.worker.board[CANCELLED] = int(lane.worker.busy)
+            if lane.worker.busy:
+                lane.order, self._busy[lane] = Order(lane, Request(), role=Role.ABANDONED), None
 
-    def withdraw(self, jobs: Sequence[Job]) -> None:
-        """Drop those of these jobs that have not begun."""
-        for job in jobs:
-            if job in job.lane.queue:
-                job.lane.queue.remove(job)
-                if not job.lane.queue:
-                    del self._backlog[job.lane]
+    def withdraw(self, call: PendingCall) -> None:
+        """Drop those of this call's orders that have not begun."""
+        for lane in list(self._backlog):
+            for entry in [entry for entry in lane.queue if entry[1] is call]:
+                lane.queue.remove(entry)
+            if not lane.queue:
+                del self._backlog[lane]
 
-    def hurry_abandoned(self) -> None:
-        grace = self._supervisor.recovery.step_timeout or limits.ABANDONED_GRACE
-        for lane in self.busy:
-            if lane.job and lane.job.abandoned:
-                lane.deadline = self._clock() + grace
+
+def _set_aside(lane: Lane, reply: Reply, call: PendingCall | None) -> None:
+    if call:
+        call.earlier_replies = call.earlier_replies or {}
+        call.earlier_replies.setdefault(lane, []).append(reply)

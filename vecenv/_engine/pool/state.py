@@ -1,24 +1,11 @@
-"""The `AsyncState` machine. Nothing else assigns its fields.
+"""The state machine: which call is pending, and which envs may step.
 
-==========  ===========================  ======================================================
-transition  from, to                     when
-==========  ===========================  ======================================================
-begin       DEFAULT, WAITING_*           a call starts
-hand_back   stays                        the engine returns to the caller, the call still pending
-resume      stays WAITING_*              the caller comes back to wait
-time_out    stays WAITING_*              the wait ends early: `reset` may now abandon the call
-finish      any, DEFAULT                 the call has ended, or has been abandoned
-interrupt   stays                        an exception came between the halves of a whole call
-close       any, closed                  for good
-==========  ===========================  ======================================================
+Nothing else assigns its fields. Gymnasium's `AsyncState` says what kind of call is pending, and the
+*phase* says how far that call has got.
 
-`in_flux` is set on the way into the engine and cleared on the way out. Finding it set therefore
-proves that Ctrl-C, or another signal's exception, cut a call short, wherever it landed. No `except`
-clause could promise as much, as it can be interrupted itself.
-
-`inside` holds the frames of the calls that are in the engine, the earliest first. That tells a call
-that was cut short from one that is still running, beneath a signal handler or in another thread. A
-lock could not: on Python 3.14 an interrupt can leave one held for good.
+A call is WORKING from when it first changes something until it returns. So a new call that finds
+that phase knows that Ctrl-C, or another signal's exception, cut the last one short. No `except`
+clause could promise as much, because it can be interrupted itself.
 """
 
 from __future__ import annotations
@@ -26,65 +13,131 @@ from __future__ import annotations
 import contextlib
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import NoReturn
 
 from gymnasium.vector.async_vector_env import AsyncState
 
+from vecenv._engine.pool.calls import PendingCall
 from vecenv._interrupts import pass_on_interrupt
 from vecenv.errors import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 
 __all__ = ["AsyncState", "ErrorClass", "StateMachine"]
 
+# Strings, because hashing an Enum runs Python code, and every step looks up two transitions.
+IDLE, WORKING, PENDING, TIMED_OUT = "idle", "working", "pending", "timed out"
+
+TRANSITIONS = {
+    # A call starts.
+    "begin": {IDLE: WORKING},
+    # The first half of a call returns, as `step_async` does.
+    "hand_back": {WORKING: PENDING},
+    # The caller comes back to wait.
+    "resume": {PENDING: WORKING, TIMED_OUT: WORKING},
+    # A wait ends early. The caller may wait again, or abandon the call by a reset.
+    "time_out": {WORKING: TIMED_OUT},
+    # The call has ended, well or with an env's error.
+    "finish": {WORKING: IDLE},
+    # Nobody will come back for the call, so the next one must treat it as interrupted.
+    "give_up": {PENDING: WORKING, TIMED_OUT: WORKING},
+    # All that is under way is dropped.
+    "abandon": dict.fromkeys((IDLE, WORKING, PENDING, TIMED_OUT), WORKING),
+}
+"""For each event, the phases in which it may happen, and the phase that follows."""
+
 ErrorClass = Callable[[type[Exception]], type[Exception]]
 """Gives the class that a front raises in place of one of Gymnasium's."""
-_DEFAULT = AsyncState.DEFAULT
 _SECONDS_TO_LEAVE = 0.25
 
 
 class StateMachine:
-    def __init__(self, owner: str, error_class: ErrorClass | None = None) -> None:
-        self.state = _DEFAULT
-        self.in_flux = False
-        self.timed_out = False
+    """`owner` is the name of the front, for error messages."""
+
+    def __init__(self, owner: str, num_members: int, error_class: ErrorClass | None = None) -> None:
+        self.phase = IDLE
+        self.call: PendingCall | None = None
+        self.needs_reset: set[int] = set()
+        """Members whose last result was lost, so that a step would follow an unseen state."""
+        self.halted: set[int] = set()
+        """Rows whose episode has ended while autoreset is disabled."""
+        self.underway: dict[int, None] = {}
+        """Members that a first-ready caller has started, and has not received yet."""
         self.closed_because: str | None = None
+        """No phase, as a signal handler or another thread may close the pool in any phase."""
         self.inside: list[FrameType] = []
-        self._owner, self._error_class = owner, error_class
+        """The frames of the calls that are in the engine, the earliest first.
+
+        They tell a call that was cut short from one that still runs, beneath a signal handler or
+        in another thread. A lock could not: on Python 3.14 an interrupt can leave one held.
+        """
+        self._owner, self._num_members, self._error_class = owner, num_members, error_class
+
+    @property
+    def state(self) -> AsyncState:
+        call = self.call
+        return call.state if call else AsyncState.DEFAULT
 
     # Transitions
 
-    def begin(self, state: AsyncState = _DEFAULT) -> None:
-        """With no `state`, for work on first-ready envs, which leaves no call pending."""
-        self.in_flux = True
-        self.state = state
+    def _move(self, event: str) -> None:
+        phase = TRANSITIONS[event].get(self.phase)
+        if not phase:
+            raise RuntimeError(f"A fault in vecenv: the pool cannot {event} while {self.phase}.")
+        self.phase = phase
+
+    def begin(self, call: PendingCall | None = None) -> None:
+        """First-ready work passes no `call`, as it leaves none pending."""
+        self._move("begin")
+        self.call = call
 
     def hand_back(self) -> None:
-        self.in_flux = False
+        self._move("hand_back")
 
-    def resume(self, state: AsyncState) -> None:
-        if self.state is not state:
-            call = state.value
-            raise self.error(
-                NoAsyncCallError,
-                f"Calling `{call}_wait` without any prior call to `{call}_async`.",
-                call,
-            )
-        self.in_flux = True
+    def resume(self, state: AsyncState) -> PendingCall:
+        if not self.call or self.call.state is not state:
+            name = state.value
+            message = f"Calling `{name}_wait` without any prior call to `{name}_async`."
+            raise self.error(NoAsyncCallError, message, name)
+        self._move("resume")
+        return self.call
 
     def time_out(self) -> None:
-        self.timed_out, self.in_flux = self.state is not _DEFAULT, False
+        self._move("time_out")
 
     def finish(self) -> None:
-        self.state, self.timed_out = _DEFAULT, False
-        self.in_flux = False
+        self.call = None
+        self._move("finish")
 
-    def interrupt(self) -> None:
-        if self.state is not _DEFAULT and not self.timed_out:
-            self.in_flux = True
+    def give_up(self) -> None:
+        self._move("give_up")
+
+    def abandon(self) -> None:
+        self._move("abandon")
+        self.call, self.needs_reset, self.underway = None, set(range(self._num_members)), {}
 
     def close(self, reason: str) -> None:
         self.closed_because = reason
+
+    # What a call's outcome means for its envs
+
+    def note_lost(self, members: Iterable[int]) -> None:
+        self.needs_reset.update(members)
+
+    def note_reset(self, members: Iterable[int]) -> None:
+        self.needs_reset.difference_update(members)
+
+    def note_halted(self, touched: Iterable[int], halted: Iterable[int]) -> None:
+        """Of the rows that a call has `touched`, only these are `halted` now."""
+        self.halted.difference_update(touched)
+        self.halted.update(halted)
+
+    def note_started(self, members: Iterable[int]) -> None:
+        self.underway.update(dict.fromkeys(members))
+
+    def note_received(self, members: Iterable[int]) -> None:
+        for member in members:
+            del self.underway[member]
 
     # Guards
 
@@ -94,12 +147,12 @@ class StateMachine:
             raise self.error(ClosedEnvironmentError, message) from None
 
     def require_idle(self, method: str) -> None:
-        if self.state is not _DEFAULT:
+        if self.call:
             self.refuse(method)
 
     def refuse(self, method: str) -> NoReturn:
         self.require_open()
-        pending = "step" if self.state is _DEFAULT else self.state.value
+        pending = "step" if (state := self.state) is AsyncState.DEFAULT else state.value
         message = f"Calling `{method}` while waiting for a pending call to `{pending}` to complete."
         raise self.error(AlreadyPendingCallError, message, pending)
 

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vecenv._capture import Restoration, capture
 from vecenv._data.values import snapshot
 from vecenv._engine.messages import Load, Memo, Reply, Save
-
-if TYPE_CHECKING:
-    from vecenv._engine.shard.shard import Shard
+from vecenv._engine.shard.episodes import Episodes
 
 _UPCOMING = ("step", "autoreset", "loss")
 """The stored names of what a member's next step will do."""
 
 
-def save(shard: Shard, request: Save) -> Reply:
+def save(shard: Episodes, request: Save) -> Reply:
     states: list[Any] = [None] * len(shard.all)
     blobs: dict[bytes, bytes] = {}
 
@@ -40,7 +38,7 @@ def save(shard: Shard, request: Save) -> Reply:
     return Reply(results=states, failures=shard.runner.finish())
 
 
-def load(shard: Shard, request: Load) -> Reply:
+def load(shard: Episodes, request: Load) -> Reply:
     output = shard.output
 
     async def load_one(index: int, state: dict[str, Any], memo: Memo) -> None:
@@ -76,4 +74,4 @@ def load(shard: Shard, request: Load) -> Reply:
         output.flags_are_clear = False
     for index, state, memo in zip(shard.all, request.states, request.memos, strict=True):
         shard.runner.start(index, load_one(index, state, memo))
-    return output.reply(shard.runner.finish(), None)
+    return output.reply(shard.runner.finish(), None, None)

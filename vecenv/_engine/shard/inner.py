@@ -5,6 +5,7 @@ It autoresets itself, so to the shard its episode never ends, unless it is lost.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -98,13 +99,16 @@ class InnerVectorEnv(Member):
             rows[...] = fit(values, rows.shape, rows.dtype, f"The {what} of {self.name}")
         output.flags_are_clear = False
         self._write(observations, infos)
-        # One of our own vector envs knows which of its rows it has restarted.
-        output.restarted += [self.rows[row] for row in getattr(self._core, "_lost_rows", ())]
+        output.restarted += [self.rows[row] for row in self.restarted_rows()]
         if output.plan.autoreset_mode is AutoresetMode.DISABLED and not (
             self._has_deaths and any(output.infos.get(row, {}).get(ALIVE) for row in self.rows)
         ):
             output.halted.update(self._rows_in(buffers.terminated[span] | buffers.truncated[span]))
         return False
+
+    def restarted_rows(self) -> Sequence[int]:
+        """Those whose envs the inner vector env has lost in its last step. A front may know."""
+        return ()
 
     def _write(self, observations: Any, infos: Any) -> None:
         self.output.buffers.store_batch(self._span, observations, self.name)

@@ -48,7 +48,9 @@ class Output:
 
         self.keeps_endings = plan.autoreset_mode is AutoresetMode.SAME_STEP
         self.halted: set[int] = set()
-        self._tables = None if plan.infos_by_row else TableWriter(self.first_row, plan.whole_keys)
+        # Dicts by row are the fastest form for a caller who wants those, unless they are pickled.
+        wants_tables = host.isolated or not plan.infos_by_row
+        self._tables = TableWriter(self.first_row, plan.whole_keys) if wants_tables else None
         self._has_warned = False
         self.forget_news()
 
@@ -115,11 +117,13 @@ class Output:
         chosen = slice(None) if rows is None else rows
         return self.buffers.export(chosen, not self._is_shared, self._is_isolated)
 
-    def reply(self, failures: Failures, exported: list[Any] | None) -> Reply:
-        """All that has been noted since the last reply."""
+    def reply(
+        self, failures: Failures, rows: list[int] | None, exported: list[Any] | None
+    ) -> Reply:
+        """All that has been noted since the last reply, for a request to `rows` or to all."""
         infos = self.packed_infos() if self.infos else None
-        has_events = self._endings or self.restarted or self.reseeded or self._warning
-        if not (has_events or self.halted):
+        halted = self.halted if rows is None else self.halted.intersection(rows)
+        if not (self._endings or self.restarted or self.reseeded or self._warning or halted):
             is_quiet = not (infos or exported or failures)
             return QUIET if is_quiet else Reply(infos, None, exported, failures)
         first = self.first_row
@@ -130,7 +134,7 @@ class Output:
             failures,
             self._endings,
             [first + row for row in self.restarted],
-            [first + row for row in self.halted],
+            [first + row for row in halted],
             self.reseeded,
             self._warning,
         )

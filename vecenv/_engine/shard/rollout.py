@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +14,7 @@ from vecenv._engine.exceptions import transfer_error
 from vecenv._engine.host import CANCELLED, Host
 from vecenv._engine.messages import QUIET, Recording, Reply, Roll
 from vecenv._engine.randomness import Stream, branch
-
-if TYPE_CHECKING:
-    from vecenv._engine.shard.shard import Shard
+from vecenv._engine.shard.episodes import Episodes
 
 _Decide = Callable[[], list[Array]]
 """Runs the policy once, and gives the columns of its actions."""
@@ -25,7 +23,7 @@ _Decide = Callable[[], list[Array]]
 class Tape:
     """The steps that a shard has taken so far, of those that one reply is to hold."""
 
-    def __init__(self, shard: Shard, request: Roll) -> None:
+    def __init__(self, shard: Episodes, request: Roll) -> None:
         key = (shard.member_ids.start, request.done or 0)
         self.policy: Any = request.policy
         if isinstance(self.policy, bytes):
@@ -90,9 +88,9 @@ def _room(length: int, like: Array) -> Array:
     return np.empty((length, *like.shape), like.dtype)
 
 
-def roll(shard: Shard, request: Roll) -> Reply:
+def roll(shard: Episodes, request: Roll) -> Reply:
     """If an env fails, the tape waits in the shard, and goes on once that env has been rebuilt."""
-    tape, shard.tape = (shard.tape if request.resumed else Tape(shard, request)), None
+    tape, shard._rollout = (shard._rollout if request.resumed else Tape(shard, request)), None
     assert tape
     first_step = tape.step
     # Threads share the policy and the generators, so each takes them only for its turn.
@@ -111,12 +109,12 @@ def roll(shard: Shard, request: Roll) -> Reply:
         reseeded=[member for reply in replies for member in reply.reseeded],
     )
     if failures or tape.step < tape.num_steps:
-        shard.tape = tape if None not in failures else None
+        shard._rollout = tape if None not in failures else None
         return news
     return news._replace(results=[tape.recording()], rows=shard.output.export(None))
 
 
-def _decider(shard: Shard, tape: Tape, has_extras: bool) -> _Decide:
+def _decider(shard: Episodes, tape: Tape, has_extras: bool) -> _Decide:
     """What the policy returns is copied at once, as it may reuse its arrays."""
     policy, observe = tape.policy, shard.output.buffers.batch
     layout, count = shard.plan.actions, shard.output.num_rows
@@ -144,7 +142,7 @@ def _in_turn(host: Host, context: Callable[[], Any], decide: _Decide) -> _Decide
     return wrapped
 
 
-def _resume(shard: Shard, tape: Tape, members: list[int]) -> Reply:
+def _resume(shard: Episodes, tape: Tape, members: list[int]) -> Reply:
     indices = shard.indices(members)
     for index in indices:
         member = shard.members[index]
@@ -154,7 +152,7 @@ def _resume(shard: Shard, tape: Tape, members: list[int]) -> Reply:
     return reply
 
 
-def _run(shard: Shard, tape: Tape, decide: _Decide) -> Mapping[int | None, BaseException]:
+def _run(shard: Episodes, tape: Tape, decide: _Decide) -> Mapping[int | None, BaseException]:
     board, everyone = shard.host.board, shard.all
     while tape.step < tape.num_steps and not board[CANCELLED]:
         try:

@@ -47,11 +47,11 @@ class Roster:
     def indices(self, members: Sequence[int] | None) -> Sequence[int]:
         return self.all if members is None else [member - self._first for member in members]
 
-    def follow_replaced_envs(self) -> None:
+    def follow_replaced_envs(self, indices: Sequence[int]) -> None:
         """In its own thread, the caller may assign to an item of `envs`."""
-        for index, env in enumerate(self.envs):
-            if env is not self.adopted[index]:
-                self._adopt(index, env)
+        for index in indices:
+            if self.envs[index] is not self.adopted[index]:
+                self._adopt(index, self.envs[index])
 
     def build(self) -> Reply:
         descriptions: list[Any] = [None] * len(self.all)

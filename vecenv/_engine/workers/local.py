@@ -20,8 +20,8 @@ class LocalWorker(Worker):
 
     def send(self, message: Request) -> None:
         shard = self.shard
-        if shard.envs != shard.adopted:
-            shard.follow_replaced_envs()
+        if message.members or shard.envs != shard.adopted:
+            shard.follow_replaced_envs(shard.indices(message.members))
         self._reply = shard.handle(message)
 
     def receive(self, timeout: float) -> Reply | None:

@@ -52,7 +52,7 @@ class _Parcel:
 
 
 class ProcessBackend(Backend):
-    """`first_ready` asks for workers that can be waited on together, which mailboxes cannot."""
+    """`first_ready` says that the caller will wait for any of the workers, not for each in turn."""
 
     def __init__(
         self,
@@ -66,7 +66,9 @@ class ProcessBackend(Backend):
         self._method: str = self._context.get_start_method()
         self.forks = self._method == "fork"
         self._shares_memory = shared_memory
-        self._uses_mailboxes = shared_memory and not first_ready and system.HAS_MAILBOXES
+        self._uses_mailboxes = shared_memory and system.HAS_MAILBOXES
+        self._needs_bell = first_ready and self._uses_mailboxes
+        self._bell: Any = None
         self._daemon = daemon
         self._per_core = per_core
         self._segments: list[system.Segment] = []
@@ -98,6 +100,11 @@ class ProcessBackend(Backend):
             os.getpid(), count, system.Segment(), batch, spare, threads, randomness.global_entropy()
         )
         self._segments = [segment for segment in (self._shared.boards, batch, spare) if segment]
+        if self._needs_bell:
+            from vecenv._engine.workers.process.mailbox import Bell
+
+            self._bell = Bell(self._spins)
+            self._segments.append(self._bell.segment)
         self._boards = self._shared.map_boards(range(count))
         return count
 
@@ -107,7 +114,7 @@ class ProcessBackend(Backend):
         from vecenv._engine.workers.process.mailbox import mailbox_pair
 
         core = home_core(index, self._shared.num_workers) if self._spins else None
-        return mailbox_pair(self._spins, core)
+        return mailbox_pair(self._spins, core, self._bell)
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
@@ -159,6 +166,8 @@ class ProcessBackend(Backend):
         busy = list(workers)
         if not self._uses_mailboxes:
             return system.wait_readable(busy, timeout)
+        if self._bell:
+            return self._bell.wait(busy, timeout)  # type: ignore[no-any-return]
         busy[0].wait(timeout)
         return busy
 

@@ -13,6 +13,7 @@ from __future__ import annotations
 import ctypes
 import os
 import time
+from typing import Any
 
 from vecenv._engine.messages import QUIET, Reply
 from vecenv._engine.wire import decode_reply
@@ -34,7 +35,9 @@ _REQUEST_SEMAPHORE, _REPLY_SEMAPHORE, _WORDS, _BODY = 0, 64, 128, 192
 _SIZE, _ANSWERED = range(2)
 _MAPPED = 1 << 16
 """Longer messages are written to the segment's file, which grows to hold them."""
-_LONGEST_KEPT = 1 << 26
+_BODY_BYTES = _MAPPED - _BODY
+_LONGEST_KEPT = 1 << 23
+"""The room for a longer message is freed once that has been read."""
 _REQUESTS_BETWEEN_LOOKS = 4
 
 
@@ -42,12 +45,51 @@ class _Timespec(ctypes.Structure):
     _fields_ = (("seconds", ctypes.c_long), ("nanoseconds", ctypes.c_long))
 
 
-def mailbox_pair(spin: bool, core: int | None) -> tuple[MailboxWorker, MailboxServer]:
+def _sleep_on(semaphore: Any, timeout: float) -> bool:
+    """Returns whether the semaphore was taken in time."""
+    deadline = time.monotonic_ns() + int(timeout * 1e9)
+    if _wait_until:
+        moment = ctypes.byref(_Timespec(*divmod(deadline, 10**9)))
+        return not _wait_until(semaphore, _CLOCK_MONOTONIC, moment)
+    while (failed := _try_wait(semaphore)) and time.monotonic_ns() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return not failed
+
+
+def _semaphore_in(segment: Segment) -> Any:
+    return ctypes.byref(ctypes.c_char.from_buffer(segment.map(_REPLY_SEMAPHORE)))
+
+
+class Bell:
+    """A semaphore that every worker posts after its reply, for a caller who waits for any."""
+
+    def __init__(self, spin: bool) -> None:
+        self.segment, self._spinner = Segment(), Spinner(spin)
+        self._semaphore = _semaphore_in(self.segment)
+        _instant.sem_init(self._semaphore, 1, 0)
+
+    def wait(self, workers: list[MailboxWorker], timeout: float) -> list[MailboxWorker]:
+        # Old posts are taken before the look at the workers, so no later reply goes unheard.
+        while not _try_wait(self._semaphore):
+            pass
+        if (ready := [worker for worker in workers if worker.has_replied]) or not timeout:
+            return ready
+        if not self._spinner.spin(_try_wait, self._semaphore):
+            _sleep_on(self._semaphore, timeout)
+        return [worker for worker in workers if worker.has_replied]
+
+
+def mailbox_pair(
+    spin: bool, core: int | None, bell: Bell | None
+) -> tuple[MailboxWorker, MailboxServer]:
     segment = Segment()
-    return MailboxWorker(segment, spin), MailboxServer(segment, spin, core)
+    server = MailboxServer(segment, spin, core, bell.segment if bell else None)
+    return MailboxWorker(segment, spin), server
 
 
 class _Mailbox:
+    """The slot and its two semaphores, as both ends see them."""
+
     def __init__(self, segment: Segment, spin: bool) -> None:
         self._segment = segment
         self._may_spin = spin
@@ -63,7 +105,7 @@ class _Mailbox:
 
     def _write(self, message: bytes) -> None:
         size = self._words[_SIZE] = len(message)
-        if size <= len(self._body):
+        if size <= _BODY_BYTES:
             self._body[:size] = message
             return
         done, view = 0, memoryview(message)
@@ -72,7 +114,7 @@ class _Mailbox:
 
     def _read(self) -> bytes:
         size = self._words[_SIZE]
-        if size <= len(self._body):
+        if size <= _BODY_BYTES:
             return self._body[:size].tobytes()
         message = b""
         while missing := size - len(message):
@@ -83,6 +125,8 @@ class _Mailbox:
 
 
 class MailboxWorker(_Mailbox, ProcessWorker):
+    """The caller's end."""
+
     busy = False
 
     def __init__(self, segment: Segment, spin: bool) -> None:
@@ -93,8 +137,10 @@ class MailboxWorker(_Mailbox, ProcessWorker):
         self._asked = 0
 
     def send(self, message: bytes) -> None:
-        if message or self._words[_SIZE]:
+        if message:
             self._write(message)
+        else:
+            self._words[_SIZE] = 0
         # Python runs no signal handler between these assignments and the C call after them.
         self._asked += 1
         self.busy = True
@@ -111,7 +157,13 @@ class MailboxWorker(_Mailbox, ProcessWorker):
         ):
             return None
         self.busy = False
-        return decode_reply(self._read()) if words[_SIZE] else QUIET
+        if not (size := words[_SIZE]):
+            return QUIET
+        return decode_reply(self._body[:size].tobytes() if size <= _BODY_BYTES else self._read())
+
+    @property
+    def has_replied(self) -> bool:
+        return self._words[_ANSWERED] == self._asked
 
     def wait(self, timeout: float) -> None:
         """Sleep until the reply is there, and leave it for `receive`."""
@@ -121,16 +173,10 @@ class MailboxWorker(_Mailbox, ProcessWorker):
     def _block(self, timeout: float) -> bool:
         # An interrupt may have taken the post and lost it. The worker counts its replies after
         # posting, so a count that is up to date proves that the wait below would be in vain.
-        if self._words[_ANSWERED] == self._asked:
+        if self.has_replied:
             _try_wait(self._reply_semaphore)
             return True
-        deadline = time.monotonic_ns() + int(timeout * 1e9)
-        if _wait_until:
-            moment = ctypes.byref(_Timespec(*divmod(deadline, 10**9)))
-            return not _wait_until(self._reply_semaphore, _CLOCK_MONOTONIC, moment)
-        while (failed := _try_wait(self._reply_semaphore)) and time.monotonic_ns() < deadline:
-            time.sleep(_POLL_SECONDS)
-        return not failed
+        return _sleep_on(self._reply_semaphore, timeout)
 
     def close_descriptors(self) -> None:
         self._segment.close()
@@ -138,9 +184,18 @@ class MailboxWorker(_Mailbox, ProcessWorker):
 
 
 class MailboxServer(_Mailbox):
-    def __init__(self, segment: Segment, spin: bool, core: int | None) -> None:
+    """The worker's end."""
+
+    def __init__(
+        self, segment: Segment, spin: bool, core: int | None, bell: Segment | None
+    ) -> None:
         super().__init__(segment, spin)
         self._home = None if core is None else Home(core)
+        self._bell_segment = bell
+
+    def open(self) -> None:
+        super().open()
+        self._bell = _semaphore_in(self._bell_segment) if self._bell_segment else None
 
     def receive(self) -> bytes:
         semaphore = self._request_semaphore
@@ -156,6 +211,8 @@ class MailboxServer(_Mailbox):
             self._write(message)
         _post(self._reply_semaphore)
         self._words[_ANSWERED] += 1
+        if self._bell:
+            _post(self._bell)
 
     def close_in_caller(self) -> None:
         """The segment is the caller's too, and stays open."""

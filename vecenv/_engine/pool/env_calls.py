@@ -1,0 +1,80 @@
+"""Calls that write no row: running a function on envs, and giving them attributes or options."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from vecenv._engine import messages
+from vecenv._engine.messages import Keywords, Request
+from vecenv._engine.pool.calls import Order
+from vecenv._engine.pool.pool import PoolCore, guarded
+from vecenv._engine.pool.state import AsyncState
+
+
+class EnvCalls(PoolCore):
+    """Arguments and results are dicts by member, and only the members in them are asked."""
+
+    @guarded
+    def call(self, function: Callable[..., Any], arguments: Mapping[int, Any]) -> dict[int, Any]:
+        """Run `function(env, *arguments[member])` for each of these members."""
+        return self._ask("call", self._call_orders(function, arguments))
+
+    def call_all(
+        self, function: Callable[..., Any], *arguments: Any, members: Iterable[int] | None = None
+    ) -> list[Any]:
+        chosen = range(self.num_members) if members is None else list(members)
+        results = self.call(function, dict.fromkeys(chosen, arguments))
+        return [results[member] for member in chosen]
+
+    @guarded
+    def call_async(self, function: Callable[..., Any], arguments: Mapping[int, Any]) -> None:
+        self._begin_asking("call_async", self._call_orders(function, arguments))
+        self._machine.hand_back()
+
+    @guarded
+    def call_wait(self, timeout: float | None = None) -> dict[int, Any]:
+        return self._finish_asking(self._machine.resume(AsyncState.WAITING_CALL), timeout)
+
+    def _call_orders(
+        self, function: Callable[..., Any], arguments: Mapping[int, Any]
+    ) -> list[Order]:
+        def request(members: Sequence[int]) -> Request:
+            return messages.Call(function=function, arguments=[arguments[m] for m in members])
+
+        return self._maker.orders(arguments, request)
+
+    @guarded
+    def set_attr(self, name: str, values: Mapping[int, Any]) -> None:
+        """By the dialect's setter. A rebuilt env gets the value again."""
+
+        def request(members: Sequence[int]) -> Request:
+            return messages.SetAttribute(attribute=name, values=[values[m] for m in members])
+
+        self._ask("set_attr", self._maker.orders(values, request))
+
+    @guarded
+    def set_autoreset(self, keywords: Mapping[int, Keywords], options: Mapping[int, Any]) -> None:
+        """Keywords for these members' next autoreset, and options for all their later ones."""
+
+        def request(members: Sequence[int]) -> Request:
+            return messages.SetAutoreset(
+                next_autoreset=[keywords[member] for member in members],
+                autoreset_options=[options.get(member) for member in members],
+            )
+
+        self._ask("set_autoreset", self._maker.orders(keywords, request))
+
+    @guarded
+    def set_next_reset(self, keywords: Mapping[int, Keywords]) -> None:
+        """Keywords for one autoreset, from `collect`, which must leave the user's own alone."""
+
+        def request(members: Sequence[int]) -> Request:
+            return messages.SetNextReset(keywords=[keywords[member] for member in members])
+
+        self._ask("collect", self._maker.orders(keywords, request))
+
+    def note_seeds(self, seeds: Sequence[int | None]) -> None:
+        """For a front that seeds its envs by a call: a restart derives its seed from these."""
+        for member, seed in enumerate(seeds):
+            self._recovery.memos[member].seed = seed

@@ -1,0 +1,93 @@
+"""Resets and steps in which the caller waits for all the envs that it asked."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from vecenv._engine.exceptions import ResetRequired
+from vecenv._engine.messages import Keywords
+from vecenv._engine.pool.calls import PendingCall
+from vecenv._engine.pool.pool import PoolCore, guarded
+from vecenv._engine.pool.results import StepResult
+from vecenv._engine.pool.selection import Selection
+from vecenv._engine.pool.state import TIMED_OUT, AsyncState
+
+_RESET, _STEP = AsyncState.WAITING_RESET, AsyncState.WAITING_STEP
+
+
+class LockStep(PoolCore):
+    """Each call can be made whole, or as an `_async` half and then `wait`."""
+
+    @guarded
+    def reset(self, /, keywords: Mapping[int, Keywords], **how: Any) -> StepResult:
+        return self._finish_rows(self._begin_reset(keywords, **how), None, True)
+
+    @guarded
+    def reset_async(self, /, keywords: Mapping[int, Keywords], **how: Any) -> None:
+        self._begin_reset(keywords, **how)
+        self._machine.hand_back()
+
+    @guarded
+    def step(self, actions: Any, chosen: Selection | None = None, copy: bool = True) -> StepResult:
+        return self._finish_rows(self._begin_step(actions, chosen, copy), None, copy)
+
+    @guarded
+    def step_async(self, actions: Any, copy: bool = True) -> None:
+        self._begin_step(actions, None, copy)
+        self._machine.hand_back()
+
+    @guarded
+    def wait(
+        self, state: AsyncState, timeout: float | None = None, copy: bool = True
+    ) -> StepResult:
+        """Finish the pending reset or step."""
+        return self._finish_rows(self._machine.resume(state), timeout, copy)
+
+    def _begin_reset(
+        self,
+        keywords: Mapping[int, Keywords],
+        *,
+        chosen: Selection | None = None,
+        masked: bool = False,
+        keeps_rows: bool = False,
+        cancel: bool = False,
+        copy: bool = True,
+    ) -> PendingCall:
+        """Reset these members, each with its own keywords, and report `chosen` or else all rows.
+
+        `keeps_rows` says that some of the rows to report are not reset. `cancel` drops a pending
+        call, as any reset does with one that has timed out.
+        """
+        machine = self._machine
+        has_timed_out = machine.phase is TIMED_OUT
+        if keeps_rows and (machine.needs_reset or has_timed_out):
+            raise ResetRequired(
+                "The last call failed or was abandoned, so the envs outside `reset_mask` have no "
+                "observation to report. Reset all of them."
+            )
+        if not (cancel or has_timed_out):
+            machine.require_idle("reset_async")
+        self.require_not_underway(keywords)
+        orders = self._reset_orders(keywords, is_partial=masked or chosen is not None)
+        if machine.call:
+            self._abandon()
+        chosen = chosen or self.everyone
+        lend = copy and chosen.is_everyone and not keeps_rows
+        call = self._begin(PendingCall(_RESET, orders, chosen), lend)
+        machine.note_reset(keywords)
+        return call
+
+    def _begin_step(self, actions: Any, chosen: Selection | None, copy: bool) -> PendingCall:
+        machine, chosen = self._machine, chosen or self.everyone
+        if machine.call or machine.needs_reset or machine.halted or machine.underway:
+            machine.require_idle("step_async")
+            self._require_steppable(chosen)
+        orders = self._maker.step_orders(self.plan, self._buffers, actions, chosen)
+        return self._begin(PendingCall(_STEP, orders, chosen), copy and chosen.is_everyone)
+
+    def _finish_rows(self, call: PendingCall, timeout: float | None, copy: bool) -> StepResult:
+        news = self._wait_for_rows(call, timeout)
+        result = self._batches.result(call.chosen or self.everyone, news, copy)
+        self._machine.finish()
+        return result

@@ -1,0 +1,81 @@
+"""Splitting a call into an order for each worker that it concerns.
+
+Every message is encoded here, before any is sent. So an argument that cannot be pickled raises
+while no env has been touched.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv._data.buffers import Buffers
+from vecenv._data.values import stack_alike
+from vecenv._engine.messages import PLAIN_STEP, Plan, Request, Step
+from vecenv._engine.pool.calls import Lane, Order
+from vecenv._engine.pool.selection import Selection
+from vecenv._engine.workers.base import Backend
+
+MakeRequest = Callable[[Sequence[int]], Request]
+"""Gives the request for some members of one worker."""
+
+
+class OrderMaker:
+    """Knows which worker holds each member."""
+
+    def __init__(self, backend: Backend, lanes: list[Lane]) -> None:
+        self._encode, self._lanes = backend.encode, lanes
+        self._lane_of = [lane for lane in lanes for _ in lane.members]
+        message = backend.encode(PLAIN_STEP)
+        self._plain_steps = {lane: Order(lane, PLAIN_STEP, message) for lane in lanes}
+
+    def orders(
+        self, members: Iterable[int] | None, make_request: MakeRequest, encode_now: bool = True
+    ) -> list[Order]:
+        """None stands for all members. Without `encode_now`, each is encoded as it is sent."""
+        groups = self._by_lane(members).items()
+        return [self._order(lane, some, make_request(some), encode_now) for lane, some in groups]
+
+    def _by_lane(self, members: Iterable[int] | None) -> dict[Lane, Sequence[int]]:
+        if members is None:
+            return {lane: lane.members for lane in self._lanes}
+        by_lane: dict[Lane, Any] = {}
+        for member in sorted(members):
+            by_lane.setdefault(self._lane_of[member], []).append(member)
+        return by_lane
+
+    def _order(self, lane: Lane, some: Any, request: Request, encode_now: bool = True) -> Order:
+        request.members = some if len(some) < len(lane.members) else None
+        if type(request) is Step and request.columns is None and request == PLAIN_STEP:
+            return self._plain_steps[lane]
+        return Order(lane, request, self._encode(request) if encode_now else None)
+
+    def step_orders(
+        self, plan: Plan, buffers: Buffers, actions: Any, chosen: Selection
+    ) -> list[Order]:
+        """The actions go into shared memory if they can, and else into the requests."""
+        array, as_python = stack_alike(actions) if type(actions) is list else (actions, False)
+        if (
+            type(array) is np.ndarray
+            and array.shape == (len(chosen.rows), *buffers.action_shape)
+            and (shared := buffers.actions(array.dtype)) is not None
+        ):
+            shared[chosen.index] = array
+            form = array.dtype, as_python
+            if form not in chosen.step_orders:
+                dtype = None if shared is buffers.plain_actions else array.dtype.str
+                chosen.step_orders[form] = self.orders(
+                    chosen.members, lambda _: Step(dtype=dtype, as_python=as_python)
+                )
+            return chosen.step_orders[form]  # type: ignore[no-any-return]
+
+        columns = plan.actions.columns(actions, len(chosen.rows))
+        place = {} if chosen.is_everyone else {row: at for at, row in enumerate(chosen.rows)}
+
+        def with_actions(some: Sequence[int]) -> Step:
+            places = [place[row] for row in plan.row_list(some)] if place else plan.rows_of(some)
+            return Step(columns=[column[places] for column in columns])
+
+        return self.orders(None if chosen.is_everyone else chosen.members, with_actions)

@@ -1,0 +1,89 @@
+"""The envs that a call is for: checking the caller's ids, and finding their workers and rows."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv._data.values import as_numpy
+from vecenv._wording import name_envs
+
+_MOST_REMEMBERED = 256
+
+
+class Selection:
+    """Some rows in the caller's order, and the members that fill them."""
+
+    def __init__(self, rows: Sequence[int], members: Sequence[int]) -> None:
+        self.rows, self.members = rows, members
+        self.is_everyone = isinstance(rows, range)
+        ascending = sorted(rows)
+        self.is_ascending = self.is_everyone or rows == ascending
+        is_span = self.is_ascending and rows and rows[-1] - rows[0] == len(rows) - 1
+        self.index: Any = slice(rows[0], rows[-1] + 1) if is_span else np.array(rows, np.intp)
+        """Picks the rows from an array."""
+        self.step_orders: dict[Any, Any] = {}
+        """Kept for the next step of these envs, by the form of its actions."""
+
+
+class Selector:
+    """Makes selections. It remembers recent ones, as a training loop chooses the same few."""
+
+    def __init__(self, row_starts: Sequence[int]) -> None:
+        self._row_starts = row_starts
+        self.everyone = Selection(range(row_starts[-1]), range(len(row_starts) - 1))
+        self._recent: dict[tuple[int, ...], Selection] = {}
+
+    def select(self, env_ids: Any) -> Selection:
+        if type(env_ids) is np.ndarray and env_ids.ndim == 1 and env_ids.dtype.kind in "iu":
+            return self.of_rows(env_ids.tolist())
+        if type(env_ids) in (list, range) and {int}.issuperset(map(type, env_ids)):
+            return self.of_rows(list(env_ids))
+        return self.of_rows(_as_ints(env_ids))
+
+    def of_rows(self, rows: list[int]) -> Selection:
+        key = tuple(rows)
+        if not (selection := self._recent.get(key)):
+            if len(self._recent) >= _MOST_REMEMBERED:
+                self._recent.clear()
+            selection = self._recent[key] = self._checked(rows)
+        return selection
+
+    def _checked(self, rows: list[int]) -> Selection:
+        starts, num_rows = self._row_starts, self._row_starts[-1]
+        for env_id in (min(rows), max(rows)) if rows else ():
+            if not 0 <= env_id < num_rows:
+                raise ValueError(f"There is no env {env_id}: ids go from 0 to {num_rows - 1}.")
+        chosen = set(rows)
+        if len(chosen) < len(rows):
+            repeated = [env_id for env_id, count in collections.Counter(rows).items() if count > 1]
+            raise ValueError(f"The ids name {name_envs(repeated)} more than once.")
+        if len(rows) == num_rows and rows == sorted(rows):
+            return self.everyone
+        if num_rows == len(starts) - 1:
+            return Selection(rows, rows)
+        members = list(dict.fromkeys(bisect.bisect(starts, row) - 1 for row in rows))
+        for member in members:
+            if not chosen.issuperset(own := range(starts[member], starts[member + 1])):
+                raise ValueError(
+                    f"The rows {own.start} to {own.stop - 1} share one game or inner vector env, "
+                    "which steps and resets as a whole. Choose all of them, or none."
+                )
+        return Selection(rows, members)
+
+
+def _as_ints(env_ids: Any) -> list[int]:
+    given = as_numpy(env_ids)
+    is_collection = isinstance(given, Iterable) and not isinstance(given, str | np.ndarray)
+    rows: list[Any] = np.atleast_1d(list(given) if is_collection else given).tolist()
+    if type(env_ids) is tuple and len(rows) == 1 and type(rows[0]) is list:
+        rows = rows[0]  # From `numpy.where`.
+    for env_id in rows:
+        if type(env_id) is not int:
+            advice = " For a mask, pass `numpy.flatnonzero(mask)`." * (type(env_id) is bool)
+            raise TypeError(f"Env ids must be integers, got {env_id!r}.{advice}")
+    return rows

@@ -1,0 +1,279 @@
+"""A shard runs its members' episodes. Nothing else resets, steps or autoresets an env."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from vecenv._data.values import Array, as_reward, object_array, snapshot, snapshot_info
+from vecenv._engine import messages
+from vecenv._engine.host import RUNNING
+from vecenv._engine.messages import QUIET, Keywords, Memo, Plan, Reply
+from vecenv._engine.shard.output import Output
+from vecenv._engine.shard.roster import Roster
+from vecenv._engine.shard.runner import EnvCoroutine
+
+# What a member's next step will do.
+STEP, AUTORESET, REPORT_LOSS = range(3)
+_WHOLE = slice(None)
+_NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
+
+
+class _Deferred:
+    def __init__(self, coroutine: EnvCoroutine) -> None:
+        self.coroutine = coroutine
+
+
+class Episodes(Roster):
+    """The episode logic of a shard: resets, steps, autoresets, and episodes lost in a restart."""
+
+    plan: Plan
+    output: Output
+    upcoming: list[int]
+    """For each member, what its next step will do."""
+    _rollout: Any = None
+    _is_open = _is_plain = _is_revoked = False
+
+    def open(self, plan: Plan) -> Reply:
+        """Take up the shard's rows."""
+        self.plan, self.output = plan, Output(plan, self.host, self.member_ids)
+        self.upcoming = [STEP] * len(self.all)
+        starts = plan.row_starts[self._first : self._first + len(self.all) + 1]
+        self._rows = [range(a - starts[0], b - starts[0]) for a, b in itertools.pairwise(starts)]
+        self._is_plain = self.dialect.kind.has_one_row and not plan.reward_shape
+        self._is_open = True
+        self._is_timed = self.runner.shows_progress = plan.step_timeout is not None
+        self._resets_next_step = plan.autoreset_mode is _NEXT_STEP
+        for member, rows in zip(self.members, self._rows, strict=True):
+            if member:  # A worker that replaces another is opened first, and then built.
+                member.seat(self.output, rows)
+        return QUIET
+
+    def _adopt(self, index: int, env: Any) -> None:
+        predecessor = self.members[index]
+        super()._adopt(index, env)
+        if self._is_open:
+            self.members[index].seat(self.output, self._rows[index])
+        if predecessor:
+            self.members[index].next_autoreset = predecessor.next_autoreset
+            self.members[index].autoreset_options = predecessor.autoreset_options
+
+    def rows_of(self, indices: Sequence[int]) -> list[int] | None:
+        """None for all."""
+        return None if indices is self.all else [row for i in indices for row in self._rows[i]]
+
+    # Episodes
+
+    def reset(self, indices: Sequence[int], request: messages.Reset) -> Reply:
+        self.output.clear_flags(self.rows_of(indices))
+        for index in indices:
+            self.members[index].write_no_reward()
+            self.runner.start(index, self._reset(index, request.keywords[self._first + index]))
+        return self._reply(indices, exports=True)
+
+    def step(self, indices: Sequence[int], actions: Iterable[Any], exports: bool = True) -> Reply:
+        """The hot loop. It writes out what is common for a plain env, and hands on all the rest."""
+        output, upcoming = self.output, self.upcoming
+        if not output.flags_are_clear:
+            output.clear_flags(None if indices is self.all else self.rows_of(indices))
+        if not self._is_plain:
+            for index, action in zip(indices, actions, strict=True):
+                self.runner.start(index, self._advance(index, action))
+            return self._reply(indices, exports)
+        envs, infos, rewards = self._apis, output.infos, output.rewards
+        vectors, has_handed_on = output.writer.vectors, False
+        board = self.runner.board if self._is_timed else None
+        for index, action in zip(indices, actions):  # noqa: B905 - ending an array's iterator is slow
+            try:
+                if board is not None:
+                    board[RUNNING] = index + 1
+                result = self._interlude(index) if upcoming[index] else envs[index].step(action)
+                try:
+                    observation, reward, terminated, truncated, info = result
+                except (TypeError, ValueError):  # Most likely, it is to be awaited.
+                    has_handed_on = self._hand_on(index, result)
+                    continue
+                if isinstance(reward, float):
+                    rewards[index] = reward
+                else:
+                    rewards[index] = as_reward(reward, self.members[index].name)
+                if terminated or truncated:
+                    if not self._resets_next_step:
+                        has_handed_on = self._hand_on(index, result)
+                        continue
+                    output.flag(index, bool(terminated), bool(truncated))
+                    upcoming[index] = AUTORESET
+                if vectors:
+                    try:  # No signal handler runs in here.
+                        vectors[index][_WHOLE] = observation
+                    except Exception:
+                        vectors = []  # This env's neighbours are likely to need a cast too.
+                if not vectors and not output.writer.write(index, observation):
+                    output.cast(index, observation, self.members[index].name)
+                    has_handed_on = True
+                if info:  # Copied now: the next env may reuse what is in it.
+                    infos[index] = snapshot_info(info, output.names[index])
+            except BaseException as error:
+                self.runner.fail(index, error)
+                has_handed_on = True
+        if has_handed_on or output.exports:
+            return self._reply(indices, exports)
+        if board is not None:
+            board[RUNNING] = 0
+        return Reply(output.packed_infos()) if infos else QUIET
+
+    def _interlude(self, index: int) -> Any:
+        """A step that does not reach the env: its result, or the work that will write that."""
+        member = self.members[index]
+        has_keywords = (
+            member.next_autoreset or member.next_reset or member.autoreset_options is not None
+        )
+        if has_keywords or self.upcoming[index] != AUTORESET:
+            return _Deferred(self._advance(index, None))
+        self.upcoming[index] = STEP
+        result = self._apis[index].reset()
+        if type(result) is tuple and len(result) == 2:
+            return result[0], 0.0, False, False, result[1]
+        member.write_no_reward()
+        return _Deferred(self._finish_reset(index, result, {}))
+
+    def _hand_on(self, index: int, result: Any) -> bool:
+        work = result.coroutine if type(result) is _Deferred else self._conclude(index, result)
+        self.runner.start(index, work)
+        return True
+
+    async def _advance(self, index: int, action: Any) -> None:
+        member, upcoming = self.members[index], self.upcoming[index]
+        if upcoming == STEP:
+            await self._conclude(index, member.step(action))
+        elif upcoming == AUTORESET:
+            member.write_no_reward()
+            await self._reset(index, None)
+        else:
+            member.write_loss()
+            if self._end(index):
+                await self._reset(index, None)
+
+    async def _conclude(self, index: int, result: Any) -> None:
+        if type(result) is not tuple or self._is_revoked:
+            result = await self.runner.result(result)
+        if self.members[index].write_step(result) and self._end(index):
+            await self._reset(index, None)
+
+    def _end(self, index: int) -> bool:
+        """Apply the autoreset mode. Returns whether it asks for a reset at once."""
+        mode = self.plan.autoreset_mode
+        self.upcoming[index] = AUTORESET if mode is _NEXT_STEP else STEP
+        if mode is AutoresetMode.DISABLED:
+            self.output.halted.update(self._rows[index])
+        return mode is _SAME_STEP
+
+    async def _reset(self, index: int, keywords: Keywords | None) -> None:
+        """With no `keywords`, an autoreset."""
+        member = self.members[index]
+        self.upcoming[index] = STEP
+        given = member.autoreset_keywords() if keywords is None else keywords
+        await self._finish_reset(index, member.reset(given), given)
+        if keywords is None and member.next_autoreset and "seed" not in member.next_reset:
+            member.next_autoreset = {}
+            self.output.reseeded.append(member.number)
+        if member.next_reset:
+            member.next_reset = {}
+
+    async def _finish_reset(self, index: int, result: Any, keywords: Keywords) -> None:
+        if type(result) is not tuple or self._is_revoked:
+            result = await self.runner.result(result)
+        self.members[index].write_reset(result, keywords)
+
+    def _reply(self, indices: Sequence[int], exports: bool) -> Reply:
+        output = self.output
+        failures = self.runner.finish(self.plan.step_timeout)
+        rows = self.rows_of(indices)
+        return output.reply(failures, rows, output.export(rows) if exports else None)
+
+    def actions(self, indices: Sequence[int], request: messages.Step) -> Any:
+        if request.columns is None:
+            shared, rows = self.output.actions(request.dtype), self.rows_of(indices)
+            column = shared.copy() if rows is None else shared[rows]
+            as_given = object_array(column.tolist()) if request.as_python else column
+            return self.split_actions(indices, [as_given])
+        if not request.columns:
+            return [None] * len(indices)
+        columns = [np.require(column, requirements="W") for column in request.columns]
+        return self.split_actions(indices, columns)
+
+    def split_actions(self, indices: Sequence[int], columns: list[Array]) -> Any:
+        """An action for each of these members."""
+        if self.dialect.kind.has_one_row:
+            return self.plan.actions.samples(columns, len(indices))
+        bounds = itertools.accumulate((len(self._rows[index]) for index in indices), initial=0)
+        return [
+            self.members[index].own_actions([column[start:stop] for column in columns])
+            for index, (start, stop) in zip(indices, itertools.pairwise(bounds), strict=True)
+        ]
+
+    def set_autoreset(self, indices: Sequence[int], request: messages.SetAutoreset) -> Reply:
+        # Members may share a copy, because each autoreset gets its own.
+        distinct = {id(options): options for options in request.autoreset_options}
+        copies = {key: snapshot(options) for key, options in distinct.items()}
+
+        async def set_one(index: int, keywords: Keywords, options: Any) -> None:
+            self.members[index].set_autoreset(snapshot(keywords), copies[id(options)])
+
+        for index, *given in zip(
+            indices, request.next_autoreset, request.autoreset_options, strict=True
+        ):
+            self.runner.start(index, set_one(index, *given))
+        return self.output.reply(self.runner.finish(), [], None)
+
+    def set_next_reset(self, indices: Sequence[int], request: messages.SetNextReset) -> Reply:
+        for index, keywords in zip(indices, request.keywords, strict=True):
+            self.members[index].next_reset = keywords
+        return QUIET
+
+    # Lost episodes
+
+    def rebuild(self, indices: Sequence[int], request: messages.Rebuild) -> Reply:
+        """Replace these members with new ones, whose next step reports the lost episode."""
+
+        async def rebuild_one(index: int, memo: Memo, seed: int, rows: slice) -> None:
+            await self._build(index)
+            await self.start_afresh(index, memo, seed)
+            saved = request.observations
+            self.members[index].stand_in(saved and [column[rows] for column in saved])
+
+        for index in indices:
+            self.runner.start(index, self._close(index))
+        self.runner.finish()  # The env has failed already, so its `close` may fail too.
+        self.runner.retire(indices)
+        start = 0
+        for place, index in enumerate(indices):
+            if request.env_fns:
+                self._env_fns[index] = request.env_fns[place]
+            rows = slice(start, start := start + len(self._rows[index]))
+            work = rebuild_one(index, request.memos[place], request.seeds[place], rows)
+            self.runner.start(index, work)
+        failures = self.runner.finish()
+        self.output.forget_news()
+        return Reply(failures=failures)
+
+    async def start_afresh(self, index: int, memo: Memo, seed: int | None) -> None:
+        """Give a member its predecessor's task, and reset it so that it can render."""
+        member = self.members[index]
+        self.replay_settings(index, memo)
+        member.next_autoreset, member.next_reset = snapshot(memo.next_autoreset), {}
+        if memo.autoreset_options is not None:
+            member.set_autoreset({}, snapshot(memo.autoreset_options))
+        elif memo.options is not None:
+            member.next_reset = {"options": memo.options}
+        keywords = {"seed": seed, **snapshot(member.autoreset_keywords())}
+        await self.runner.result(member.reset(keywords))
+        self.upcoming[index] = REPORT_LOSS
+
+    def replay_settings(self, index: int, memo: Memo) -> None:
+        for name, value in memo.settings.items():
+            self.dialect.setter(self.envs[index], name, snapshot(value))
