@@ -15,6 +15,7 @@ from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from gymnasium.utils import EzPickle
 from gymnasium.wrappers import vector
+from packaging.version import Version
 
 import vecenv
 from tests import toy_envs
@@ -68,7 +69,9 @@ def test_vector_wrappers(backend):
     )
 
 
-@pytest.mark.skipif(gymnasium.__version__ < "1.4", reason="it holds Gymnasium 1.4's wrappers")
+@pytest.mark.skipif(
+    Version(gymnasium.__version__) < Version("1.4"), reason="it holds Gymnasium 1.4's wrappers"
+)
 def test_a_state_of_format_1():
     """The file is what `save_state` gave for `source`, in version 0.2.0."""
     source, target = _stored_run(), _stored_run()
@@ -280,7 +283,7 @@ def test_bad_state_changes_nothing(backend):
     cases = [(vecenv.save_state(other), "other envs") for other in others]
     cases += [(good[:length], "cut short") for length in (0, 20, 60, len(good) - 1)]
     cases += [(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :], "damaged") for at in (0, 30, -9)]
-    cases += [(good[:15] + b"\x02" + good[16:], "later release"), (pickle.dumps(1), "no state")]
+    cases += [(good[:15] + b"\x63" + good[16:], "later release"), (pickle.dumps(1), "no state")]
     for state, text in cases:
         with pytest.raises(ValueError, match=text):
             vecenv.load_state(envs, state)

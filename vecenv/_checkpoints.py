@@ -2,79 +2,137 @@
 
 from __future__ import annotations
 
+import gzip
 import hashlib
+import io
 import pickle
 import struct
 import zlib
+from collections.abc import Coroutine
 from typing import Any
 
-import cloudpickle
-
-from vecenv._capture import Restoration, Uncapturable, capture
+from vecenv._capture import Loading, Restoration, Saving, capture
+from vecenv._engine import awaited
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._wording import not_a
+from vecenv.envs._base import PoolVectorEnv
+from vecenv.envs._select import Selected
 
 _MAGIC = b"vecenv state"
-_VERSION = 1
+_VERSION = 2
 _HEADER = struct.Struct(f">{len(_MAGIC)}sI32s")
 """The magic, the version, and the SHA-256 of the rest."""
 _NAME = "the vector env"
 
 
 def save_state(envs: Any, *, exact: bool = True) -> bytes:
-    """The state of a vector env and its wrappers, for `load_state`. The envs are not disturbed.
+    """Return the state of a vector env and its wrappers, for `load_state`.
 
-    An env that cannot be captured raises ValueError, unless it has the methods `state_dict()` and
-    `load_state_dict(state)`. With `exact=False` such an env keeps only its generator instead, and
-    after loading its next step reports a truncation. State outside the env object is not covered.
+    The envs are not disturbed. State outside the env objects, such as a module's globals, is not
+    saved.
+
+    Args:
+        envs: A lock-step vector env of ours, with or without wrappers. Or `envs.select(ids)`, to
+            save only those envs, without the vector wrappers.
+        exact: If False, an env that cannot be saved keeps only its random generator. After a load
+            it is reset, and its next step reports a truncation.
+
+    Raises:
+        ValueError: An env could not be resumed exactly. The message names the env and the
+            attribute. Give that class `state_dict()` and `load_state_dict(state)`.
     """
-    _require_ours(envs, "save_state")
-    state = capture(envs, _NAME, exact, lenient=False)
-    try:
-        body = zlib.compress(cloudpickle.dumps(state, 4), 1)
-    except (TypeError, pickle.PicklingError) as error:
-        pass_on_interrupt(error)
-        problem = f"The last observations or the options of `set_autoreset` do not pickle: {error}"
-        raise Uncapturable(problem) from error
-    return _HEADER.pack(_MAGIC, _VERSION, hashlib.sha256(body).digest()) + body
+    if isinstance(envs, Selected):
+        state = {"selection": envs._pool.save_state(Saving(exact), envs._chosen)}
+    else:
+        _require_ours(envs, "save_state")
+        state = _run(capture(envs, _NAME, Saving(exact), _resolve, may_truncate=False))
+    file = io.BytesIO(bytes(_HEADER.size))
+    file.seek(_HEADER.size)
+    with gzip.GzipFile(fileobj=file, mode="wb", compresslevel=1, mtime=0) as stream:
+        pickle.dump(state, stream, 4)
+    checksum = hashlib.sha256(file.getbuffer()[_HEADER.size :]).digest()
+    file.seek(0)
+    file.write(_HEADER.pack(_MAGIC, _VERSION, checksum))
+    return file.getvalue()
 
 
 def load_state(envs: Any, state: bytes) -> None:
-    """Put what `save_state` gave into a vector env from the same factories, on any backend.
+    """Put a saved state into `envs`. From here on, results are those of the run that was saved.
 
-    From here on, results are those of the run that was saved. State that is damaged, from a later
-    format or for other envs raises ValueError and changes nothing. It is a pickle: load only what
-    you trust.
+    Args:
+        envs: A vector env built from the same factories, with the same wrappers and autoreset
+            mode, on any backend. Or `envs.select(ids)`, to load only those envs, in that order.
+            The state of one env loads into a selection of any size.
+        state: What `save_state` returned. It is a pickle, so load only what you trust.
+
+    Raises:
+        ValueError: The state is damaged, from a later release, or for other envs. Nothing has
+            changed. After any other error in the middle of a load, the envs need a `reset`.
     """
-    _require_ours(envs, "load_state")
-    restoration = Restoration(envs, _NAME, _decoded(state))
-    restoration.check()
-    restoration.apply()
+    if not isinstance(envs, Selected):
+        _require_ours(envs, "load_state")
+    saved = _decoded(state)
+    if isinstance(envs, Selected):
+        envs._pool.prepare_load(_of_the_envs(saved), Loading(), envs._chosen).commit()
+    elif "selection" not in saved:
+        _run(Restoration(envs, _NAME, saved, Loading()).apply(_resolve))
+    elif isinstance(envs, PoolVectorEnv):
+        envs._pool.prepare_load(saved["selection"], Loading()).commit()
+    else:
+        raise ValueError(
+            "The state is for other envs: it is of a selection, and so lacks the state of "
+            f"{type(envs).__name__}. Load it into `envs.unwrapped.select(ids)`."
+        )
+
+
+def _of_the_envs(saved: dict[str, Any]) -> Any:
+    """Leaves out the vector wrappers, if the state is of a whole vector env."""
+    pools = (state for path, state in saved.get("natives", {}).items() if path[-1] == "_pool")
+    return saved.get("selection") or next(pools)
+
+
+async def _resolve(value: Any) -> Any:
+    return awaited(value)
+
+
+def _run(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """With `_resolve` it never suspends, and so needs no event loop."""
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        return end.value
+    except Exception as error:
+        pass_on_interrupt(error)
+        raise
 
 
 def _decoded(state: Any) -> Any:
     try:
-        data = memoryview(state).tobytes()
+        data = state if type(state) is bytes else memoryview(state).tobytes()
     except TypeError:
         raise TypeError(
             f"`state` must be the bytes that `save_state` gave, got {type(state).__name__}."
         ) from None
     if len(data) < _HEADER.size or not data.startswith(_MAGIC):
         raise ValueError("This is no state from `save_state`, or it is cut short or damaged.")
-    (_, version, checksum), body = _HEADER.unpack_from(data), data[_HEADER.size :]
-    if version != _VERSION:
+    (_, version, checksum), body = _HEADER.unpack_from(data), memoryview(data)[_HEADER.size :]
+    if not 1 <= version <= _VERSION:
         raise ValueError(
-            f"The state has format version {version}, and this vecenv knows only {_VERSION}. "
-            "It is from a later release, or damaged."
+            f"The state has format version {version}, and this vecenv knows none above "
+            f"{_VERSION}. It is from a later release, or damaged."
         )
     if hashlib.sha256(body).digest() != checksum:
         raise ValueError("The state is cut short or damaged: its checksum does not match.")
     try:
-        return pickle.loads(zlib.decompress(body))
+        if version == 1:
+            return pickle.loads(zlib.decompress(body))
+        file = io.BytesIO(data)
+        file.seek(_HEADER.size)
+        return pickle.load(gzip.GzipFile(fileobj=file))  # As a stream, which needs less memory.
     except Exception as error:
         pass_on_interrupt(error)
         raise ValueError(
-            f"The state is for other envs: it does not unpickle ({error!r})."
+            f"The state is damaged or for other envs: it does not unpickle ({error!r})."
         ) from error
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
 from collections.abc import Callable
@@ -47,3 +48,34 @@ class Unpickler(pickle.Unpickler):
     def __init__(self, pickled: bytes, resolve: Hook) -> None:
         super().__init__(io.BytesIO(pickled))
         self.persistent_load = resolve  # type: ignore[method-assign,assignment,unused-ignore]
+
+
+def dumps_keeping_classes(value: Any, reduce: Hook | None = None) -> bytes:
+    """Pickle by value, for `loads_keeping_classes`.
+
+    When cloudpickle loads a class that it has met before, it overwrites that class's attributes.
+    Loading these bytes leaves such a class as it is.
+    """
+
+    def keep(value: Any) -> Any:
+        if (own := reduce and reduce(value)) or not isinstance(value, type):
+            return own
+        reduction = usual(value)
+        if reduction is NotImplemented or len(reduction) < 6:
+            return None
+        return *reduction[:5], functools.partial(_fill_if_new, reduction[5])
+
+    pickler = Pickler(lambda value: "fill" if value is _fill_if_new else None, keep)
+    usual = pickler.usual_reduction
+    return pickler.dumps(value)
+
+
+def loads_keeping_classes(pickled: bytes) -> Any:
+    return Unpickler(pickled, lambda key: _fill_if_new).load()
+
+
+def _fill_if_new(fill: Callable[[type, Any], Any], cls: type, state: Any) -> None:
+    """cloudpickle first makes an empty class, or finds the one that it knows."""
+    attributes = [name for name in state[0] if name not in ("__doc__", "__module__")]
+    if not all(name in vars(cls) for name in attributes):
+        fill(cls, state)

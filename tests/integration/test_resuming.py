@@ -3,17 +3,24 @@
 import contextlib
 import copy
 import functools
+import pathlib
 import pickle
 
 import gymnasium
 import numpy as np
+import pybullet
 import pytest
+import scipy.stats
+import torch
 from mpe2 import simple_spread_v4
+from pybullet_utils.bullet_client import BulletClient
 from stable_baselines3.common.env_util import make_vec_env
 
 import vecenv
+from tests.checkpoint_envs import holding
 from tests.support import MODES, assert_identical, assert_resumes, play
-from tests.toy_envs import Skirmish
+from tests.toy_envs import Counter, Skirmish
+from vecenv._capture import atari
 from vecenv.compat import sb3, supersuit
 
 
@@ -203,3 +210,113 @@ class Switches(gymnasium.Wrapper):
 
 def test_a_wrapper_that_switches_between_simulators():
     assert_resumes(*(vecenv.SyncVectorEnv([Switches]) for _ in range(2)))
+
+
+@pytest.mark.parametrize(
+    ("name", "env_id"), [("mujoco", "Hopper-v5"), ("atari", "ale_py:ALE/Pong-v5")]
+)
+def test_a_simulators_state_of_format_1(name, env_id):
+    source, target = (vecenv.SyncVectorEnv(_factories(env_id, 1)) for _ in "ab")
+    source.reset(seed=0)
+    play(source, 9)
+    stored = pathlib.Path(__file__).parents[1] / f"stored/state-1-{name}.bin"
+    vecenv.load_state(target, stored.read_bytes())
+    for ours, theirs in zip(play(target, 10), play(source, 10), strict=True):
+        np.testing.assert_allclose(ours[0], theirs[0], atol=1e-6)  # Processors round differently.
+
+
+@pytest.mark.parametrize("game", ["Qbert", "Tetris"])
+def test_a_game_that_carries_more_than_ale_saves(game):
+    env_fns = _factories(f"ale_py:ALE/{game}-v5", 1)
+    assert_resumes(*(vecenv.SyncVectorEnv(env_fns) for _ in "ab"), moments=(50,), steps=30)
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_an_untested_version_of_ale_must_pass_a_round_trip(monkeypatch, is_sound):
+    envs = vecenv.SyncVectorEnv(_factories("ale_py:ALE/Pong-v5", 1))
+    monkeypatch.setattr(atari, "TESTED_VERSIONS", ())
+    monkeypatch.setattr(atari, "_survives_a_round_trip", atari._survives_a_round_trip.__wrapped__)
+    if is_sound:
+        assert_resumes(envs, vecenv.SyncVectorEnv(_factories("ale_py:ALE/Pong-v5", 1)), (3,), 5)
+    else:
+        monkeypatch.setattr(atari.Atari, "_held_action", lambda self: [])
+        with pytest.raises(ValueError, match="sticky actions do not resume exactly in ale-py"):
+            vecenv.save_state(envs)
+
+
+def _tensors(env):
+    def advance(held):
+        weights, optimizer, data, shared, array = held
+        weights.square().sum().backward()
+        if env.state[2] % 3 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+        array += 1
+        return weights.tolist(), data.tolist(), shared.tolist()
+
+    weights, array = torch.nn.Parameter(torch.ones(3)), np.zeros(4, np.float32)
+    optimizer = torch.optim.Adam([weights], 0.1)
+    return (weights, optimizer, weights.detach()[1:], torch.from_numpy(array)[1:], array), advance
+
+
+def test_gradients_and_memory_that_tensors_share():
+    assert_resumes(
+        *(vecenv.SyncVectorEnv(holding(_tensors)) for _ in "ab"), moments=(1, 2), steps=5
+    )
+    envs = vecenv.SyncVectorEnv(holding(lambda env: (torch.ones(1, requires_grad=True) * 2, id)))
+    with pytest.raises(ValueError, match=r"autograd graph: `detach\(\)`"):
+        vecenv.save_state(envs)
+
+
+def test_a_frozen_distribution_draws_from_the_targets_global_generator():
+    def make(env):
+        return (scipy.stats.norm(), torch.default_generator), lambda held: held[0].rvs()
+
+    envs = vecenv.SyncVectorEnv(holding(make, 3))
+    vecenv.load_state(envs, vecenv.save_state(envs))
+    assert len(set(envs.step([0] * 3)[4]["seen"])) == 3
+    assert envs.envs[0].held[1] is torch.default_generator
+
+
+def _filmed(folder):
+    env = gymnasium.make("CartPole-v1", render_mode="rgb_array", max_episode_steps=3)
+    return gymnasium.wrappers.RecordVideo(env, str(folder), episode_trigger=lambda _: True)
+
+
+def test_a_resumed_job_films_into_its_own_folder(tmp_path):
+    source, target = (
+        vecenv.SyncVectorEnv([functools.partial(_filmed, tmp_path / n)]) for n in "ab"
+    )
+    source.reset(seed=0)
+    vecenv.load_state(target, vecenv.save_state(source))
+    play(target, 5)
+    assert not list((tmp_path / "a").iterdir()) and list((tmp_path / "b").glob("*.mp4"))
+    source.close()
+    target.close()
+
+
+@pytest.mark.parametrize(
+    ("env_id", "mode"),
+    [("highway_env:highway-fast-v0", "rgb_array"), ("minigrid:MiniGrid-Empty-5x5-v0", "human")],
+)
+def test_a_window_stops_neither_a_save_nor_a_copy(env_id, mode):
+    source, target = (vecenv.SyncVectorEnv(_factories(env_id, 1, render_mode=mode)) for _ in "ab")
+    source.reset(seed=0)
+    source.render()
+    vecenv.load_state(target, vecenv.save_state(source))
+    twins = [target, copy.deepcopy(source), pickle.loads(pickle.dumps(source))]
+    assert_identical([play(twin, 2) for twin in twins], [play(source, 2)] * 3)
+
+
+def test_pybullet_is_refused():
+    def connect(env):
+        return BulletClient(), id
+
+    class Raw(Counter):
+        def __init__(self):
+            super().__init__()
+            self.client = pybullet.connect(pybullet.DIRECT)
+
+    for env_fns in (holding(connect), [Raw]):
+        with pytest.raises(ValueError, match=r"env 0 .*uses PyBullet"):
+            vecenv.save_state(vecenv.SyncVectorEnv(env_fns))

@@ -1,19 +1,33 @@
 """Taking the state of an env with its wrappers, and putting it into another that is built alike.
 
-Pickling the env would not do: `EzPickle` only repeats the constructor. So the attributes of each
-*layer* are pickled, and go back into the layers that exist. docs/checkpoints.rst has the format.
+Pickling the env would not do: `EzPickle` only repeats the constructor. So we pickle the attributes
+of each *layer*, which is the env or one of its wrappers, and put them back into the layers of the
+*target*. docs/checkpoints.rst has the rules and the format.
 """
 
-from vecenv._capture.layers import InPlace, wrapped_layers
-from vecenv._capture.pickling import forgets_when_pickled
+from vecenv._capture.copies import copy_without_displays, forgets_when_pickled
+from vecenv._capture.definitions import adopt_script
+from vecenv._capture.in_place import Change, InPlace, Loading, Saving
+from vecenv._capture.large_arrays import note_sharing
+from vecenv._capture.layers import wrapped_layers
+from vecenv._capture.pickling import Unpacker, can_pack, pack
 from vecenv._capture.state import Restoration, Uncapturable, capture, intern_again
 
 __all__ = [
+    "Change",
     "InPlace",
+    "Loading",
     "Restoration",
+    "Saving",
     "Uncapturable",
+    "Unpacker",
+    "adopt_script",
+    "can_pack",
     "capture",
+    "copy_without_displays",
     "forgets_when_pickled",
     "intern_again",
+    "note_sharing",
+    "pack",
     "wrapped_layers",
 ]

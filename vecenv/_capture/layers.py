@@ -1,4 +1,4 @@
-"""Finding an env's layers, and sorting their attributes."""
+"""Finding an env's layers, and telling which of their attributes are state."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from gymnasium import Env, Wrapper
 from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorWrapper
 
+from vecenv._capture.in_place import InPlace
+
 Path = tuple[Any, ...]
 """Attribute names, and keys or indices each in a tuple of one, from the outermost layer."""
 
@@ -17,23 +19,15 @@ _LINKS = ("env", "venv", "aec_env", "par_env")
 _CONSTRUCTION = frozenset(
     "spec _cached_spec _saved_kwargs _ezpickle_args _ezpickle_kwargs class_attributes".split()  # noqa: SIM905
 )
-_OUTPUT_DEVICES = ("MujocoRenderer", "ResultsWriter")
+_OUTPUT_DEVICES = ("EnvViewer", "MujocoRenderer", "ResultsWriter")
+"""highway-env's viewer, Gymnasium's MuJoCo renderer, and the log file of SB3's `Monitor`."""
+_VIDEO_RECORDERS = ("RecordVideo", "VecVideoRecorder")
 _ONLY_DRAW_TO_SHOW = (
     "gymnasium.envs.classic_control",
     "gymnasium.envs.toy_text",
     "minigrid",
     "mpe2",
 )
-
-
-class InPlace:
-    """An attribute of ours that stays where it is, and saves and loads itself."""
-
-    def save_state(self, exact: bool) -> Any:
-        raise NotImplementedError
-
-    def load_state(self, state: Any, only_check: bool) -> None:
-        raise NotImplementedError
 
 
 def wrapped_layers(env: Any) -> list[Any]:
@@ -57,7 +51,7 @@ def _inner_layers(layer: Any) -> Iterator[tuple[Path, Any]]:
     """What a wrapper wraps. Other envs that a layer holds count only if pickle would lose them."""
     attributes = attributes_of(layer)
     link = "env" if isinstance(layer, Wrapper | VectorWrapper) else "venv"
-    held = {} if speaks_for_itself(layer) else attributes
+    held = {} if has_state_dict(layer) else attributes
     # Collections first: an attribute may point to one of their envs now, and to another later.
     for name, value in held.items():
         is_list = type(value) in (list, tuple)
@@ -77,12 +71,13 @@ def _is_env(value: Any) -> bool:
 
 
 def _needs_care(value: Any) -> bool:
+    """Whether it is an env that plain pickling would not save rightly."""
     if isinstance(value, InPlace) or not _is_env(value):
         return False
     attributes = attributes_of(value)
     return (
         isinstance(value, EzPickle)
-        or speaks_for_itself(value)
+        or has_state_dict(value)
         or any(isinstance(item, InPlace) for item in attributes.values())
         or any(_needs_care(attributes.get(link)) for link in _LINKS)
         or any(_needs_care(env) for env in attributes.get("envs") or () if env is not value)
@@ -100,7 +95,7 @@ def follow(root: Any, path: Path) -> Any:
     return root
 
 
-def speaks_for_itself(layer: Any) -> bool:
+def has_state_dict(layer: Any) -> bool:
     # On the class, as some wrappers forward attributes. Torch's methods know only of weights.
     methods = [getattr(type(layer), name, None) for name in ("state_dict", "load_state_dict")]
     return all(method and not str(method.__module__).startswith("torch.") for method in methods)
@@ -114,14 +109,24 @@ def name_of(layer: Any) -> str:
 
 
 def attributes_of(layer: Any) -> dict[str, Any]:
-    """Those that may change. A class of ours lists its others in `_not_state`."""
+    """Those that are state, or a window or log."""
     attributes = dict(getattr(layer, "__dict__", ()))
     for cls in type(layer).__mro__:
         for name in vars(cls) if "__slots__" in vars(cls) else ():
             if type(vars(cls)[name]).__name__ == "member_descriptor" and hasattr(layer, name):
                 attributes[name] = getattr(layer, name)
-    fixed = _CONSTRUCTION.union(getattr(type(layer), "_not_state", ()))
+    fixed = settings_of(layer)
     return {name: value for name, value in attributes.items() if name not in fixed}
+
+
+def settings_of(layer: Any) -> frozenset[str]:
+    """The attributes that the target keeps. A class of ours lists its own in `_not_state`."""
+    folder = ["video_folder"] * records_video(layer)
+    return _CONSTRUCTION.union(getattr(type(layer), "_not_state", ()), folder)
+
+
+def records_video(layer: Any) -> bool:
+    return any(cls.__name__ in _VIDEO_RECORDERS for cls in type(layer).__mro__)
 
 
 def is_for_display(layer: Any, value: Any) -> bool:

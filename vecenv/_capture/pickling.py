@@ -1,204 +1,377 @@
-"""Pickling attributes so that they fit back into the layers, and refusing what would not."""
+"""Pickling attributes so that they fit back into the target, and refusing what would not."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
+import functools
 import gc
+import importlib
 import io
 import operator
 import pickle
 import sys
 import types
+import weakref
+from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
-import cloudpickle
 import numpy as np
 from gymnasium.utils import EzPickle
 
-from vecenv._capture.layers import InPlace, Path, find_layers, follow
-from vecenv._capture.simulators import arrays_of
-from vecenv._data.values import Array, owner_of
+from vecenv._capture import definitions, mujoco, views
+from vecenv._capture.definitions import Finder, Namer, Namespace
+from vecenv._capture.in_place import InPlace, Loading, Saving
+from vecenv._capture.large_arrays import ArrayLoader, view_of
+from vecenv._capture.layers import Path, follow
+from vecenv._capture.views import Later, Views
 from vecenv._interrupts import pass_on_interrupt
+from vecenv._pickling import Pickler, Unpickler
 
-_PROTOCOL = 4
+Anchors = Mapping[int, tuple[Path, Any]]
+"""By `id`, the objects that the target has too, such as layers. Each is stored as its path."""
+Packed = dict[str, Any]
+
 _SMALLEST_BLOB = 1 << 13
-_SCRIPT = ("__main__", "__mp_main__")
 _PLAIN = frozenset({type(None), bool, int, float, str, tuple, list, dict})
+_DICT_VIEWS: dict[type, Any] = {types.MappingProxyType: types.MappingProxyType} | {
+    type(getattr(kind(), name)()): operator.methodcaller(name)
+    for kind in (dict, collections.OrderedDict)
+    for name in ("keys", "values", "items")
+}
+_FUNCTION_FIELDS = ("__module__", "__name__", "__qualname__", "__defaults__", "__kwdefaults__")
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """`anchors` are the objects that the target has too, by `id`: they travel as their paths."""
+def pack(value: Any, saving: Saving, anchors: Anchors | None = None, root: Any = None) -> Packed:
+    """Pickle `value`, and prove that it unpickles. Raises if it would not come back the same."""
+    packer = _Packer(root, anchors or {}, saving, None)
+    pickled = packer.dumps(value)
+    if packer.views.needs_another_pass:
+        packer = _Packer(root, anchors or {}, saving, packer.views)
+        pickled = packer.dumps(value)
+        if packer.views.has_unlinked_memory:
+            raise TypeError("two objects in there share memory in a way that cannot be rebuilt")
+    packed = {"contents": pickled, "blobs": packer.blobs, "arrays": packer.views.entries}
+    trial = Unpacker(root, packed, Loading(), packer=packer)
+    try:
+        trial.load()
+        mujoco.require_unchanged(packer.views.pickled_structs, trial.made(mujoco.is_struct))
+    except Exception as error:
+        raise TypeError(f"it would not load again: {type(error).__name__}: {error}") from error
+    finally:
+        trial.discard()
+    return packed
 
-    def __init__(self, anchors: dict[int, tuple[Path, Any]], interned: dict[bytes, bytes]) -> None:
-        self._file = io.BytesIO()
-        super().__init__(self._file, _PROTOCOL)
-        self._anchors, self._interned = anchors, interned
+
+def can_pack(value: Any) -> bool:
+    try:
+        pack(value, Saving(exact=True))
+    except Exception as error:
+        pass_on_interrupt(error)
+        return False
+    return True
+
+
+def refuse_pybullet(cls: type) -> None:
+    """Its world lives in a server, and an env holds no more than that server's number."""
+    if not (pybullet := sys.modules.get("pybullet")):
+        return
+    parts = (part for base in cls.__mro__ for part in definitions.parts_of(base).values())
+    for method in (part for part in parts if type(part) is types.FunctionType):
+        if any(method.__globals__.get(name) is pybullet for name in method.__code__.co_names):
+            raise TypeError(f"{cls.__name__} uses PyBullet, whose world is outside the env")
+
+
+class _Packer:
+    """One pass of pickle over the values, with the hooks that apply the rules."""
+
+    def __init__(self, root: Any, anchors: Anchors, saving: Saving, earlier: Views | None) -> None:
+        structs = [anchor for _, anchor in anchors.values() if mujoco.is_struct(anchor)]
+        self.views = Views(root, structs, saving, earlier)
         self.blobs: list[bytes] = []
-        self._memories: dict[Any, tuple[Any, Any]] = {}
-        self._twins: dict[int, Any] = {}
+        self.named: list[Any] = []
+        """The objects that are stored by name, in the order of their numbers."""
+        self.met: set[int] = set()
+        """The `id` of each object that has been pickled."""
+        self._anchors, self._saving, self._namer = anchors, saving, Namer(saving)
+        self._keys: dict[int, Any] = {id(h): ("helper", name) for name, h in _HELPERS.items()}
+        self._weakly_held: list[Any] = []
+        for path, anchor in anchors.values():
+            self._keys[id(anchor)] = "anchor", path
+            self._namer.note_class(type(anchor))
+            for name, cls in _classes_of(anchor).items():
+                if not definitions.is_importable(cls):
+                    self._keys.setdefault(id(cls), ("class of", path, name))
+        for name, generator in _global_generators().items():
+            self._keys[id(generator)] = "global generator", name
 
-    def pack(self, value: Any) -> bytes:
-        self.dump(value)
-        return self._file.getvalue()
+    def dumps(self, value: Any) -> bytes:
+        pickler = Pickler(self._refer, self._reduce)
+        self._usual_reduction = pickler.usual_reduction
+        try:
+            pickled = pickler.dumps(value)
+        finally:
+            del self._usual_reduction  # A cycle would keep the pickler's copies alive.
+        weakly_held = set(map(id, self._weakly_held))
+        if weakly_held and weakly_held.difference(map(id, definitions.reachable(value))):
+            raise TypeError("a weak proxy in there points to an object outside the env")
+        return pickled
 
-    def persistent_id(self, value: Any) -> Any:
+    def _refer(self, value: Any) -> Any:
         kind = type(value)
         if kind in _PLAIN:
             return None
+        if key := self._keys.get(id(value)):
+            return key
+        self.met.add(id(value))
         if kind is bytes and len(value) >= _SMALLEST_BLOB:
-            self.blobs.append(self._interned.setdefault(value, value))
+            self.blobs.append(self._saving.chunks.setdefault(value, value))
             return "blob", len(self.blobs) - 1
-        if id(value) in self._anchors:
-            return "anchor", self._anchors[id(value)][0]
-        if kind is np.ndarray and not isinstance(owner_of(value).base, bytes | None):
-            return self._as_field(value)
-        if isinstance(value, type | types.FunctionType) and _is_nameless(value):
-            return "definition", value.__qualname__, _by_value(value)
-        if kind is types.FunctionType and value.__module__ in _SCRIPT:
-            # A twin goes on to be pickled by value, with what its closure holds.
-            if id(value) not in self._twins:
-                twin = _rebound(value, value.__globals__)
-                self._twins |= {id(value): (twin, value), id(twin): None}
-            return self._twins[id(value)] and ("closure", self._twins[id(value)][0])
+        if kind is np.ndarray:
+            return self.views.refer(value)
+        if kind is bytearray:
+            self.views.note_buffer(value)
         return None
 
-    def _as_field(self, view: Array) -> Any:
-        """A view of a simulator's memory must stay one."""
-        for path, anchor in self._anchors.values():
-            for name, field in arrays_of(anchor) if "mujoco" in type(anchor).__module__ else ():
-                if 0 <= (offset := _address(view) - _address(field)) < field.nbytes:
-                    return "field", path, name, (view.shape, view.dtype.str, offset, view.strides)
+    def _reduce(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in weakref.ProxyTypes:  # First, as `isinstance` looks through a proxy.
+            referent = value.__reduce_ex__.__self__
+            self._weakly_held += [referent] * (id(referent) not in self._keys)
+            return weakref.proxy, (referent,)
+        if kind is object or isinstance(value, type | types.FunctionType):
+            return self._reduce_code(value)
+        if kind is types.MethodType:
+            holder = value.__self__
+            self._namer.note_class(holder if isinstance(holder, type) else type(holder))
+        elif kind is types.CellType:
+            contents = gc.get_referents(value)
+            return types.CellType, (), (None, {"cell_contents": contents[0]}) if contents else None
+        elif kind in _DICT_VIEWS:
+            return _DICT_VIEWS[kind], (gc.get_referents(value)[0],)
+        elif isinstance(value, np.ndarray):
+            return self.views.reduce_array(value)
+        elif isinstance(value, np.void):
+            return self.views.reduce_record(value)
+        elif hasattr(kind, "untyped_storage"):
+            return self.views.reduce_tensor(value)
+        elif mujoco.is_settings(value):
+            return self.views.reduce_settings(value)
+        elif mujoco.is_struct(value):
+            mujoco.require_capturable(value)
+            self.views.pickled_structs.append(value)
+        elif _loses_state(value):
+            raise TypeError(f"a {kind.__name__} in there would be pickled without its state")
+        elif isinstance(value, dict) and kind.__dictoffset__ and vars(value) is value:
+            # Its keys are its attributes, a link that pickle would cut.
+            state = None, {"__dict__": value}
+            return dict.__new__, (kind,), state, None, iter(dict.items(value))
+        else:
+            self.views.note_buffer(value)
         return None
 
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is np.ndarray and not value.dtype.hasobject and value.size:
-            owner = owner_of(value)
-            if (memory := self._memory_of(owner)) is not value and memory is not None:
-                offset = _address(value) - _address(owner)
-                return np.ndarray, (value.shape, value.dtype, memory, offset, value.strides)
-        if type(value).__name__ == "Tensor" and _is_plain_tensor(value):
-            key = value.untyped_storage().data_ptr(), value.dtype
-            if (first := self._memories.setdefault(key, (value, value))[0]) is not value:
-                where = tuple(value.shape), value.stride(), value.storage_offset()
-                return operator.methodcaller("as_strided", *where), (first,)
-        is_file = isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO)
-        if (is_file and value not in (sys.stdout, sys.stderr)) or isinstance(
-            value, Connection | EzPickle | InPlace
-        ):
-            raise TypeError(f"a {type(value).__name__} in there would be pickled without its state")
-        return super().reducer_override(value)
-
-    def _memory_of(self, owner: Array) -> Array | None:
-        """The one array that is pickled for an owner and all its views."""
-        if type(owner) is not np.ndarray or owner.dtype.hasobject:
+    def _reduce_code(self, value: Any) -> Any:
+        is_sentinel, is_class = type(value) is object, isinstance(value, type)
+        if is_class:
+            refuse_pybullet(value)
+        if not is_sentinel and definitions.is_importable(value):
+            self._namer.note_class(value if is_class else object)
             return None
-        if owner.flags.c_contiguous or owner.flags.f_contiguous:
-            return owner
-        if owner.flags.owndata and id(owner) not in self._memories:
-            self._memories[id(owner)] = owner.ravel("K").copy(), owner
-        return self._memories.get(id(owner), (None,))[0]
+        place, variable = self._namer.place_of(value), self._namer.global_name(value)
+        self._namer.note_class(value if is_class else object)
+        if place and not variable:
+            return _part, place
+        if is_sentinel and not variable:
+            raise TypeError("an `object()` in there is no global or class attribute")
+        if not (is_class or variable):
+            return self._reduce_closure(value)
+        self.named.append(value)
+        description = (variable,) if is_sentinel else self._namer.describe(value)
+        return _find, (len(self.named) - 1, *description)
+
+    def _reduce_closure(self, function: Any) -> Any:
+        """Its code and cells are stored, and it gets the live globals of its module."""
+        namespace: Any
+        if not (home := definitions.home_of(function.__globals__)):
+            return None
+        if home == "__main__":
+            used = self._usual_reduction(function)[2][1]["__globals__"]
+            kinds = type | types.FunctionType | types.ModuleType
+            code = {name: value for name, value in used.items() if isinstance(value, kinds)}
+            spares = {n: self._namer.spare_copy(v) for n, v in used.items() if n not in code}
+            namespace = Later(_script_globals, code, spares)
+        else:
+            namespace = Later(vars, Later(importlib.import_module, home))
+        fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
+        is_bare = not (definitions.parts_of(function) or vars(function))
+        arguments = function.__code__, namespace, function.__closure__, is_bare
+        return _function, arguments, (vars(function), fields)
 
 
-def _is_plain_tensor(value: Any) -> bool:
-    is_dense = str(getattr(value, "layout", "")) == "torch.strided"
-    return is_dense and not (value.requires_grad or value.is_conj()) and value.numel() > 0
+def _classes_of(layer: Any) -> dict[str, type]:
+    return {cls.__name__: cls for cls in reversed(type(layer).__mro__)}
 
 
-class _Inspector(cloudpickle.Pickler):  # type: ignore[misc]
-    has_met_ezpickle = False
-
-    def persistent_id(self, value: Any) -> int | None:
-        self.has_met_ezpickle |= isinstance(value, EzPickle)
-        is_end = isinstance(value, EzPickle | np.ndarray | type | types.FunctionType | InPlace)
-        return 0 if is_end else None
-
-
-def forgets_when_pickled(env: Any) -> bool:
-    if any(isinstance(layer, EzPickle) for layer in find_layers(env).values()):
-        return True
-    inspector = _Inspector(io.BytesIO())
-    try:
-        inspector.dump(env)
-    except Exception as error:  # It may still know how to copy itself.
-        pass_on_interrupt(error)
-    return inspector.has_met_ezpickle
+def _loses_state(value: Any) -> bool:
+    is_file = isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO)
+    is_linked = isinstance(value, memoryview) and not isinstance(value.obj, bytes)
+    is_pybullet = value is sys.modules.get("pybullet")
+    return (is_file and value not in (sys.stdout, sys.stderr)) or (
+        is_linked or is_pybullet or isinstance(value, Connection | EzPickle | InPlace)
+    )
 
 
-class Unpacker(pickle.Unpickler):
-    def __init__(self, root: Any, pickled: bytes, blobs: list[bytes]) -> None:
-        super().__init__(io.BytesIO(pickled))
-        self._root, self._blobs = root, blobs
-        self._definitions: dict[Any, Any] = {}
+def _global_generators() -> dict[str, Any]:
+    numpys: Any = np.random.randint.__self__  # type: ignore[attr-defined]
+    found = {"numpy": numpys, "numpy bits": numpys._bit_generator}
+    found["random"] = importlib.import_module("random").randint.__self__
+    torchs = getattr(sys.modules.get("torch"), "default_generator", None)
+    return found | ({"torch": torchs} if torchs else {})
 
-    def persistent_load(self, key: Any) -> Any:
+
+class Unpacker:
+    """Unpickles for the target `root`. A trial during a save passes its `packer`.
+
+    `replacements` gives, by `id`, the objects that will take the place of some anchors.
+    """
+
+    def __init__(
+        self,
+        root: Any,
+        packed: Packed,
+        loading: Loading,
+        replacements: Mapping[int, Any] | None = None,
+        packer: _Packer | None = None,
+    ) -> None:
+        self._root, self._packed, self._packer = root, packed, packer
+        self._replacements = {} if replacements is None else replacements
+        self._arrays = ArrayLoader(root, packed.get("arrays", []), loading)
+        self._finder = Finder(root)
+        self._of_format_1: dict[Any, Any] = {}
+        self._made: list[Any] = []
+
+    def load(self) -> Any:
+        unpickler = Unpickler(self._packed["contents"], self._resolve)
+        try:
+            return unpickler.load()
+        finally:
+            self._made = list(unpickler.memo.copy().values())
+
+    def made(self, test: Any) -> list[Any]:
+        return [value for value in self._made if test(value)]
+
+    def discard(self) -> None:
+        """For copies that no env will get: their `__del__` would release what live ones hold."""
+        live = self._packer.met if self._packer else ()
+        for value in self._made:
+            cls: Any = type(value)
+            has_finalizer = type(getattr(cls, "__del__", None)) is types.FunctionType
+            if has_finalizer and id(value) not in live:
+                with contextlib.suppress(TypeError):
+                    object.__setattr__(value, "__class__", _without_finalizer(cls))
+
+    def _anchor(self, path: Path) -> Any:
+        anchor = follow(self._root, path)
+        return self._replacements.get(id(anchor), anchor)
+
+    def _resolve(self, key: Any) -> Any:
         match key:
             case "blob", index:
-                return bytes(memoryview(self._blobs[index]))  # NumPy may write to it.
+                return bytes(memoryview(self._packed["blobs"][index]))  # NumPy may write to it.
             case "anchor", path:
-                return follow(self._root, path)
+                return self._anchor(path)
+            case "class of", path, name:
+                return _part_named(_classes_of(self._anchor(path)), name)
+            case "large array", index, geometry if self._packer:
+                return view_of(self._packer.views.large_memories[index], geometry)
+            case "large array", index, geometry:
+                return self._arrays.view(index, geometry)
+            case "global generator", name:
+                importlib.import_module(name.split()[0])
+                return _global_generators()[name]
+            case "helper", "find":
+                return self._find
+            case "helper", "script globals":
+                return self._finder.script_globals
+            case "helper", name:
+                return _HELPERS[name]
+        return self._resolve_format_1(key)
+
+    def _find(self, number: int, variable: Any, *description: Any) -> Any:
+        if self._packer:
+            return self._packer.named[number]
+        if description:
+            return self._finder.definition(variable, *description)
+        return self._finder.variable(*variable)
+
+    def _resolve_format_1(self, key: Any) -> Any:
+        known = self._of_format_1
+        match key:
             case "field", path, name, (shape, dtype, offset, strides):
-                field = getattr(follow(self._root, path), name)
-                return np.ndarray(shape, dtype, field, offset, strides)
+                return np.ndarray(shape, dtype, getattr(self._anchor(path), name), offset, strides)
             case "definition", name, pickled:
-                if name not in self._definitions:
-                    self._definitions[name] = _find(name, self._root) or pickle.loads(pickled)
-                return self._definitions[name]
-            case "closure", twin:
-                if twin not in self._definitions:
-                    self._definitions[twin] = self._in_targets_script(twin)
-                return self._definitions[twin]
+                if name not in known:
+                    known[name] = self._finder.by_name_alone(name) or pickle.loads(pickled)
+                return known[name]
+            case "closure", copy:
+                if copy not in known:
+                    known[copy] = self._in_targets_script(copy)
+                return known[copy]
+        raise pickle.UnpicklingError(f"unknown key {key!r}")
 
-    def _in_targets_script(self, function: Any) -> Any:
-        """So that it sees later changes to the script's globals, as the saved one would have."""
-        live = getattr(_find(function.__qualname__, self._root), "__globals__", {})
-        needed = (name for name in function.__globals__ if not name.startswith("__"))
-        return _rebound(function, live) if live and all(n in live for n in needed) else function
-
-
-def _rebound(function: Any, namespace: dict[str, Any]) -> Any:
-    twin = types.FunctionType(
-        function.__code__, namespace, None, function.__defaults__, function.__closure__
-    )
-    twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, function.__dict__
-    for name in ("__module__", "__name__", "__qualname__"):
-        setattr(twin, name, getattr(function, name))
-    return twin
+    def _in_targets_script(self, copy: Any) -> Any:
+        live = getattr(self._finder.by_name_alone(copy.__qualname__), "__globals__", {})
+        if not live or any(n not in live for n in copy.__globals__ if not n.startswith("__")):
+            return copy
+        function = _function(copy.__code__, live, copy.__closure__, is_bare=False)
+        for name in (*_FUNCTION_FIELDS, "__dict__"):
+            setattr(function, name, getattr(copy, name))
+        return function
 
 
-def _address(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
+@functools.cache
+def _without_finalizer(cls: type) -> type:
+    return type(cls)(cls.__name__, (cls,), {"__slots__": (), "__del__": lambda self: None})
 
 
-def _is_nameless(definition: Any) -> bool:
-    """Whether no import gives it, so that a pickle would bring a twin that fails `isinstance`."""
-    is_local = "<" in definition.__qualname__
-    if isinstance(definition, type):
-        return is_local or definition.__module__ in _SCRIPT
-    return not is_local and definition.__module__ in _SCRIPT and "." not in definition.__qualname__
+# What the pickle calls when it is loaded. It names these by their keys in `_HELPERS`, which are
+# part of the stored format.
 
 
-def _by_value(definition: Any) -> bytes:
-    try:
-        return cloudpickle.dumps(definition)  # type: ignore[no-any-return]
-    except Exception as error:  # Then only the target's own will do.
-        pass_on_interrupt(error)
-        return b""
+def _part(holder: Any, name: str) -> Any:
+    return _part_named(definitions.parts_of(holder), name)
 
 
-def _find(name: str, root: Any) -> Any:
-    """The nearest definition of this name that the target's own code can reach."""
-    pending, seen = collections.deque([root]), {id(root)}
-    while pending:
-        value = pending.popleft()
-        if isinstance(value, type | types.FunctionType):
-            if value.__module__ not in _SCRIPT and "<" not in value.__qualname__:
-                continue
-            if value.__qualname__ == name:
-                return value
-        elif isinstance(value, types.ModuleType):
-            continue
-        fresh = {id(item): item for item in gc.get_referents(value) if id(item) not in seen}
-        seen.update(fresh)
-        pending.extend(fresh.values())
-    return None
+def _part_named(parts: Mapping[str, Any], name: str) -> Any:
+    if name not in parts:
+        raise AttributeError(f"the target's code has no `{name}`")
+    return parts[name]
+
+
+def _function(code: types.CodeType, namespace: Namespace, cells: Any, is_bare: bool) -> Any:
+    """A bare function holds no state. If its module has the very same one, that one is meant."""
+    for value in list(namespace.values()) if is_bare else ():
+        if type(value) is types.FunctionType and value.__code__ == code:
+            return value
+    return types.FunctionType(code, namespace, None, None, cells)
+
+
+def _find() -> None:
+    """Stands for the unpacker's method."""
+
+
+def _script_globals() -> None:
+    """Stands for the finder's method."""
+
+
+_HELPERS = {
+    "find": _find,
+    "script globals": _script_globals,
+    "part": _part,
+    "function": _function,
+    "view": view_of,
+    "view of objects": views.view_of_objects,
+    "subclass": views.as_subclass,
+    "tensor": views.tensor_in,
+}

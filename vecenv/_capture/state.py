@@ -1,15 +1,23 @@
-"""One env's saved state: making it, checking that it fits, and applying it."""
+"""One env's saved state: making it, checking that it fits a target, and applying it."""
 
 from __future__ import annotations
 
-import pickle
+import copy
+import os
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from vecenv._capture import layers as finding
-from vecenv._capture.layers import InPlace, Path
-from vecenv._capture.pickling import Packer, Unpacker
-from vecenv._capture.simulators import in_place
+from vecenv._capture import mujoco
+from vecenv._capture.atari import Atari
+from vecenv._capture.in_place import Change, InPlace, Loading, Saving
+from vecenv._capture.layers import Path
+from vecenv._capture.pickling import Anchors, Unpacker, pack, refuse_pybullet
 from vecenv._interrupts import pass_on_interrupt
+
+Resolve = Callable[[Any], Awaitable[Any]]
+"""Gives what a user's `state_dict` or `load_state_dict` returned, awaited if need be."""
+_Fault = tuple[Path, str, BaseException]
 
 _GENERATOR = ("_np_random", "_np_random_seed", "np_random")
 
@@ -18,99 +26,107 @@ class Uncapturable(ValueError, TypeError):
     """Also a TypeError, because that is what pickle raises."""
 
 
-def capture(
-    root: Any,
-    name: str,
-    exact: bool,
-    interned: dict[bytes, bytes] | None = None,
-    lenient: bool = True,
+def _in_place(value: Any) -> InPlace | None:
+    kind = type(value)
+    if issubclass(kind, InPlace):
+        return value  # type: ignore[no-any-return]
+    if kind.__name__ == "ALEInterface" and kind.__module__.startswith("ale_py"):
+        return Atari(value)
+    return mujoco.Mujoco(value) if mujoco.is_struct(value) else None
+
+
+async def capture(
+    root: Any, name: str, saving: Saving, resolve: Resolve, may_truncate: bool = True
 ) -> dict[str, Any]:
-    """Unless `exact`, a layer that cannot be captured keeps only its generator, if `lenient`."""
-    interned = {} if interned is None else interned
+    """If `may_truncate` and the save need not be exact, a layer may keep only its generator."""
     layers = finding.find_layers(root)
-    anchors: dict[int, tuple[Path, Any]] = {
-        id(layer): (path, layer) for path, layer in layers.items()
-    }
+    anchors = {id(layer): (path, layer) for path, layer in layers.items()}
     contents: dict[Path, dict[str, Any]] = {}
     natives: dict[Path, Any] = {}
-    faults: dict[Path, tuple[str, BaseException]] = {}
+    faults: list[_Fault] = []
     for path, layer in layers.items():
-        if finding.speaks_for_itself(layer):
-            contents[path] = {"state_dict": layer.state_dict()}
+        if finding.has_state_dict(layer):
+            contents[path] = {"state_dict": await resolve(layer.state_dict())}
             continue
         attributes = finding.attributes_of(layer)
         kept = [key for key, value in attributes.items() if finding.is_for_display(layer, value)]
         changing = {key: value for key, value in attributes.items() if key not in kept}
         contents[path] = {"attributes": changing, "kept": kept}
-        for key, value in changing.items():
-            if id(value) not in anchors and (native := in_place(value)):
-                anchors[id(value)] = (*path, key), value
-                try:
-                    natives[(*path, key)] = _interned(native.save_state(exact), interned)
-                except TypeError as error:
-                    pass_on_interrupt(error)
-                    if isinstance(value, InPlace):
-                        raise
-                    faults[path] = key, error
+        faults += _save_natives(path, layer, changing, anchors, natives, saving)
 
-    packer = Packer(anchors, interned)
     try:
-        pickled = packer.pack(contents)
+        packed = None if faults and saving.exact else pack(contents, saving, anchors, root)
     except Exception as error:
         pass_on_interrupt(error)
-        faults |= _faults(contents, anchors) or {(): ("an attribute", error)}
-    if faults:
-        path, (culprit, cause) = next(iter(faults.items()))
-        if exact or not lenient:
-            raise _refusal(name, layers[path], culprit, cause, lenient) from cause
-        for path in faults:
+        culprits = [*_culprits(root, contents, anchors)]
+        faults += culprits or [(path, "__dict__", error) for path in contents]
+    if faults and (saving.exact or not may_truncate):
+        path, culprit, cause = faults[0]
+        raise _refusal(name, layers[path], culprit, cause, may_truncate) from cause
+    if faulty := {path for path, _, _ in faults}:
+        for path in faulty:
             attributes = finding.attributes_of(layers[path])
             contents[path] = {
                 "generator": {k: attributes[k] for k in _GENERATOR if k in attributes}
             }
-        natives = {path: state for path, state in natives.items() if path[:-1] not in faults}
-        packer = Packer(anchors, interned)
-        pickled = packer.pack(contents)
-    return {
-        "layers": {path: finding.name_of(layer) for path, layer in layers.items()},
-        "contents": pickled,
-        "blobs": packer.blobs,
-        "natives": natives,
-    }
+        natives = {path: state for path, state in natives.items() if path[:-1] not in faulty}
+        packed = pack(contents, saving, anchors, root)
+    names = {path: finding.name_of(layer) for path, layer in layers.items()}
+    return {"layers": names, **(packed or {}), "natives": natives}
 
 
-def _interned(state: Any, interned: dict[bytes, bytes]) -> Any:
-    """A simulator's chunks as the objects that its siblings have, which pickle writes once."""
-    is_chunks = isinstance(state, list) and all(type(chunk) is bytes for chunk in state)
-    return [interned.setdefault(chunk, chunk) for chunk in state] if is_chunks else state
+def _save_natives(
+    path: Path,
+    layer: Any,
+    attributes: dict[str, Any],
+    anchors: dict[int, tuple[Path, Any]],
+    natives: dict[Path, Any],
+    saving: Saving,
+) -> Iterator[_Fault]:
+    """Adds the layer's simulators and pools to `anchors`, and their states to `natives`."""
+    try:
+        refuse_pybullet(type(layer))
+    except TypeError as error:
+        yield path, "step", error
+    for key, value in attributes.items():
+        if id(value) not in anchors and (native := _in_place(value)):
+            anchors[id(value)] = (*path, key), value
+            try:
+                natives[(*path, key)] = native.save_state(saving)
+            except TypeError as error:
+                pass_on_interrupt(error)
+                if native is value:  # One of ours, whose error names the env already.
+                    raise
+                yield path, key, error
 
 
-def intern_again(state: dict[str, Any], interned: dict[bytes, bytes]) -> None:
-    """For states from several workers."""
-    state["blobs"] = _interned(state["blobs"], interned)
-    state["natives"] = {path: _interned(each, interned) for path, each in state["natives"].items()}
+def intern_again(state: dict[str, Any], saving: Saving) -> None:
+    """A state from another process has its own copies of the chunks that its siblings have."""
+    entries = (entry["chunks"] for entry in state["arrays"])
+    for chunks in (state["blobs"], *entries, *state["natives"].values()):
+        if type(chunks) is list:
+            chunks[:] = [saving.chunks.setdefault(chunk, chunk) for chunk in chunks]
 
 
-def _faults(
-    contents: dict[Path, dict[str, Any]], anchors: dict[int, tuple[Path, Any]]
-) -> dict[Path, tuple[str, BaseException]]:
-    faults: dict[Path, tuple[str, BaseException]] = {}
+def _culprits(
+    root: Any, contents: dict[Path, dict[str, Any]], anchors: Anchors
+) -> Iterator[_Fault]:
     for path, content in contents.items():
         for key, value in content.get("attributes", content).items():
             try:
-                Packer(anchors, {}).pack(value)
+                pack(value, Saving(exact=True), anchors, root)
             except Exception as error:
                 pass_on_interrupt(error)
-                faults.setdefault(path, (key, error))
-    return faults
+                yield path, key, error
+                break
 
 
-def _refusal(name: str, layer: Any, culprit: str, cause: BaseException, lenient: bool) -> Exception:
+def _refusal(name: str, layer: Any, culprit: str, cause: BaseException, is_env: bool) -> Exception:
     owner = type(layer).__name__
     way_out = (
         "Or pass `exact=False`: such an env then keeps only its generator, and its next step "
         "reports a truncation."
-        if lenient
+        if is_env
         else "`exact=False` does not apply to a vector wrapper."
     )
     return Uncapturable(
@@ -120,57 +136,96 @@ def _refusal(name: str, layer: Any, culprit: str, cause: BaseException, lenient:
 
 
 class Restoration:
-    """Making one changes nothing, and raises ValueError if the state is for another env."""
+    """A state that has been unpacked for its target, which is unchanged until `apply`.
 
-    def __init__(self, root: Any, name: str, state: dict[str, Any]) -> None:
-        self._root, self._name, self._natives = root, name, state["natives"]
+    Making one raises ValueError if the state is for another env. One that is not applied must be
+    cancelled.
+    """
+
+    def __init__(self, root: Any, name: str, state: dict[str, Any], loading: Loading) -> None:
+        self._name = name
         self._layers = {path: finding.follow(root, path) for path in state["layers"]}
         for path, layer in self._layers.items():
             if finding.name_of(layer) not in (saved := state["layers"][path], saved.split("<")[0]):
-                problem = f"it has {state['layers'][path]} in place of {finding.name_of(layer)}"
-                raise self._misfit(problem)
+                raise self._misfit(f"it has {saved} in place of {finding.name_of(layer)}")
         if len(set(map(id, self._layers.values()))) < len(self._layers):
             raise self._misfit("two of its inner envs are one object here")
+        self._changes: list[Change] = []
+        self._replacements: dict[int, Any] = {}
+        self._unpacker = Unpacker(root, state, loading, self._replacements)
         try:
-            self._contents = Unpacker(root, state["contents"], state["blobs"]).load()
-        except (pickle.UnpicklingError, AttributeError, ImportError, EOFError) as error:
+            for path, native_state in state["natives"].items():
+                self._prepare(finding.follow(root, path), path[-1], native_state, loading)
+            self._contents = self._unpack()
+        except BaseException:
+            self.cancel()
+            raise
+        generators = {p: c["generator"] for p, c in self._contents.items() if "generator" in c}
+        self.is_exact = not generators
+        self._generators = copy.deepcopy(generators)
+
+    def _prepare(self, value: Any, key: str, state: Any, loading: Loading) -> None:
+        if not (native := _in_place(value)):
+            raise self._misfit(f"there is no simulator in `{key}` to take it")
+        try:
+            self._changes.append(change := native.prepare_load(state, loading))
+        except ValueError as error:
+            raise error if native is value else self._misfit(str(error)) from None
+        # A new MjData brings a model along, which must win over one that came by itself.
+        is_data = len(change.replacements) > 1
+        for old, new in change.replacements.items():
+            if is_data or old not in self._replacements:
+                self._replacements[old] = new
+
+    def _unpack(self) -> Any:
+        try:
+            return self._unpacker.load()
+        except Exception as error:
             pass_on_interrupt(error)
             raise self._misfit(f"it does not unpickle here ({error!r})") from error
-        self.is_exact = not any("generator" in content for content in self._contents.values())
 
     def _misfit(self, problem: str) -> ValueError:
         return ValueError(f"The state is for other envs: for {self._name}, {problem}.")
 
-    def check(self) -> None:
-        self._load_natives(only_check=True)
+    def cancel(self) -> None:
+        self._unpacker.discard()
+        for change in self._changes:
+            change.cancel()
 
-    def _load_natives(self, only_check: bool) -> None:
-        for path, state in self._natives.items():
-            value = finding.follow(self._root, path)
-            if not (native := in_place(value)):
-                raise self._misfit(f"there is no simulator in `{path[-1]}` to take it")
-            try:
-                native.load_state(state, only_check)
-            except ValueError as error:
-                pass_on_interrupt(error)
-                raise error if isinstance(value, InPlace) else self._misfit(str(error)) from None
+    async def apply(self, resolve: Resolve) -> None:
+        try:
+            for change in self._changes:
+                change.commit()
+            for path, content in self._contents.items():
+                layer = self._layers[path]
+                if "state_dict" in content:
+                    await resolve(layer.load_state_dict(content["state_dict"]))
+                elif "generator" in content:
+                    _assign(layer, content["generator"])
+                else:
+                    self._replace_attributes(layer, content["attributes"], content["kept"])
+        except BaseException:
+            for change in self._changes:
+                change.fail()
+            raise
 
-    def apply(self, only_generators: bool = False) -> None:
-        if not only_generators:
-            self._load_natives(only_check=False)
-        for path, content in self._contents.items():
-            layer = self._layers[path]
-            if only_generators or "generator" in content:
-                _assign(layer, content.get("generator", {}))
-            elif "state_dict" in content:
-                layer.load_state_dict(content["state_dict"])
-            else:
-                saved = content["attributes"]
-                for key, value in finding.attributes_of(layer).items():
-                    is_new = key not in saved and key not in content["kept"]
-                    if is_new and not finding.is_for_display(layer, value):
-                        object.__delattr__(layer, key)
-                _assign(layer, saved)
+    def rewind_generators(self) -> None:
+        """After the reset that an inexact env gets, which has drawn from them."""
+        for path, generator in self._generators.items():
+            _assign(self._layers[path], generator)
+
+    def _replace_attributes(self, layer: Any, saved: dict[str, Any], kept: list[str]) -> None:
+        settings = finding.settings_of(layer)  # Older states hold some of these.
+        saved = {key: value for key, value in saved.items() if key not in settings}
+        for key, value in finding.attributes_of(layer).items():
+            if saved.get(key) is None and finding.is_for_display(layer, value):
+                saved.pop(key, None)
+                mujoco.redirect_renderer(value, self._replacements)
+            elif key not in saved and key not in kept:
+                object.__delattr__(layer, key)
+        if finding.records_video(layer) and (film := saved.get("video_path")):
+            saved["video_path"] = os.path.join(layer.video_folder, os.path.basename(film))
+        _assign(layer, saved)
 
 
 def _assign(layer: Any, attributes: dict[str, Any]) -> None:

@@ -183,3 +183,11 @@ def stack_alike(values: list[Any]) -> tuple[Array | None, bool]:
     else:
         is_alike = issubclass(kind, np.number | np.bool_) and not is_nested
     return np.array(values) if is_alike else None, False
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is only numbers, text and arrays in builtin containers, and so surely pickles."""
+    kind = type(value)
+    if kind in (dict, list, tuple):
+        return all(map(is_plain, value.items() if kind is dict else value))
+    return kind in _IMMUTABLE or (kind is np.ndarray and not value.dtype.hasobject)

@@ -1,5 +1,6 @@
 """The engine's one door. docs/architecture.rst explains the parts and the words."""
 
+from vecenv._engine.awaiting import awaited
 from vecenv._engine.exceptions import RemoteTraceback, ResetRequired
 from vecenv._engine.messages import Description, EnvFn, Keywords, Plan, Recording
 from vecenv._engine.pool import Pool
@@ -46,6 +47,7 @@ __all__ = [
     "Selection",
     "StepResult",
     "ThreadBackend",
+    "awaited",
     "checked_factories",
     "has_gil",
     "is_async",

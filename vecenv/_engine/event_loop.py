@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+import os
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeVar
 
 from vecenv._engine.clock import SLICE, Clock
 from vecenv._engine.signals import handlers_deferred
@@ -12,6 +15,7 @@ from vecenv._engine.signals import handlers_deferred
 SECONDS_TO_UNWIND = 0.25
 """What a cancelled task gets for its `finally` clauses, before we stop waiting for it."""
 _LAST_TURNS = 10
+_T = TypeVar("_T")
 
 
 class EventLoop:
@@ -71,3 +75,23 @@ def _running_loop_set_aside() -> Iterator[None]:
             asyncio._set_running_loop(None)
             stack.callback(asyncio._set_running_loop, outer)
         yield
+
+
+_callers_loops: dict[int, tuple[EventLoop, threading.RLock]] = {}
+"""By process id, because a forked child must not share its parent's loop."""
+
+
+def wait_for(awaitable: Awaitable[_T]) -> _T:
+    """Await this in the calling thread, on the one loop that vecenv keeps for the caller's code."""
+    if os.getpid() not in _callers_loops:
+        _callers_loops.setdefault(os.getpid(), (EventLoop(defers_signals=True), threading.RLock()))
+    events, turn = _callers_loops[os.getpid()]
+    with turn, contextlib.ExitStack() as stack:
+        with events.sheltered():
+            task = asyncio.ensure_future(awaitable, loop=events.loop)
+            task.add_done_callback(lambda _: events.loop.stop())
+            # After Ctrl-C, the task must not be left to go on during a later call.
+            stack.callback(events.run_until, task.done, SECONDS_TO_UNWIND)
+            stack.callback(task.cancel)
+        events.run_until(task.done)
+    return task.result()

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
+from vecenv._capture import Loading, Saving
 from vecenv._data.buffers import Buffers, Memory, Rows
 from vecenv._data.infos import Columns, Info
 from vecenv._data.layout import Layout
@@ -243,15 +244,27 @@ class SetNextReset(Request):
 class Save(Request):
     exact: bool
     skipped: list[int]
-    """Members whose envs travel some other way."""
+    """Members whose envs are not captured, because they can copy themselves."""
+    saving: Saving | None
+    """For shards in the caller's process, whose envs may share arrays with each other."""
 
 
 @dataclass(kw_only=True)
-class Load(Request):
-    states: list[dict[str, Any]]
+class PrepareLoad(Request):
+    """Unpack and check these states, and keep them for `FinishLoad`."""
+
+    envs: list[dict[str, Any] | None]
+    progress: list[dict[str, Any]]
     memos: list[Memo]
-    rows: list[Any] | None
-    """As `Buffers.export` gives them. None asks only whether the states would fit."""
+    rows: list[Any]
+    """As `Buffers.export` gives them."""
+    loading: Loading | None
+
+
+@dataclass(kw_only=True)
+class FinishLoad(Request):
+    commits: bool
+    """If not, the prepared states are dropped."""
 
 
 # Replies

@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 import cloudpickle
 import numpy as np
 
+from vecenv._capture import adopt_script
 from vecenv._data.infos import infos_by_row
 from vecenv._engine.exceptions import pack_exception, transfer_error, unpack_exception
 from vecenv._engine.messages import PLAIN_STEP, QUIET, Build, Ending, Reply, Request, Roll, Step
@@ -44,12 +45,11 @@ def dumps(value: Any) -> bytes:
         return cloudpickle.dumps(value)  # type: ignore[no-any-return]
 
 
-def _code_pickler(generators: list[Any]) -> Pickler:
+def _code_pickler(generators: list[Any], scripts_globals: dict[str, Any]) -> Pickler:
     """For factories and policies. They draw from the worker's global generators, not from copies.
 
     Every other generator that it meets is added to `generators`.
     """
-    scripts_globals: dict[str, Any] = {}
 
     def reduce(value: Any) -> Any:
         if type(value) is types.FunctionType and value.__globals__.get("__name__") == "__main__":
@@ -68,8 +68,9 @@ def _code_pickler(generators: list[Any]) -> Pickler:
 
 
 def pickle_shard(shard: Shard) -> bytes:
+    scripts_globals: dict[str, Any] = {}
     try:
-        return _code_pickler([]).dumps(shard)
+        return _code_pickler([], scripts_globals).dumps((shard, scripts_globals))
     except Exception as error:
         problem = (
             "A factory cannot be pickled for its worker. Let it create what it needs itself, or "
@@ -85,7 +86,7 @@ def pickle_policy(policy: Any) -> bytes:
     """
     generators: list[Any] = []
     try:  # The list is full by the time that its own turn comes.
-        return _code_pickler(generators).dumps((policy, generators, next(_policies_sent)))
+        return _code_pickler(generators, {}).dumps((policy, generators, next(_policies_sent)))
     except Exception as error:
         raise transfer_error("The policy cannot be pickled for the workers", error) from error
 
@@ -93,13 +94,15 @@ def pickle_policy(policy: Any) -> bytes:
 def unpickle_shard(pickled: bytes) -> tuple[Shard | None, bytes]:
     """The shard, and the reply that tells the caller whether it arrived."""
     try:
-        return pickle.loads(pickled), b""
+        shard, scripts_globals = pickle.loads(pickled)
     except Exception as error:
         problem = (
             "A worker cannot unpickle a factory. Every module that it uses must be importable "
             "where the worker runs. The cause"
         )
         return None, _encode_failure(transfer_error(problem, error))
+    adopt_script(scripts_globals)
+    return shard, b""
 
 
 def encode_request(request: Request, forked: bool) -> bytes:

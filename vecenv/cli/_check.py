@@ -7,14 +7,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from vecenv import AsyncVectorEnv, SharedMemoryVectorEnv, SyncVectorEnv, load_state, save_state
+from vecenv import AsyncVectorEnv, SharedMemoryVectorEnv, SyncVectorEnv
 from vecenv._differences import Comparison
 from vecenv._engine import RemoteTraceback
 from vecenv.cli._causes import find_causes
 from vecenv.cli._options import NO_ASYNC, env_factory, positive
-from vecenv.testing import assert_venvs_equal
+from vecenv.testing import assert_resumes, assert_venvs_equal
 
-_RESUMES = 4
 _NUM_ENVS = 4
 _BACKENDS: dict[str, Callable[..., Any]] = {
     "AsyncVectorEnv with pipes": functools.partial(
@@ -49,9 +48,9 @@ def run(arguments: argparse.Namespace) -> int:
         if isinstance(error.__cause__, RemoteTraceback) and error.args != (NO_ASYNC,):
             print(f"FAIL  Running alone, the env raised: {error.__cause__}")
         raise
-    # First, while no env has been built here that a forked worker would inherit.
     try:
-        problem = _resuming_differs(env_fn, arguments.seed, arguments.steps, comparison)
+        assert_resumes(env_fn, arguments.steps, seed=arguments.seed, ignore_info_keys=ignored)
+        problem = None
     except Exception as error:
         problem = _one_line(error)
     failures: list[Exception] = []
@@ -66,7 +65,6 @@ def run(arguments: argparse.Namespace) -> int:
         except Exception as error:
             failures.append(error)
             print(f"FAIL  {name}: {_one_line(error)}")
-    print(f"note  It does not resume exactly: {problem}" if problem else "ok    It resumes exactly")
     for cause in causes:
         print(f"\nLikely cause: {cause}" if failures else f"\nFAIL  Even so, {cause}")
     if not (failures or causes):
@@ -74,31 +72,12 @@ def run(arguments: argparse.Namespace) -> int:
         print("Threads were not tried: in them, copies of an env must share no scratch memory.")
     elif not causes and all(type(failure) is AssertionError for failure in failures):
         print("\nThis check cannot tell why. Look for files or servers that envs share.")
+    resuming = (
+        f"note  It does not resume exactly: {problem}" if problem else "ok    It resumes exactly"
+    )
+    print(f"\n{resuming}")
     return int(bool(causes or failures))
 
 
 def _one_line(error: Exception) -> str:
     return " ".join(str(error).split())
-
-
-def _resuming_differs(
-    env_fn: Callable[[], Any], seed: int, steps: int, comparison: Comparison
-) -> str | None:
-    """Each env is in a process of its own, so state outside the env object shows too."""
-    fields = ("observation", "reward", "terminated", "truncated", "info")
-    build = functools.partial(AsyncVectorEnv[Any, Any], [env_fn], daemon=False)
-    with build() as source, build() as target:
-        source.reset(seed=seed)
-        source.action_space.seed(seed)
-        for step in range(steps):
-            source.step(source.action_space.sample())  # The target falls behind, and catches up.
-            if step % max(1, steps // _RESUMES) == 0:
-                load_state(target, save_state(source))
-                for later in range(max(1, steps // _RESUMES)):
-                    actions = source.action_space.sample()
-                    pair = (
-                        dict(zip(fields, e.step(actions), strict=True)) for e in (source, target)
-                    )
-                    if where := comparison.first_difference(*pair):
-                        return f"step {later} after `load_state` differs in {where}"
-    return None

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._capture import InPlace
+from vecenv._capture import Change, InPlace, Loading, Saving
 from vecenv._data.values import Array, as_numpy
 from vecenv._engine import ALIVE, InnerVectorEnv
 
@@ -35,12 +35,11 @@ class RowTracker(InPlace):
         metadata = envs.metadata
         return cls(envs.num_envs, autoreset_mode_of(metadata), bool(metadata.get("black_death")))
 
-    def save_state(self, exact: bool) -> Array:
+    def save_state(self, saving: Saving) -> Array:
         return self.playing.copy()
 
-    def load_state(self, state: Array, only_check: bool) -> None:
-        if not only_check:
-            self.playing = state
+    def prepare_load(self, state: Array, loading: Loading) -> Change:
+        return Change(lambda: setattr(self, "playing", state.copy()))
 
     def after_reset(self, mask: Array | None, infos: Any) -> Array:
         """Returns the rows that began an episode."""

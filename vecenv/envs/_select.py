@@ -6,7 +6,7 @@ from typing import Any
 
 from vecenv._data.infos import Info
 from vecenv._data.values import Array
-from vecenv._engine import Pool
+from vecenv._engine import Pool, Selection
 from vecenv.envs._addressing import Addressing
 from vecenv.envs._arguments import Options, Seeds
 from vecenv.envs._calls import EachEnv
@@ -19,6 +19,10 @@ class Selected(EachEnv):
     def __init__(self, pool: Pool, joiner: InfoJoiner, env_ids: Any) -> None:
         self._pool, self._joiner = pool, joiner
         self._addressing = Addressing(pool, pool.select(env_ids))
+
+    @property
+    def _chosen(self) -> Selection:
+        return self._addressing.chosen or self._pool.everyone
 
     def reset(self, *, seed: Seeds = None, options: Options = None) -> tuple[Any, Info]:
         """Reset these envs. Row `k` gets `seed + k`."""

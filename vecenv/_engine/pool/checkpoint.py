@@ -1,78 +1,196 @@
-"""The pool's part of a checkpoint, in plain containers: the format is in docs/checkpoints.rst."""
+"""The pool's part of a checkpoint, for all of its envs or some. See docs/checkpoints.rst."""
 
 from __future__ import annotations
 
+import itertools
 import re
-import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import cloudpickle
-
-from vecenv._capture import InPlace, Uncapturable, forgets_when_pickled, intern_again
-from vecenv._data.buffers import Buffers
-from vecenv._data.values import snapshot
+from vecenv import _capture
+from vecenv._capture import Change, InPlace, Loading, Saving, Uncapturable
+from vecenv._data.values import is_plain
 from vecenv._engine import messages
 from vecenv._engine.exceptions import ResetRequired
-from vecenv._engine.messages import Memo, Plan, Request
-from vecenv._engine.pool.calls import Order, PendingCall
+from vecenv._engine.messages import Memo, Request
 from vecenv._engine.pool.pool import PoolCore, guarded
-from vecenv._engine.pool.recovery import Recovery
-from vecenv._engine.pool.state import TIMED_OUT
-from vecenv._engine.workers.local import LocalBackend
-from vecenv._interrupts import pass_on_interrupt
+from vecenv._engine.pool.selection import Selection
+from vecenv._engine.pool.state import IDLE, TIMED_OUT
 
-_MEMO_FIELDS = {
-    "seed": "seed",
-    "once": "next_autoreset",
-    "standing": "autoreset_options",
-    "rebuilds": "rebuilds",
-}
+_STORED_NAMES = {"next_autoreset": "once", "autoreset_options": "standing"}
+"""Of the memo's fields that the format knows by other names."""
 
 
-def pack(plan: Plan, buffers: Buffers, recovery: Recovery, members: list[Any]) -> dict[str, Any]:
-    blobs: dict[bytes, bytes] = {}
-    for env in (member["env"] for member in members if member["env"]):
-        intern_again(env, blobs)
-    memos = [recovery.memos[member] for member in range(len(members))]
-    return {
-        "traits": _traits(plan),
-        "members": members,
-        "memos": [
-            {key: snapshot(getattr(memo, name)) for key, name in _MEMO_FIELDS.items()}
-            | {"options": snapshot(memo.options) if _pickles(memo.options) else None}
-            | {"settings": {key: item for key, item in memo.settings.items() if _pickles(item)}}
-            for memo in memos
-        ],
-        "rows": buffers.export(slice(None), arrays=True),
-    }
+class Checkpoints(PoolCore, InPlace):
+    """A state holds each env's capture, and the *progress*: all that the engine knows besides."""
 
-
-def unpack(plan: Plan, state: dict[str, Any]) -> tuple[Buffers, list[Memo]]:
-    for name, ours in _traits(plan).items():
-        if state["traits"][name] != ours:
-            raise ValueError(
-                f"The state is for other envs: its {name} is {state['traits'][name]}, not {ours}."
+    @guarded
+    def save_state(self, saving: Saving, chosen: Selection | None = None) -> dict[str, Any]:
+        chosen, machine = chosen or self.everyone, self._machine
+        machine.require_idle("save_state")
+        if not machine.needs_reset.isdisjoint(chosen.members):
+            raise ResetRequired(
+                "The last call failed or was interrupted, so there is no state that a run could go "
+                "on from. Call `reset()` first."
             )
-    buffers = plan.buffers(plan.row_starts[-1], None)
-    buffers.absorb(slice(None), state["rows"])
-    return buffers, [
-        Memo(**{_MEMO_FIELDS.get(k, k): v for k, v in snapshot(memo).items()})
-        for memo in state["memos"]
-    ]
+        state = self._gather_state(saving, chosen, ())
+        for memo in state["progress"]["memos"]:
+            # These serve only a restart. An env that has kept an unpicklable one as an attribute
+            # has been refused already, unless its `state_dict()` saves it some other way.
+            memo["options"] = memo["options"] if _is_storable(memo["options"]) else None
+            memo["settings"] = {k: v for k, v in memo["settings"].items() if _is_storable(v)}
+        try:
+            # A new `Saving`, or an array in a memo would count as shared between envs.
+            progress = _capture.pack(state["progress"], Saving(True, saving.chunks))
+        except Exception as error:
+            problem = "The last observations or the options of `set_autoreset` do not pickle"
+            raise Uncapturable(f"{problem}: {error}") from error
+        return {**state, "progress": progress}
+
+    def _gather_state(
+        self, saving: Saving, chosen: Selection, skipped: Collection[int]
+    ) -> dict[str, Any]:
+        self.require_not_underway(chosen.members)
+        is_local = not self.backend.isolates
+
+        def request(members: Sequence[int]) -> Request:
+            own = [member for member in members if member in skipped]
+            return messages.Save(
+                exact=saving.exact, skipped=own, saving=saving if is_local else None
+            )
+
+        results = self._ask("save_state", self._maker.orders(chosen.members, request))
+        envs = [results[member][0] for member in chosen.members]
+        if is_local:
+            others = (m for m in range(self.num_members) if m not in results)
+            _capture.note_sharing(saving, (self.envs[member] for member in others))
+        for env in () if is_local else envs:
+            _capture.intern_again(env, saving)
+        memos = (vars(self._recovery.memos[member]) for member in chosen.members)
+        stale = self._machine.needs_reset
+        progress = {
+            "members": [results[member][1] for member in chosen.members],
+            "memos": [{_STORED_NAMES.get(k, k): v for k, v in memo.items()} for memo in memos],
+            "rows": self._buffers.export(self.plan.rows_of(chosen.members), arrays=True),
+            "needs_reset": [at for at, member in enumerate(chosen.members) if member in stale],
+        }
+        return {"traits": self._traits(chosen.members), "envs": envs, "progress": progress}
+
+    @guarded
+    def prepare_load(
+        self, state: dict[str, Any], loading: Loading, chosen: Selection | None = None
+    ) -> Change:
+        """The state of one member may fill any number of `chosen` ones."""
+        if self._machine.phase is TIMED_OUT:
+            self._abandon()
+        self._machine.require_idle("load_state")
+        members = (chosen or self.everyone).members
+        self.require_not_underway(members)
+        envs, progress = _opened(state)
+        is_branching = chosen is not None and len(envs) == 1
+        for group in [[member] for member in members] if is_branching else [members]:
+            self._require_traits(state["traits"], group)
+        place = {member: 0 if is_branching else at for at, member in enumerate(members)}
+
+        sizes = [len(self.plan.row_list([member])) for member in members[: len(envs)]]
+        starts = list(itertools.accumulate(sizes, initial=0))
+        saved = self.plan.buffers(state["traits"]["number of envs"], None)
+        saved.absorb(slice(None), progress["rows"])
+        memos = {member: _memo(progress["memos"][place[member]]) for member in members}
+
+        def rows_for(some: Sequence[int]) -> list[Any]:
+            spans = (range(starts[place[member]], starts[place[member] + 1]) for member in some)
+            return saved.export([row for span in spans for row in span], arrays=True)
+
+        def request(some: Sequence[int]) -> Request:
+            return messages.PrepareLoad(
+                envs=[envs[place[member]] for member in some],
+                progress=[progress["members"][place[member]] for member in some],
+                memos=[memos[member] for member in some],
+                rows=rows_for(some),
+                loading=None if self.backend.isolates else loading,
+            )
+
+        try:
+            # One at a time: each worker's message may hold a copy of the same large array.
+            self._ask("load_state", self._maker.orders(members, request, encode_now=False))
+        except Exception:
+            if self._machine.phase is IDLE:
+                self._cancel_load(members)
+            raise
+        stale = [member for member in members if place[member] in progress["needs_reset"]]
+        return Change(
+            commit=lambda: self.load_state(memos, rows_for(members), stale),
+            cancel=lambda: self._cancel_load(members),
+            fail=lambda: self._machine.note_lost(members),
+        )
+
+    def _cancel_load(self, members: Sequence[int]) -> None:
+        orders = self._maker.orders(members, lambda _: messages.FinishLoad(commits=False))
+        self._ask("load_state", orders)
+
+    @guarded
+    def load_state(self, memos: dict[int, Memo], rows: list[Any], stale: list[int]) -> None:
+        """Commit what `prepare_load` has left in the workers of these memos' members."""
+        machine, own_rows = self._machine, self.plan.row_list(list(memos))
+        machine.require_idle("load_state")
+        machine.note_lost(memos)
+        self._batches.prepare(for_lending=False)
+        orders = self._maker.orders(memos, lambda _: messages.FinishLoad(commits=True))
+        self._finish_asking(call := self._begin_asking("load_state", orders), None)
+        self._buffers.absorb(own_rows, rows)
+        self._recovery.restore(memos, self._buffers, own_rows)
+        machine.note_halted(
+            own_rows, (row for each in call.replies.values() for row in each.halted)
+        )
+        machine.note_reset(memos.keys() - stale)
+
+    def _traits(self, members: Sequence[int]) -> dict[str, Any]:
+        """What must be the same in the envs that are to take a state."""
+        plan = self.plan
+        sizes = (plan.row_starts[member + 1] - plan.row_starts[member] for member in members)
+        starts = list(itertools.accumulate(sizes, initial=0))
+        return {
+            "number of envs": starts[-1],
+            "split into games or inner envs": None if starts[-1] == len(members) else starts,
+            "autoreset mode": plan.autoreset_mode and plan.autoreset_mode.value,
+            "reward shape": plan.reward_shape,
+            "observation space": [(f.path, _outline(f.space)) for f in plan.observations.leaves],
+            "action space": [(f.path, _outline(f.space)) for f in plan.actions.leaves],
+        }
+
+    def _require_traits(self, saved: dict[str, Any], members: Sequence[int]) -> None:
+        for name, ours in self._traits(members).items():
+            if saved[name] != ours:
+                raise ValueError(
+                    f"The state is for other envs: its {name} is {saved[name]}, not {ours}."
+                )
 
 
-def _traits(plan: Plan) -> dict[str, Any]:
-    starts = plan.row_starts
-    traits: dict[str, Any] = {
-        "number of envs": starts[-1],
-        "split into games or inner envs": None if starts[-1] == len(starts) - 1 else list(starts),
-        "autoreset mode": plan.autoreset_mode and plan.autoreset_mode.value,
-        "reward shape": plan.reward_shape,
-    }
-    for name, layout in (("observation space", plan.observations), ("action space", plan.actions)):
-        traits[name] = [(leaf.path, _outline(leaf.space)) for leaf in layout.leaves]
-    return traits
+def _opened(state: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Each env's capture, and the progress."""
+    if "members" in state:  # Format 1 has both in one.
+        members = state["members"]
+        progress = [{key: item for key, item in each.items() if key != "env"} for each in members]
+        return [each["env"] for each in members], {**state, "members": progress}
+    if "contents" not in state["progress"]:  # From a copy of the pool, which packs nothing.
+        return state["envs"], state["progress"]
+    try:
+        return state["envs"], _capture.Unpacker(None, state["progress"], Loading()).load()
+    except Exception as error:
+        raise ValueError(
+            f"The state is for other envs: it does not unpickle ({error!r})."
+        ) from error
+
+
+def _memo(stored: dict[str, Any]) -> Memo:
+    memo = Memo(**{name: stored[_STORED_NAMES.get(name, name)] for name in vars(Memo())})
+    memo.settings = dict(memo.settings)  # The only field that is changed in place.
+    return memo
+
+
+def _is_storable(value: Any) -> bool:
+    return is_plain(value) or _capture.can_pack(value)
 
 
 def _outline(space: Any) -> str:
@@ -80,109 +198,3 @@ def _outline(space: Any) -> str:
     counts = [getattr(space, name) for name in ("n", "nvec") if hasattr(space, name)]
     text = f"{type(space).__name__} {space.shape} {space.dtype} {' '.join(map(str, counts))}"
     return re.sub(r"\s+", " ", text).strip()
-
-
-def _pickles(value: Any) -> bool:
-    """If not, an env that has kept the value has been refused already, or speaks for itself."""
-    try:
-        cloudpickle.dumps(value)
-    except Exception as error:
-        pass_on_interrupt(error)
-        return False
-    return True
-
-
-class Checkpoints(PoolCore, InPlace):
-    @guarded
-    def save_state(self, exact: bool, skipped: Collection[int] | None = None) -> dict[str, Any]:
-        self._machine.require_idle("save_state")
-        self.require_not_underway(range(self.num_members))
-        if self._machine.needs_reset and skipped is None:
-            raise ResetRequired(
-                "The last call failed or was interrupted, so there is no state that a run could go "
-                "on from. Call `reset()` first."
-            )
-
-        def request(members: Sequence[int]) -> Request:
-            return messages.Save(exact=exact, skipped=[m for m in members if m in (skipped or ())])
-
-        members = list(self._ask("save_state", self._maker.orders(None, request)).values())
-        state = pack(self.plan, self._buffers, self._recovery, members)
-        return {**state, "needs_reset": sorted(self._machine.needs_reset)}
-
-    @guarded
-    def load_state(self, state: dict[str, Any], only_check: bool) -> None:
-        machine = self._machine
-        if machine.phase is TIMED_OUT:
-            self._abandon()
-        machine.require_idle("load_state")
-        self.require_not_underway(range(self.num_members))
-        buffers, memos = unpack(self.plan, state)
-
-        def request(members: Sequence[int]) -> Request:
-            span = slice(members[0], members[-1] + 1)
-            rows = None if only_check else buffers.export(self.plan.rows_of(members), arrays=True)
-            return messages.Load(states=state["members"][span], memos=memos[span], rows=rows)
-
-        orders = self._maker.orders(None, request)
-        if not only_check:
-            self._batches.prepare(for_lending=False)
-            machine.note_lost(range(self.num_members))
-        self._finish_asking(call := self._begin_asking("load_state", orders), None)
-        if not only_check:
-            self._buffers.absorb(slice(None), state["rows"])
-            self._recovery.restore(memos, self._buffers)
-            machine.note_halted(
-                range(self.num_rows), (r for y in call.replies.values() for r in y.halted)
-            )
-            machine.note_reset(range(self.num_members))
-            machine.note_lost(state["needs_reset"])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self.backend.has_workers:
-            raise TypeError(f"A {self.owner} cannot be pickled or copied. Use `vecenv.save_state`.")
-        envs, state, call = self.envs, None, None
-        if not self.closed:
-            whole = {at for at, env in enumerate(envs) if not forgets_when_pickled(env)}
-            call = self._set_aside()
-            try:
-                state = self.save_state(True, whole)
-            except Uncapturable as error:
-                warnings.warn(f"The copy's envs will start afresh. {error}", stacklevel=2)
-                state = self.save_state(True, range(len(envs)))
-            finally:
-                self._take_up(call)
-        pending = call and (
-            call.state,
-            [(o.request.members, call.replies[o.lane]) for o in call.orders],
-        )
-        return _revive, (type(self), self.owner, list(envs), self.plan, self.config, state, pending)
-
-    @guarded
-    def _set_aside(self) -> PendingCall | None:
-        """With no workers a pending call has run already, and is no more than its reply."""
-        if call := self._machine.call:
-            self._wait(self._machine.resume(call.state), None)
-            self._machine.finish()
-        return call
-
-    def _take_up(self, call: PendingCall | None) -> None:
-        if call:
-            self._machine.begin(call)
-            self._machine.hand_back()
-
-
-def _revive(
-    cls: Any, owner: str, envs: list[Any], plan: Plan, config: Any, state: Any, pending: Any
-) -> Any:
-    pool = cls(owner, [lambda env=env: env for env in envs], LocalBackend(), lambda _: plan, config)
-    if not state:
-        pool._lifetime.let_go("after a call to `close()`")
-        return pool
-    pool.load_state(state, only_check=False)
-    if pending:
-        (lane,) = pool._scheduler.lanes
-        call = PendingCall(pending[0], [Order(lane, Request(members)) for members, _ in pending[1]])
-        call.replies.update((lane, reply) for _, reply in pending[1])
-        pool._take_up(call)
-    return pool

@@ -106,10 +106,10 @@ class Recovery:
         for saved, column in zip(self._last_good.observations, buffers.observations, strict=True):
             saved[rows] = column[rows]
 
-    def restore(self, memos: Sequence[Memo], buffers: Buffers) -> None:
-        self.memos.update(enumerate(memos))
+    def restore(self, memos: dict[int, Memo], buffers: Buffers, rows: Rows) -> None:
+        self.memos.update(memos)
         if self.restarts:
-            self.keep(buffers, slice(None))
+            self.keep(buffers, rows)
 
     def rebuild_request(
         self, members: Sequence[int], rows: Rows, env_fns: list[EnvFn] | None

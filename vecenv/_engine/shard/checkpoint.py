@@ -1,77 +1,113 @@
-"""Saving a shard's members, and putting them back."""
+"""Saving a shard's members, and loading them in two stages so that a refusal changes nothing."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from vecenv._capture import Restoration, capture
-from vecenv._data.values import snapshot
-from vecenv._engine.messages import Load, Memo, Reply, Save
+from vecenv._capture import Loading, Restoration, Saving, can_pack, capture, note_sharing
+from vecenv._data.infos import Info
+from vecenv._data.values import is_plain, snapshot
+from vecenv._engine.messages import FinishLoad, Memo, PrepareLoad, Reply, Save
 from vecenv._engine.shard.episodes import Episodes
 
 _UPCOMING = ("step", "autoreset", "loss")
 """The stored names of what a member's next step will do."""
 
 
-def save(shard: Episodes, request: Save) -> Reply:
-    states: list[Any] = [None] * len(shard.all)
-    blobs: dict[bytes, bytes] = {}
+def save(shard: Episodes, indices: Sequence[int], request: Save) -> Reply:
+    """Each result is the env's capture, and what the shard knows about that env."""
+    states: dict[int, Any] = dict.fromkeys(indices)
+    saving, output = request.saving or Saving(request.exact), shard.output
+    skipped = set(shard.indices(request.skipped))
 
     async def save_one(index: int) -> None:
-        member = shard.members[index]
-        states[index] = {
-            "env": None
-            if index in skipped
-            else capture(member.env, member.name, request.exact, blobs),
-            "upcoming": _UPCOMING[shard.upcoming[index]],
-            "once": member.next_autoreset,
-            "standing": member.autoreset_options,
-            "errand": member.next_reset,
-            "halted": [at for at, row in enumerate(member.rows) if row in shard.output.halted],
-            "own": member.own_state(),
-        }
+        member, env = shard.members[index], None
+        if index not in skipped:
+            env = await capture(member.env, member.name, saving, shard.runner.result)
+        states[index] = (
+            env,
+            {
+                "upcoming": _UPCOMING[shard.upcoming[index]],
+                "once": member.next_autoreset,
+                "standing": member.autoreset_options,
+                "errand": member.next_reset,
+                "halted": [at for at, row in enumerate(member.rows) if row in output.halted],
+                "starts": [bool(output.starts[row]) for row in member.rows],
+                "infos": [_storable(output.latest_infos.get(row, {})) for row in member.rows],
+                "own": member.own_state(),
+            },
+        )
 
-    skipped = set(shard.indices(request.skipped))
-    for index in shard.all:
+    for index in indices:
         if not shard.runner.failures:
             shard.runner.start(index, save_one(index))
-    return Reply(results=states, failures=shard.runner.finish())
+    failures = shard.runner.finish()
+    if not request.saving:
+        note_sharing(saving, (env for index, env in enumerate(shard.envs) if index not in states))
+    return Reply(results=list(states.values()), failures=failures)
 
 
-def load(shard: Episodes, request: Load) -> Reply:
-    output = shard.output
+def _storable(info: Info) -> Info:
+    """An info is kept only for a rollout's policy, so it is no reason to refuse a save."""
+    return {key: value for key, value in info.items() if is_plain(value) or can_pack(value)}
 
-    async def load_one(index: int, state: dict[str, Any], memo: Memo) -> None:
-        member = shard.members[index]
-        restoration = state["env"] and Restoration(member.env, member.name, state["env"])
-        if request.rows is None:
-            if restoration:
-                restoration.check()
-            return
+
+class PreparedLoad:
+    """The states of some members, unpacked and checked."""
+
+    def __init__(self, shard: Episodes, indices: Sequence[int], request: PrepareLoad) -> None:
+        self._shard, self._indices = shard, indices
+        self._progress, self._memos, self._rows = request.progress, request.memos, request.rows
+        self._restorations: dict[int, Restoration] = {}
+        loading = request.loading or Loading()
+
+        async def prepare_one(index: int, state: dict[str, Any]) -> None:
+            member = shard.members[index]
+            self._restorations[index] = Restoration(member.env, member.name, state, loading)
+
+        for index, state in zip(indices, request.envs, strict=True):
+            if state and not shard.runner.failures:
+                shard.runner.start(index, prepare_one(index, state))
+        self.reply = Reply(failures=shard.runner.finish())
+
+    def finish(self, request: FinishLoad) -> Reply:
+        shard, rows = self._shard, self._shard.rows_of(self._indices)
+        if not request.commits:
+            for restoration in self._restorations.values():
+                restoration.cancel()
+            return Reply()
+        shard.output.buffers.absorb(slice(None) if rows is None else rows, self._rows)
+        shard.output.flags_are_clear = False
+        for index, progress, memo in zip(self._indices, self._progress, self._memos, strict=True):
+            shard.runner.start(index, self._load_one(index, progress, memo))
+        return shard.output.reply(shard.runner.finish(), rows, None)
+
+    async def _load_one(self, index: int, progress: dict[str, Any], memo: Memo) -> None:
+        shard, restoration = self._shard, self._restorations.get(index)
+        member, output = shard.members[index], shard.output
         if restoration:
             shard.replay_settings(index, memo)
-            restoration.apply()
-        member.load_own_state(state["own"])
-        member.next_autoreset, member.autoreset_options = (
-            snapshot(state["once"]),
-            snapshot(state["standing"]),
-        )
-        member.next_reset = snapshot(state["errand"])
-        shard.upcoming[index] = _UPCOMING.index(state["upcoming"])
+            await restoration.apply(shard.runner.result)
+        member.load_own_state(progress["own"])
+        # These three are never changed in place, so branches of one env may share them.
+        member.next_autoreset, member.next_reset = progress["once"], progress["errand"]
+        member.autoreset_options = progress["standing"]
+        shard.upcoming[index] = _UPCOMING.index(progress["upcoming"])
         output.halted.difference_update(member.rows)
-        output.halted.update(member.rows[at] for at in state["halted"])
-        is_lost = restoration and not restoration.is_exact
-        if is_lost:
+        output.halted.update(member.rows[at] for at in progress["halted"])
+        for at, row in enumerate(member.rows):
+            if "starts" in progress:
+                output.starts[row] = progress["starts"][at]
+                output.latest_infos[row] = snapshot(progress["infos"][at])
+            else:  # Format 1 shows a new episode only where it began in the step of an ending.
+                has_ended = output.buffers.terminated[row] or output.buffers.truncated[row]
+                output.starts[row] = bool(output.keeps_endings and has_ended)
+                output.latest_infos.pop(row, None)
+        is_lost = restoration is not None and not restoration.is_exact
+        if restoration and is_lost:
             await shard.start_afresh(index, memo, None)
-            # That reset has drawn from the generators.
-            Restoration(member.env, member.name, state["env"]).apply(only_generators=True)
+            restoration.rewind_generators()
         member.forget_loss()
-        if is_lost or state["upcoming"] == "loss":
+        if is_lost or progress["upcoming"] == "loss":
             member.stand_in(None)
-
-    if request.rows is not None:
-        output.buffers.absorb(slice(None), request.rows)
-        output.flags_are_clear = False
-    for index, state, memo in zip(shard.all, request.states, request.memos, strict=True):
-        shard.runner.start(index, load_one(index, state, memo))
-    return output.reply(shard.runner.finish(), None, None)

@@ -69,7 +69,8 @@ class Episodes(Roster):
     # Episodes
 
     def reset(self, indices: Sequence[int], request: messages.Reset) -> Reply:
-        self.output.clear_flags(self.rows_of(indices))
+        self.output.clear_flags(rows := self.rows_of(indices))
+        self.output.forget_infos(rows)
         for index in indices:
             self.members[index].write_no_reward()
             self.runner.start(index, self._reset(index, request.keywords[self._first + index]))
@@ -80,6 +81,8 @@ class Episodes(Roster):
         output, upcoming = self.output, self.upcoming
         if not output.flags_are_clear:
             output.clear_flags(None if indices is self.all else self.rows_of(indices))
+        if output.latest_infos:
+            output.forget_infos(self.rows_of(indices))
         if not self._is_plain:
             for index, action in zip(indices, actions, strict=True):
                 self.runner.start(index, self._advance(index, action))
@@ -137,6 +140,7 @@ class Episodes(Roster):
         self.upcoming[index] = STEP
         result = self._apis[index].reset()
         if type(result) is tuple and len(result) == 2:
+            self.output.mark_start(index)
             return result[0], 0.0, False, False, result[1]
         member.write_no_reward()
         return _Deferred(self._finish_reset(index, result, {}))
@@ -271,7 +275,7 @@ class Episodes(Roster):
         elif memo.options is not None:
             member.next_reset = {"options": memo.options}
         keywords = {"seed": seed, **snapshot(member.autoreset_keywords())}
-        await self.runner.result(member.reset(keywords))
+        member.note_spare_reset(await self.runner.result(member.reset(keywords)))
         self.upcoming[index] = REPORT_LOSS
 
     def replay_settings(self, index: int, memo: Memo) -> None:

@@ -82,6 +82,8 @@ class Game(Member):
             left_silently = agent not in in_game and not terminated
             truncated = takes_part and (bool(truncations.get(agent)) or left_silently)
             ends = self.just_ended[at] = terminated or truncated
+            if takes_part and not ends and not self.alive[at]:
+                output.mark_start(row)
             alive = self.alive[at] = takes_part and not ends
             if rewards is not None:
                 output.rewards[row] = (

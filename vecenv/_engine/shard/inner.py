@@ -31,6 +31,7 @@ class InnerVectorEnv(Member):
                 "single envs, use SharedMemoryVectorEnv."
             )
         self._core = getattr(env, "unwrapped", env)
+        self._playing = np.ones(self.api.num_envs, np.bool_)
         self._has_deaths = bool(self.api.metadata.get("black_death"))
 
     def describe(self) -> Description:
@@ -70,6 +71,7 @@ class InnerVectorEnv(Member):
         if mask is not None and not self._has_deaths:
             self._require_untouched(observations, ~mask)
         self._write(observations, infos)
+        self._mark_starts(np.ones(len(self.rows), np.bool_) if mask is None else mask, None)
         self.output.halted.difference_update(self.rows if mask is None else self._rows_in(mask))
 
     def _rows_in(self, mask: Array) -> list[int]:
@@ -99,12 +101,42 @@ class InnerVectorEnv(Member):
             rows[...] = fit(values, rows.shape, rows.dtype, f"The {what} of {self.name}")
         output.flags_are_clear = False
         self._write(observations, infos)
+        self._mark_starts(None, buffers.terminated[span] | buffers.truncated[span])
         output.restarted += [self.rows[row] for row in self.restarted_rows()]
         if output.plan.autoreset_mode is AutoresetMode.DISABLED and not (
             self._has_deaths and any(output.infos.get(row, {}).get(ALIVE) for row in self.rows)
         ):
             output.halted.update(self._rows_in(buffers.terminated[span] | buffers.truncated[span]))
         return False
+
+    def _mark_starts(self, was_reset: Array | None, ended: Array | None) -> None:
+        """The inner env resets its own rows, so we follow which of them are in an episode."""
+        output, before = self.output, self._playing
+        if was_reset is not None:
+            playing, is_new = before | was_reset, was_reset
+        else:
+            assert ended is not None
+            playing, is_new = ~ended | output.keeps_endings, ended
+        if self._has_deaths:
+            pairs = zip(self.rows, playing, strict=True)
+            playing = np.array(
+                [output.infos.get(row, {}).get(ALIVE, was) for row, was in pairs], bool
+            )
+        self._playing = playing
+        np.asarray(output.starts)[self._span] = playing & (is_new | ~before)
+        output.flags_are_clear = False
+
+    def own_state(self) -> dict[str, Any]:
+        return {"playing": self._playing.tolist()}
+
+    def load_own_state(self, state: dict[str, Any]) -> None:
+        buffers, span = self.output.buffers, self._span
+        goes_on = ~(buffers.terminated[span] | buffers.truncated[span]) | self.output.keeps_endings
+        self._playing = np.array(state.get("playing", goes_on))  # Format 1 lacks it.
+
+    def write_loss(self) -> None:
+        super().write_loss()
+        self._playing = np.zeros_like(self._playing)
 
     def restarted_rows(self) -> Sequence[int]:
         """Those whose envs the inner vector env has lost in its last step. A front may know."""

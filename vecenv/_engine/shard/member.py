@@ -15,7 +15,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from vecenv._capture import wrapped_layers
-from vecenv._data.values import Array, as_reward, fit, snapshot
+from vecenv._data.values import Array, as_reward, fit, snapshot, snapshot_info
 from vecenv._engine.messages import Description, Keywords
 from vecenv._engine.shard.output import Output
 from vecenv._interrupts import pass_on_interrupt
@@ -32,6 +32,7 @@ class Member:
     output: Output
     rows: range
     """Within the shard."""
+    spare_info: dict[Any, Any] = {}
 
     def __init__(self, env: Any, adapter: Adapter | None, number: int) -> None:
         self.number, self.name = number, f"{self.noun} {number}"
@@ -107,6 +108,7 @@ class Member:
         output, row = self.output, self.rows[0]
         output.store(row, result[0], self.name)
         output.note_info(row, result[1])
+        output.mark_start(row)
         output.halted.discard(row)
 
     def write_step(self, result: Any) -> bool:
@@ -141,6 +143,12 @@ class Member:
             output.rewards[row] = 0.0
             if output.plan.reward_shape:
                 output.buffers.reward_vectors[row] = 0.0
+
+    def note_spare_reset(self, result: Any) -> None:
+        """A rebuilt env is reset at once. No row shows that, but its info has the env's keys."""
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        has_keys = self.has_one_row and is_pair and isinstance(result[1], dict)
+        self.spare_info = snapshot_info(result[1], self.name) if has_keys else {}
 
     def stand_in(self, last_good: list[Array] | None) -> None:
         """Show the last observations of the env that this one replaces, until it has reported."""

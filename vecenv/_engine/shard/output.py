@@ -41,7 +41,11 @@ class Output:
         self._terminated: Any = self.buffers.terminated.data
         self._truncated: Any = self.buffers.truncated.data
         self._no_flags = np.zeros(self.num_rows, np.bool_).data
+        self.starts: Any = np.zeros(self.num_rows, np.bool_).data
+        """Whether each row holds the first observation of an episode."""
         self.flags_are_clear = False
+        self.latest_infos: dict[int, Info] = {}
+        """Those that came with the rows' observations, for a rollout's policy."""
         self.writer = RowWriter(self.buffers)
         self.blocks = Blocks(self._whole, host.spare) if plan.lends and host.spare else None
         self._views = {0: (self.buffers.observations, self.writer)}
@@ -91,12 +95,23 @@ class Output:
         self.flags_are_clear = False
         self._terminated[row], self._truncated[row] = terminated, truncated
 
-    def clear_flags(self, rows: Rows | None) -> None:
+    def clear_flags(self, rows: list[int] | None) -> None:
         if rows is None:
-            self._terminated[:] = self._truncated[:] = self._no_flags
+            self._terminated[:] = self._truncated[:] = self.starts[:] = self._no_flags
             self.flags_are_clear = True
         else:
-            self.buffers.terminated[rows] = self.buffers.truncated[rows] = False
+            for row in rows:
+                self._terminated[row] = self._truncated[row] = self.starts[row] = False
+
+    def mark_start(self, row: int) -> None:
+        self.starts[row], self.flags_are_clear = True, False
+
+    def forget_infos(self, rows: list[int] | None) -> None:
+        """These rows, or all, are about to get new observations."""
+        if rows is None:
+            self.latest_infos = {}
+        for row in rows or ():
+            self.latest_infos.pop(row, None)
 
     def note_info(self, row: int, info: Info | None) -> None:
         """Copied now: the next env may reuse what is in it."""
@@ -145,6 +160,7 @@ class Output:
         # Sorted, because async envs and the agents of a game give their infos in any order.
         rows = sorted(self.infos)
         infos = [*map(self.infos.__getitem__, rows)]
+        self.latest_infos.update(self.infos)
         self.infos = {}
         if self._tables and len(rows) == self.num_rows and (table := self._tables.write(infos)):
             return table

@@ -16,6 +16,7 @@ class Shard(Episodes):
     """It is made in the caller, sent to its worker, and there given a host by `settle_in`."""
 
     _was_interrupted = False
+    _load: checkpoint.PreparedLoad | None = None
 
     def handle(self, request: Request) -> Reply:
         if self._was_interrupted:
@@ -49,9 +50,12 @@ class Shard(Episodes):
             case messages.Roll():
                 return rollout.roll(self, request)
             case messages.Save():
-                return checkpoint.save(self, request)
-            case messages.Load():
-                return checkpoint.load(self, request)
+                return checkpoint.save(self, indices, request)
+            case messages.PrepareLoad():
+                self._load = checkpoint.PreparedLoad(self, indices, request)
+                return self._load.reply
+            case messages.FinishLoad():
+                return self._finish_load(request)
             case messages.Rebuild():
                 return self.rebuild(indices, request)
             case messages.Build():
@@ -61,6 +65,13 @@ class Shard(Episodes):
             case messages.Close():
                 return self.close()
         return QUIET
+
+    def _finish_load(self, request: messages.FinishLoad) -> Reply:
+        load, self._load = self._load, None
+        if load or not request.commits:
+            return load.finish(request) if load else QUIET
+        problem = "A worker was lost during `load_state`. Load the state again, or call `reset()`."
+        return Reply(failures={None: RuntimeError(problem)})
 
     def _tidy_up(self, request: Request) -> None:
         self.runner.forget_request()

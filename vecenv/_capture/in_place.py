@@ -1,0 +1,58 @@
+"""Attributes that are not pickled but save and load themselves, such as a simulator or a pool."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+
+class Saving:
+    """What all the envs of one process share during one save."""
+
+    def __init__(self, exact: bool, chunks: dict[bytes, bytes] | None = None) -> None:
+        self.exact = exact
+        self.chunks = {} if chunks is None else chunks
+        """One object for equal byte strings, so that pickle writes them once."""
+        self.large_arrays: dict[int, tuple[Any, dict[str, Any], Any]] = {}
+        """By `id`: the array, what is stored for it, and the first env that held it."""
+        self.definitions: dict[Any, Any] = {}
+        """What has been worked out about classes, functions and globals."""
+        self.lock = threading.Lock()
+
+    def split(self, data: Any, size: int) -> list[bytes]:
+        view = memoryview(data)
+        pieces = (view[start : start + size].tobytes() for start in range(0, len(view), size))
+        return [self.chunks.setdefault(piece, piece) for piece in pieces]
+
+
+class Loading:
+    """What all the envs of one process share during one load."""
+
+    def __init__(self) -> None:
+        self.large_arrays: dict[Any, Any] = {}
+        self.lock = threading.Lock()
+
+
+class Change(NamedTuple):
+    """A load that has been checked, and has changed nothing yet."""
+
+    commit: Callable[[], Any]
+    cancel: Callable[[], Any] = tuple
+    """Called instead of `commit`, if another part of the state is refused."""
+    fail: Callable[[], Any] = tuple
+    """Called if the load as a whole breaks off after it has begun to commit."""
+    replacements: Mapping[int, Any] = {}
+    """By `id`, new objects for those that cannot take the state in place."""
+
+
+class InPlace:
+    """The interface of such an attribute."""
+
+    def save_state(self, saving: Saving) -> Any:
+        """Returns builtin containers, numbers, text and bytes. TypeError refuses the save."""
+        raise NotImplementedError
+
+    def prepare_load(self, state: Any, loading: Loading) -> Change:
+        """Raises ValueError if the state does not fit."""
+        raise NotImplementedError

@@ -1,0 +1,126 @@
+"""Saving and loading MuJoCo's model and data.
+
+Both are saved whole, because envs read positions and contacts that the last step computed. They go
+back into the target's own structs where they can, so that all that refers to those stays valid.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from vecenv._capture.in_place import Change, InPlace, Loading, Saving
+
+_CHUNK_BYTES = 1 << 15
+"""Most chunks of a model are the same in every env, and so are stored once."""
+_SETTINGS = ("MjOption", "MjStatistic", "MjVisual")
+_INTEGRATED = ("time", "qpos", "qvel", "act", "qacc_warmstart")
+
+
+def is_struct(value: Any) -> bool:
+    return type(value).__name__ in ("MjModel", "MjData") and _is_mujocos(value)
+
+
+def is_settings(value: Any) -> bool:
+    """Whether it is of a kind that lives inside a model, such as `model.opt`."""
+    return type(value).__qualname__.startswith(_SETTINGS) and _is_mujocos(value)
+
+
+def _is_mujocos(value: Any) -> bool:
+    return str(type(value).__module__).startswith("mujoco.")
+
+
+def members(struct: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Its arrays, numbers and settings by dotted name, with those inside the settings."""
+    for name in dir(struct):
+        # The arrays of constraints move and change size in every step.
+        if name.startswith(("_", "efc_")):
+            continue
+        value = getattr(struct, name)
+        if isinstance(value, np.ndarray | int | float):
+            yield prefix + name, value
+        elif is_settings(value):
+            yield prefix + name, value
+            yield from members(value, f"{prefix}{name}.")
+
+
+def require_capturable(struct: Any) -> None:
+    model = getattr(struct, "model", struct)
+    if model.nplugin:
+        raise TypeError("MuJoCo cannot save the state of a plugin")
+    sleep = getattr(sys.modules["mujoco"].mjtEnableBit, "mjENBL_SLEEP", 0)
+    if model.opt.enableflags & int(sleep):
+        raise TypeError("MuJoCo cannot save a model in which sleeping is enabled")
+
+
+def require_unchanged(originals: list[Any], copies: list[Any]) -> None:
+    """An object that holds an MjData may recompute it when it is unpickled, as dm_control's do."""
+    datas = ([s for s in side if type(s).__name__ == "MjData"] for side in (originals, copies))
+    for original, copied in zip(*datas, strict=False):
+        for name in _INTEGRATED:
+            if not np.array_equal(getattr(original, name), getattr(copied, name), equal_nan=True):
+                raise TypeError(f"unpickling it changes `{name}` of its MjData")
+
+
+class Mujoco(InPlace):
+    """An MjModel or an MjData that is an attribute of a layer."""
+
+    def __init__(self, struct: Any) -> None:
+        self._struct = struct
+
+    def save_state(self, saving: Saving) -> list[bytes]:
+        require_capturable(self._struct)
+        return saving.split(self._struct.__getstate__(), _CHUNK_BYTES)
+
+    def prepare_load(self, state: list[bytes], loading: Loading) -> Change:
+        ours, data = self._struct, b"".join(state)
+        is_data = type(ours).__name__ == "MjData"
+        if not is_data and data == ours.__getstate__():
+            return Change(tuple)
+        saved = ours.__new__(type(ours))
+        saved.__setstate__(data)
+        if not is_data:
+            if _can_take(ours, saved):
+                return Change(lambda: _copy_model(ours, saved))
+            return Change(tuple, replacements={id(ours): saved})
+        # An MjData is saved with its model. Before 3.5, MuJoCo cannot copy into an existing one.
+        copy_data = getattr(sys.modules["mujoco"], "mj_copyData", None)
+        if copy_data and _can_take(ours.model, saved.model):
+            return Change(lambda: copy_data(ours, ours.model, saved))
+        return Change(tuple, replacements={id(ours): saved, id(ours.model): saved.model})
+
+
+def _can_take(model: Any, saved: Any) -> bool:
+    """Tried on a copy: some fields cannot be written, and another model has other sizes."""
+    wanted = saved.__getstate__()
+    if len(wanted) != len(present := model.__getstate__()) or wanted == present:
+        return bool(wanted == present)
+    trial = copy.copy(model)
+    _copy_model(trial, saved)
+    return bool(trial.__getstate__() == wanted)
+
+
+def _copy_model(model: Any, saved: Any) -> None:
+    for name, new in members(saved):
+        *parents, last = name.split(".")
+        holder = functools.reduce(getattr, parents, model)
+        if isinstance(new, np.ndarray):
+            ours = getattr(holder, last)
+            if ours.flags.writeable and ours.shape == new.shape:
+                ours[...] = new
+        elif not is_settings(new) and getattr(type(holder), last).fset:
+            setattr(holder, last, new)
+
+
+def redirect_renderer(renderer: Any, replacements: dict[int, Any]) -> None:
+    """Gymnasium's renderer must draw the structs that have replaced the env's old ones."""
+    if type(renderer).__name__ == "MujocoRenderer" and id(renderer.data) in replacements:
+        renderer.close()
+        renderer.model = replacements.get(id(renderer.model), renderer.model)
+        renderer.data = replacements[id(renderer.data)]
+        renderer.viewer, renderer._viewers = None, {}  # It opens new ones when it next renders.
