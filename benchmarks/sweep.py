@@ -71,9 +71,10 @@ if __name__ == "__main__":
         ]
         outcomes, sizes = collections.defaultdict(list), []
         new_process = multiprocessing.get_context("spawn").Pool
-        with new_process(1, maxtasksperchild=ENVS_PER_PROCESS) as source, new_process(
-            1, maxtasksperchild=ENVS_PER_PROCESS
-        ) as target:
+        with (
+            new_process(1, maxtasksperchild=ENVS_PER_PROCESS) as source,
+            new_process(1, maxtasksperchild=ENVS_PER_PROCESS) as target,
+        ):
             for env_id in env_ids:
                 outcome = source.apply(record, (package, env_id))
                 if not isinstance(outcome, str):

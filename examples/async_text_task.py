@@ -2,6 +2,9 @@
 
 The server, which this script starts on loopback, thinks of a number and says whether a guess is
 too high or too low. Each env keeps its connection open, and all of them wait together.
+
+It ends with group sampling: one half-played game is copied into eight envs, and an async policy
+plays each copy to its end.
 """
 
 import asyncio
@@ -17,7 +20,7 @@ from gymnasium import spaces
 
 import vecenv
 
-NUM_ENVS, NUM_TASKS, LARGEST = 32, 64, 100
+NUM_ENVS, NUM_TASKS, GROUP_SIZE, LARGEST = 32, 64, 8, 100
 
 
 class Judge(BaseHTTPRequestHandler):
@@ -51,8 +54,17 @@ class Guessing(gymnasium.Env):
     async def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self._connection = self._connection or await asyncio.open_connection(*self._address)
-        self._task, self._low, self._high = self.np_random.integers(10**6), 1, LARGEST
+        # `collect` begins with a reset, so a loaded game needs a way to ask for its position back.
+        if not (options and options.get("go_on")):
+            self._task, self._low, self._high = self.np_random.integers(10**6), 1, LARGEST
         return self._hint(), {}
+
+    def state_dict(self):
+        """Without this, `save_state` would refuse the env for its open connection."""
+        return self._task, self._low, self._high, self.np_random
+
+    def load_state_dict(self, state):
+        self._task, self._low, self._high, self.np_random = state
 
     async def step(self, action):
         reader, writer = self._connection
@@ -79,6 +91,32 @@ def bisect(hints):
     return [str((int(hint.split()[1]) + int(hint.split()[3])) // 2) for hint in hints]
 
 
+async def ask_model(hint):
+    """Stands in for a request to a language model that samples its answer."""
+    await asyncio.sleep(0.01)
+    return str(random.randint(int(hint.split()[1]), int(hint.split()[3])))
+
+
+async def sample(hints):
+    guesses = await asyncio.gather(*map(ask_model, hints))
+    return guesses, {"tokens": [list(guess.encode()) for guess in guesses]}
+
+
+def sample_groups(env_fns):
+    with vecenv.SyncVectorEnv(env_fns[:GROUP_SIZE]) as envs:
+        first, members = envs.select([0]), range(GROUP_SIZE)
+        for task in range(3):
+            hints, _ = first.reset(seed=task)
+            first.step(bisect(hints))
+            vecenv.load_state(envs.select(members), vecenv.save_state(first))
+            group = vecenv.collect(
+                envs, sample, episode_seeds=members, options={"go_on": True}, extras=True
+            )
+            openings = {episode.observations[0] for episode in group}
+            answers = {episode.actions[-1] for episode in group}
+            print(f"group {task}: {openings} led to {answers} in {list(map(len, group))} guesses")
+
+
 if __name__ == "__main__":
     with Server(("127.0.0.1", 0), Judge) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -95,4 +133,5 @@ if __name__ == "__main__":
             solved = sum(episode.infos[-1]["success"] for episode in episodes)
             guesses = sum(map(len, episodes))
             print(f"{name}: {solved} tasks solved with {guesses} guesses in {seconds:.1f} s")
+        sample_groups(env_fns)
         server.shutdown()

@@ -16,12 +16,20 @@ def name_envs(env_ids: Iterable[int]) -> str:
     return f"envs {ids}"
 
 
+OWN_FACTORIES = (
+    "pass factories of its single envs to a class such as `vecenv.SyncVectorEnv`. If it is one of "
+    "Gymnasium's classes, `vecenv.SyncVectorEnv(envs.unwrapped.env_fns)` does that."
+)
+
+
 def not_a(envs: object) -> str:
     """Ends a sentence that asks for one of our vector envs."""
-    kind = type(envs)
-    advice = " `make_vec` gives an env's own vector class unless you name a mode, such as 'sync'."
-    is_native = getattr(getattr(envs, "spec", None), "vector_entry_point", None) is not None
-    return f"not {kind.__module__}.{kind.__name__}.{advice * is_native}"
+    kind, spec, advice = type(envs), getattr(envs, "spec", None), ""
+    if getattr(spec, "vector_entry_point", None) is not None:
+        has_modes = getattr(spec, "entry_point", None) is not None
+        way = " unless you name a mode, such as 'sync'." if has_modes else f". So {OWN_FACTORIES}"
+        advice = f" `make_vec` gives an env's own vector class{way}"
+    return f"not {kind.__module__}.{kind.__name__}.{advice}"
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import signal
+import threading
 
 import gymnasium
 import numpy as np
 import pytest
 import supersuit as theirs
-from mpe2 import simple_spread_v4
+from mpe2 import simple_adversary_v3, simple_spread_v4
 from pettingzoo.butterfly import knights_archers_zombies_v11
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
@@ -138,3 +139,29 @@ def test_a_lost_workers_games_are_restarted(shared_memory):
         finals = np.stack([info["terminal_observation"] for info in infos[3:]])
         assert_identical(finals, last_good[3:])
         assert not envs.step(actions)[3].any()
+
+
+def test_each_agent_keeps_its_own_info_when_the_game_resets():
+    class Sparse(Skirmish):
+        def reset(self, seed=None, options=None):
+            return super().reset(seed, options)[0], {a: {"who": a} for a in self.agents}
+
+        def step(self, actions):
+            return *super().step(actions)[:4], {"agent_1": {"who": "agent_1"}}
+
+    envs = ours.pettingzoo_env_to_vec_env_v1(Sparse((1, 1)))
+    envs.reset()
+    assert [info["who"] for info in envs.step(np.zeros(2, int))[4]] == ["agent_0", "agent_1"]
+
+
+def test_a_game_that_cannot_be_copied_is_pointed_to_factories():
+    game = Skirmish()
+    game.lock = threading.Lock()
+    with pytest.raises(TypeError, match=r"lock.*ConcatVecEnv\(\[lambda"):
+        ours.concat_vec_envs_v1(ours.pettingzoo_env_to_vec_env_v1(game), 2)
+
+
+@pytest.mark.parametrize("error", [AssertionError, ValueError])
+def test_agents_with_different_spaces(error):
+    with pytest.raises(error, match="observation space of agent"):
+        ours.pettingzoo_env_to_vec_env_v1(simple_adversary_v3.parallel_env())

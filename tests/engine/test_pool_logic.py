@@ -10,6 +10,8 @@ import vecenv
 from tests.engine.scripted import DIE, HANG, scripted_pool
 from tests.toy_envs import counters
 from vecenv import AsyncState
+from vecenv._data.policy import Signature
+from vecenv._engine import Roll
 
 pytestmark = pytest.mark.everywhere
 
@@ -131,9 +133,12 @@ def test_permits_run_out_and_waiting_for_one_is_no_overrun():
 def test_a_rollout_gets_step_timeout_for_each_step():
     pool, backend = _pool(step_timeout=2)
     backend.script[0, "Roll"] = [19, 21]
-    pool.roll(lambda rows: np.ones(len(rows), int), 10, False, None)
+    request = Roll(
+        policy=lambda rows: [1], signature=Signature(), hidden_keys=(), num_steps=10, seed=None
+    )
+    pool.rollout(request)
     with pytest.raises(multiprocessing.TimeoutError, match="rollout of env 0"):
-        pool.roll(lambda rows: np.ones(len(rows), int), 10, False, None)
+        pool.rollout(request)
 
 
 def test_first_ready_and_a_call_share_the_scheduler():

@@ -2,20 +2,23 @@
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import gc
 import multiprocessing
 import random
 import signal
+import threading
 import time
 
+import anyio
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 import vecenv
-from tests.support import MODES, assert_identical, assert_same_rollout
+from tests.support import MODES, assert_identical, assert_same_rollout, run_script
 from tests.toy_envs import Counter, Sampler
 
 _SPACE = spaces.Dict({"position": spaces.Box(0, 1, (2,)), "name": spaces.Text(4)})
@@ -265,3 +268,81 @@ def test_an_attribute_that_is_a_task_is_not_waited_for():
         envs.reset()
         (heartbeat,) = envs.get_attr("heartbeat")
     assert heartbeat.cancelled()
+
+
+_LEVEL = contextvars.ContextVar("level", default=None)
+
+
+class Scoped(Counter):
+    """Sets a context variable and enters a task group in `reset`, and leaves that in `close`."""
+
+    async def reset(self, **arguments):
+        _LEVEL.set(self.index)
+        self.group = await anyio.create_task_group().__aenter__()
+        self.group.start_soon(anyio.sleep_forever)
+        self.thread = threading.get_ident()
+        return super().reset(**arguments)
+
+    async def step(self, action):
+        info = {"level": _LEVEL.get(), "moved": threading.get_ident() != self.thread}
+        return *super().step(action)[:4], info
+
+    async def close(self):
+        self.group.cancel_scope.cancel()
+        await self.group.__aexit__(None, None, None)
+
+
+@pytest.mark.parametrize("in_notebook", [False, True])
+@pytest.mark.everywhere
+def test_an_env_stays_in_one_task_on_one_thread(backend, in_notebook):
+    envs = backend([functools.partial(Scoped, index) for index in range(3)])
+    envs.reset()
+
+    def use():
+        with envs:
+            return [envs.step([1] * 3)[4] for _ in "ab"][-1]
+
+    async def notebook():
+        return use()
+
+    infos = asyncio.run(notebook()) if in_notebook else use()
+    assert (infos["level"].tolist(), infos["moved"].any()) == ([0, 1, 2], False)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "import nest_asyncio; nest_asyncio.apply()",
+        "loop.set_task_factory(getattr(asyncio, 'eager_task_factory', None))",
+    ],
+)
+def test_a_changed_asyncio_still_gives_the_right_rows(tmp_path, change):
+    body = f"""
+        import asyncio
+
+        class Changes(Counter):
+            async def reset(self, **arguments):
+                loop = asyncio.get_running_loop()
+                {change}
+                return super().reset(**arguments)
+
+            async def step(self, action):
+                if action % 2:
+                    await asyncio.sleep(0)
+                return super().step(action)
+
+        def use():
+            envs = vecenv.SyncVectorEnv([Changes] * 2)  # It is dropped unclosed, and says nothing.
+            envs.reset()
+            print([envs.step([action, 3])[0][:, 3].tolist() for action in (1, 2)])
+
+        async def notebook():
+            use()
+
+        use()
+        use()
+        asyncio.run(notebook())
+        import gc; gc.collect()
+    """
+    result = run_script(tmp_path, body)
+    assert (result.stdout, result.stderr) == ("[[1.0, 3.0], [2.0, 3.0]]\n" * 3, "")

@@ -210,3 +210,32 @@ def test_the_other_fronts_get_it():
     inner = functools.partial(vecenv.SyncVectorEnv, [Screen] * 2)
     joined = vecenv.ConcatVectorEnv([inner] * 2).step(np.arange(4))[0]
     assert_identical((_is_lent(joined), _values(joined)), (True, [0, 1, 2, 3]))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="nothing forks here")
+@pytest.mark.parametrize("cls", ["SyncVectorEnv", "AsyncVectorEnv"])
+@pytest.mark.parametrize(
+    "meanwhile", ["os.waitpid(os.fork() or os._exit(0), 0)", "getattr(envs, 'observations', 0)"]
+)
+def test_no_other_thread_can_change_a_batch(tmp_path, cls, meanwhile):
+    body = f"""
+        import collections, threading
+        from tests.envs.test_lending import Screen
+        envs, stop = vecenv.{cls}([Screen] * 3), threading.Event()
+        sys.setswitchinterval(1e-5)
+
+        def disturb():
+            while not stop.wait(0.0005):
+                {meanwhile}
+
+        threading.Thread(target=disturb).start()
+        held, wrong = collections.deque(maxlen=3), 0
+        for step in range(400):
+            action = 5 * (step % 40)
+            held.append((envs.step([action] * 3)[0], action))
+            wrong += sum(batch.min() != value or batch.max() != value for batch, value in held)
+        stop.set()
+        print(wrong)
+    """
+    result = run_script(tmp_path, body)
+    assert result.stdout == "0\n", result.stderr

@@ -194,3 +194,30 @@ def test_a_game_is_chosen_and_told_as_a_whole():
     assert envs.select([1, 0]).step([3, 4])[0][:, 2].tolist() == [3, 4]
     assert_identical(envs.step([0, 0])[0], envs.reset(seed=5)[0])
     assert vecenv.rollout(envs, lambda rows: [1, 2], 3).observations[1, :, 2].tolist() == [1, 2]
+
+
+def test_a_decorated_wrapper_does_not_hide_the_statistics():
+    def decorated(step):
+        def inner(*arguments):
+            return step(*arguments)
+
+        return inner
+
+    class Between(vecenv.VectorWrapper):
+        @decorated
+        def step(self, actions):
+            return super().step(actions)
+
+    envs = vecenv.MarkovVectorEnv(Skirmish(), black_death=True)
+    envs = gymnasium.wrappers.vector.RecordEpisodeStatistics(Between(envs))
+    envs.reset()
+    for _ in range(9):
+        envs.step([0, 0, 0])
+    assert list(envs.length_queue) == [1, 2, 4, 1, 2, 4]
+
+
+def test_an_agents_first_observation_is_its_start():
+    envs = vecenv.MarkovVectorEnv(Skirmish(), black_death=True)
+    envs.reset()
+    starts = vecenv.rollout(envs, lambda rows: [0, 0, 0], 6).starts
+    assert starts.tolist() == [[step in (0, 5)] * 3 for step in range(7)]

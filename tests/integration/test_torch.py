@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import vecenv
 from tests.envs.test_lending import Screen
-from tests.support import assert_identical, assert_resumes
+from tests.support import assert_identical, assert_resumes, run_script
 from tests.toy_envs import Counter, Fixed, Sampler, Watched, counters, uneven_counters
 from vecenv.testing import assert_venvs_equal
 from vecenv.wrappers import ActionLimit, TorchWrapper
@@ -254,3 +254,55 @@ def test_a_factory_that_holds_a_tensor_is_rebuilt_as_it_was():
         lengths[0] = 60
         envs.processes[0].kill()
         assert envs.step([1])[3].all() and envs.get_attr("length") == (50,)
+
+
+def _lstm_policy(lstm, observations, memory, starts):
+    for part in memory:
+        part[starts] = 0
+    rows = torch.as_tensor(observations)[:, 2:]
+    # One row at a time, so that no row's last bits depend on its batch.
+    steps = [lstm(rows[[at]], tuple(part[[at]] for part in memory)) for at in range(len(rows))]
+    memory = tuple(map(torch.cat, zip(*steps, strict=True)))
+    return (memory[0].sum(1) > 0).long(), memory
+
+
+def test_an_lstm_gives_the_same_in_a_rollout_and_in_collect(backend):
+    torch.manual_seed(0)
+    policy = functools.partial(_lstm_policy, torch.nn.LSTMCell(2, 3))
+    memory = torch.ones(3, 3, requires_grad=True), torch.ones(3, 3)
+    envs, results = backend(counters(3, length=6)), []
+    for each in (envs, vecenv.SyncVectorEnv(counters(3, length=6))):
+        each.reset()
+        results.append(vecenv.rollout(each, policy, 6, memory=memory))
+    assert all(map(torch.equal, results[0].memory, results[1].memory))
+    assert not results[0].memory[0].requires_grad and memory[0].sum() == 9
+    for each in (envs, TorchWrapper(envs)):
+        (episode,) = vecenv.collect(each, policy, n_episode=1, memory=memory)
+        assert episode.actions.tolist() == results[0].actions[:, 0].tolist()
+
+
+def test_collect_keeps_infos_under_same_step_autoreset():
+    def policy(observations, infos):
+        assert all(isinstance(column, torch.Tensor) for column in (observations, *infos.values()))
+        return torch.ones(len(observations), dtype=int)
+
+    envs = TorchWrapper(vecenv.SyncVectorEnv(uneven_counters(1, 2), autoreset_mode="SameStep"))
+    episodes = vecenv.collect(envs, policy, n_episode=2, infos=True, inputs=["infos"])
+    assert [episode.infos[-1] for episode in episodes] == [{"t": 1}, {"t": 2}]
+
+
+@pytest.mark.parametrize("setting", ["torch.set_num_threads(2)", "pass"])
+def test_forked_workers_run_a_network_that_the_caller_has_run(tmp_path, monkeypatch, setting):
+    if setting == "pass":
+        monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+    body = f"""
+        import torch
+        {setting}
+        network, rows = torch.nn.Linear(512, 512), torch.ones(512, 512)
+        network(rows).relu().sum()
+        with vecenv.AsyncVectorEnv(counters(1), context="fork") as envs:
+            envs.call_async("run", lambda: len(network(rows).relu()))
+            print(envs.call_wait(40))
+    """
+    result = run_script(tmp_path, body)
+    assert result.stdout == "(512,)\n", result.stderr

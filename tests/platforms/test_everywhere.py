@@ -93,3 +93,30 @@ def test_workers_end_with_a_caller_that_dies(tmp_path):
     pids = [int(pid) for pid in run_script(tmp_path, body).stdout.split()]
     assert len(pids) == 2 and os.getpid() not in pids
     assert wait_until(lambda: all(map(is_gone, pids)), 10)
+
+
+def _cause_handled_faults():
+    import contextlib
+    import ctypes
+
+    for _ in range(300):
+        with contextlib.suppress(OSError):
+            ctypes.string_at(1)  # `faulthandler` writes, and then it becomes an exception.
+    return "done"
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="elsewhere a fault ends the process")
+def test_many_handled_faults_cannot_block_a_worker():
+    with vecenv.AsyncVectorEnv(counters(1)) as envs:
+        envs.call_async("run", _cause_handled_faults)
+        assert envs.call_wait(100) == ("done",)
+
+
+def test_an_info_that_contains_itself(backend):
+    def env_fn():
+        info = {"fine": [1], "loop": {}}
+        info["loop"]["back"] = info
+        return toy_envs.Fixed(info)
+
+    with pytest.raises(ValueError, match=r"info\['loop'\] of env 1 contains itself"):
+        backend([toy_envs.Fixed, env_fn]).step([0, 0])

@@ -236,3 +236,26 @@ def test_a_slow_start_gets_its_time(monkeypatch, caplog):
         assert envs.call("add", 0) == (0, 1, 2)
     (message,) = caplog.messages
     assert "Still waiting" in message and "fork" not in message
+
+
+@pytest.mark.usefixtures("patience_for_stacks")
+def test_a_forked_worker_that_is_silent_later_is_explained_once(monkeypatch, caplog):
+    with vecenv.AsyncVectorEnv(one_faulty(toy_envs.nap), context="fork") as envs:
+        envs.reset()
+        monkeypatch.setattr(supervisor, "SLOW_START", 0.2)
+        for _ in "ab":
+            assert envs.step([1, 1, 9])[1].tolist() == [1, 1, 9]
+    (message,) = caplog.messages
+    assert "the step of" in message and 'context="spawn"' in message and "File " in message
+
+
+def test_a_handler_of_faulthandlers_stays(tmp_path):
+    body = """
+        import faulthandler
+        signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+        faulthandler.register(signal.SIGTERM, chain=True)
+        vecenv.AsyncVectorEnv(counters(1)).close()
+        signal.raise_signal(signal.SIGTERM)
+    """
+    result = run_script(tmp_path, body)
+    assert result.stdout == "handled\n" and "most recent call first" in result.stderr

@@ -6,7 +6,7 @@ of each *layer*, which is the env or one of its wrappers, and put them back into
 """
 
 from vecenv._capture.copies import copy_without_displays, forgets_when_pickled
-from vecenv._capture.definitions import adopt_script
+from vecenv._capture.definitions import adopt_script, is_importable
 from vecenv._capture.in_place import Change, InPlace, Loading, Saving
 from vecenv._capture.large_arrays import note_sharing
 from vecenv._capture.layers import wrapped_layers
@@ -27,6 +27,7 @@ __all__ = [
     "copy_without_displays",
     "forgets_when_pickled",
     "intern_again",
+    "is_importable",
     "note_sharing",
     "pack",
     "wrapped_layers",

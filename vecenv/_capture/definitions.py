@@ -237,7 +237,9 @@ class Finder:
             in_scripts = [
                 _look_up(each, variable[1] if variable else name) for each in (own, *others)
             ]
-            candidates = (c for source in (self._named(short_name), in_scripts) for c in source if c)
+            candidates = (
+                c for source in (self._named(short_name), in_scripts) for c in source if c
+            )
             found = next((c for c in candidates if self._fits(c, short_name, mark)), None)
         if found is None:
             if not spare:

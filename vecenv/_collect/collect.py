@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 from gymnasium import Wrapper
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from vecenv._collect.actor import Actor
+from vecenv._collect.chosen_envs import FirstReady, InLockStep
 from vecenv._collect.episodes import Episode
 from vecenv._collect.goals import Quotas, Tasks
-from vecenv._collect.recorder import Batch, Recorder
-from vecenv._data.values import Array, as_numpy
-from vecenv._engine import Keywords
+from vecenv._collect.run import Run
+from vecenv._collect.whole_batches import WholeBatches
+from vecenv._data.policy import checked_memory, is_async_policy, signature_of
+from vecenv._data.values import as_numpy, itself
+from vecenv._engine import AsyncState
 from vecenv._wording import not_a
 from vecenv.envs._arguments import Options
 from vecenv.envs._async_pool import AsyncPool
+from vecenv.envs._attributes import learning_wrappers
 from vecenv.envs._base import PoolVectorEnv
-from vecenv.envs._infos import row_infos
-from vecenv.envs._rows import RowTracker
 from vecenv.envs._sync import SyncVectorEnv
 from vecenv.wrappers._torch import TorchWrapper, torch_layer
 
-_GAMES_TO_WAIT_FOR_AN_AGENT = 100
+_warned_of: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def collect(
     envs: Any,
-    policy: Callable[[Any], Any],
+    policy: Callable[..., Any],
     *,
     n_episode: int | None = None,
     n_step: int | None = None,
@@ -37,180 +41,109 @@ def collect(
     episode_seeds: Iterable[int] | None = None,
     options: Options = None,
     infos: bool = False,
+    episode_env_ids: Iterable[int] | None = None,
+    memory: Any = None,
+    inputs: Iterable[str] | None = None,
+    extras: bool = False,
 ) -> list[Episode]:
-    """Reset `envs`, and run `policy` for whole episodes. Pass one of three amounts.
+    """Reset `envs`, and run `policy` in this process for whole episodes. `envs` stay open.
 
-    `n_episode` episodes, or enough to hold `n_step` steps, come in the order in which they ended.
-    Each env's quota is fixed beforehand, so short episodes are not favoured. `episode_seeds` gives
-    one episode for each seed, in that order, whatever the number of envs; `options` is then one
-    dict, or one for each seed.
+    Pass one of `n_episode`, `n_step` and `episode_seeds`. Any exception, Ctrl-C included, has the
+    episodes that were finished before it in its attribute `episodes`.
 
-    `policy` maps a batch of observations to a batch of actions. A single env is a vector of one,
-    and an `AsyncPool` gives batches of up to its `batch_size`. With `infos`, episodes keep an info
-    for each observation. Episodes hold NumPy arrays, and `envs` stay open.
+    By default the policy is asked about every row in every step. With any of the last four
+    keywords, or an async policy, it is asked only about envs that need an action, and envs with no
+    more to do are not stepped. A vector wrapper, a game or another library's vector env must step
+    all its rows, so there such envs play on.
+
+    Args:
+        envs: A vector env with Gymnasium's API, a single env, or an `AsyncPool`.
+        policy: Maps a batch of observations to a batch of actions. It may be `async def`.
+        n_episode: Return this many episodes, in the order in which they ended. Each env's share
+            is fixed beforehand, so short episodes are not favoured.
+        n_step: The same, for enough episodes to hold this many steps.
+        seed: For the first reset, with `n_episode` or `n_step`.
+        progress: Whether to show a progress bar.
+        episode_seeds: Return one episode for each seed, in this order. An env takes the next seed
+            when it is free. If its env is lost, an episode is run again, up to ten times. This
+            needs our own classes with one env to a row, with or without wrappers.
+        options: With `episode_seeds`: the options of every reset, or a list of one for each seed.
+        infos: Whether each episode keeps an info for every observation.
+        episode_env_ids: With `episode_seeds`: for each seed, the env that must run it.
+        memory: An array or tensor with a row per env, or a tuple or dict of them. The policy gets
+            its envs' rows as `memory`, together with `starts`, and returns `(actions, memory)` or
+            `(actions, memory, extras)`. It must clear the rows that `starts` marks itself.
+        inputs: What else the policy gets by keyword: any of "starts", "infos" and "env_ids".
+        extras: If True, the policy also returns a dict whose values have a row per observation.
+            They are kept in `Episode.extras`.
     """
     from tqdm import tqdm
 
-    if sum(amount is not None for amount in (n_episode, n_step, episode_seeds)) != 1:
-        raise ValueError("Pass exactly one of `n_episode`, `n_step` and `episode_seeds`.")
-    if (options if episode_seeds is None else seed) is not None:
-        raise ValueError("`options` goes only with `episode_seeds`, and `seed` only without.")
-    envs = envs if isinstance(envs, AsyncPool) else _as_vector(envs)
-    goal: Quotas | Tasks
-    if episode_seeds is not None:
-        goal = Tasks(episode_seeds, options)
-    elif n_episode is not None:
-        goal = Quotas("episode", n_episode, envs.num_envs)
-    else:
-        goal = Quotas("step", n_step or 0, envs.num_envs)
-    with tqdm(total=goal.total, unit=goal.unit, disable=not progress) as bar:
-        run = _Run(envs, policy, goal, Recorder(envs, infos), bar.update)
-        if not goal.is_met:
-            run.first_ready(seed) if isinstance(envs, AsyncPool) else run.lock_step(seed)
-    return goal.episodes
+    goal: Quotas | Tasks | None = None
+    try:
+        if sum(amount is not None for amount in (n_episode, n_step, episode_seeds)) != 1:
+            raise ValueError("Pass exactly one of `n_episode`, `n_step` and `episode_seeds`.")
+        if (options if episode_seeds is None else seed) is not None:
+            raise ValueError("`options` goes only with `episode_seeds`, and `seed` only without.")
+        if episode_seeds is None and episode_env_ids is not None:
+            raise ValueError("`episode_env_ids` goes only with `episode_seeds`.")
+        signature = signature_of(policy, inputs, memory, extras)
+        vector = envs if isinstance(envs, AsyncPool) else _as_vector(envs)
+        if episode_seeds is not None:
+            goal = Tasks(episode_seeds, options, episode_env_ids, vector.num_envs)
+        elif n_episode is not None:
+            goal = Quotas("episode", n_episode, vector.num_envs)
+        else:
+            goal = Quotas("step", n_step or 0, vector.num_envs)
+        if isinstance(goal, Tasks) and not goal.is_met:
+            _require_single_envs(getattr(vector, "unwrapped", vector))
+            _warn_of_learning(vector, envs)
+        torch = torch_layer(vector)
+        memory = checked_memory(memory, vector.num_envs)
+        actor = Actor(
+            policy, signature, memory, vector.num_envs, torch._convert_infos if torch else itself
+        )
+        has_keyword = any(each is not None for each in (episode_env_ids, memory, inputs)) or extras
+        asks_about_all = not (has_keyword or is_async_policy(policy))
+        with tqdm(total=goal.total, unit=goal.unit, disable=not progress) as bar:
+            loop = _loop_for(vector, asks_about_all)
+            if not goal.is_met:
+                loop(vector, actor, goal, infos, asks_about_all, bar.update).run(seed)
+        return goal.episodes
+    except BaseException as error:
+        vars(error)["episodes"] = goal.episodes if goal else []
+        raise
 
 
-class _Run:
-    def __init__(
-        self,
-        envs: Any,
-        policy: Callable[[Any], Any],
-        goal: Quotas | Tasks,
-        recorder: Recorder,
-        progress: Callable[[int], Any],
-    ) -> None:
-        self._envs, self._policy, self._goal = envs, policy, goal
-        self._recorder, self._progress = recorder, progress
-        self._everyone, self._core = range(envs.num_envs), getattr(envs, "unwrapped", envs)
+def _loop_for(envs: Any, asks_about_all: bool) -> type[Run]:
+    if isinstance(envs, AsyncPool):
+        return FirstReady
+    methods = ("reset", "reset_async", "reset_wait", "step", "step_async", "step_wait")
+    # A subclass's own method is in the way as much as a wrapper's.
+    is_bare = all(
+        getattr(type(envs), name, None) is getattr(PoolVectorEnv, name) for name in methods
+    )
+    can_choose = is_bare and envs._pool.config.dialect.kind.has_one_row
+    return InLockStep if can_choose and not asks_about_all else WholeBatches
 
-    def _note_results(self, batch: Batch, *results: Any, lost: Iterable[int]) -> None:
-        """`results` are the rewards and the two flags."""
-        goal, lost = self._goal, set(lost)
-        unbegun = lost - self._recorder.running.keys()
-        for episode in self._recorder.note_results(batch, *results, lost):  # type: ignore[call-arg]
-            goal.accept(episode, self._progress)
-        for env_id in unbegun:
-            if isinstance(goal, Tasks) and goal.wants(env_id):
-                goal.take_back(env_id)
 
-    def _begin(self, env_ids: Iterable[int], batch: Batch) -> None:
-        for env_id in env_ids:
-            if env_id not in self._recorder.running and self._goal.wants(env_id):
-                self._recorder.begin(env_id, batch, self._goal.seed_of(env_id))
-
-    def _first_reset(self, seed: int | None) -> Keywords:
-        """What to call `reset` with. Spare envs repeat the first task, as theirs may need one."""
-        if not isinstance(self._goal, Tasks):
-            return {"seed": seed}
-        given = self._goal.hand_out(self._everyone)
-        tasks = [given.get(env_id, given[0]) for env_id in self._everyone]
-        options = [task["options"] for task in tasks]
-        is_shared = all(own is options[0] for own in options)
-        return {
-            "seed": [task["seed"] for task in tasks],
-            "options": options[0] if is_shared else options,
-        }
-
-    def lock_step(self, seed: int | None) -> None:
-        envs, goal, recorder, everyone = self._envs, self._goal, self._recorder, self._everyone
-        core, rows = self._core, RowTracker.of(envs)
-        if isinstance(goal, Tasks):
-            _require_single_envs(core)
-        observations, infos = envs.reset(**self._first_reset(seed))
-        rows.after_reset(None, infos)
-        batch = Batch(recorder, everyone, observations, infos)
-        self._begin(np.flatnonzero(rows.playing).tolist(), batch)
-        if rows.mode is AutoresetMode.SAME_STEP:
-            self._cover_autoresets(everyone)
-        has_played, endings = rows.playing.copy(), np.zeros(len(everyone), int)
-        while True:
-            actions = self._policy(observations)
-            recorder.note_actions(everyone, actions)
-            observations, rewards, *flags, infos = envs.step(actions)
-            terminated, truncated = map(as_numpy, flags)
-            done = np.logical_or(terminated, truncated)
-            endings += rows.after_step(done, infos) & done
-            batch = Batch(recorder, everyone, observations, infos)
-            lost = getattr(core, "_lost_rows", ())
-            self._note_results(batch, rewards, terminated, truncated, lost=lost)
-            if goal.is_met:
-                return self._cover_autoresets(everyone, covered=False)
-            self._begin(np.flatnonzero(rows.playing).tolist(), batch)
-            if done.any():
-                observations = self._after_endings(done, rows, observations)
-            has_played |= rows.playing
-            if isinstance(goal, Quotas) and endings.max() > _GAMES_TO_WAIT_FOR_AN_AGENT:
-                absent = np.flatnonzero(goal.left > 0).tolist()
-                if not has_played[absent].any():
-                    raise RuntimeError(f"The agents of rows {absent} never enter the game.")
-
-    def _after_endings(self, done: Array, rows: RowTracker, observations: Any) -> Any:
-        """Start the next episodes, in the way that the mode's vector wrappers expect."""
-        goal, unreset = self._goal, done.copy()
-        ended = np.flatnonzero(done).tolist()
-        given = goal.hand_out(ended) if isinstance(goal, Tasks) else {}
-        if rows.mode is AutoresetMode.NEXT_STEP:
-            self._cover_autoresets([env_id for env_id in ended if env_id not in given])
-            if given:
-                self._core._pool.set_next_reset(given)
-            return observations
-        for env_id, task in given.items():
-            mask = np.arange(len(done)) == env_id
-            seeds = [task["seed"] if is_reset else None for is_reset in mask]
-            observations = self._reset(mask, rows, task["options"], seed=seeds)
-            unreset[env_id] = False
-        if rows.mode is AutoresetMode.DISABLED and unreset.any():
-            observations = self._reset(unreset, rows, self._spare_options)
-        elif rows.mode is AutoresetMode.SAME_STEP:
-            self._cover_autoresets(ended)
-        return observations
-
-    def _cover_autoresets(self, env_ids: Sequence[int], covered: bool = True) -> None:
-        """An autoreset that begins no task still gets options, as the env may need some."""
-        if env_ids and self._spare_options is not None:
-            keywords = {"options": self._spare_options} if covered else {}
-            self._core._pool.set_next_reset(dict.fromkeys(env_ids, keywords))
-
-    @property
-    def _spare_options(self) -> Any:
-        return self._goal.first_options if isinstance(self._goal, Tasks) else None
-
-    def _reset(self, mask: Array, rows: RowTracker, options: Any, **seed: Any) -> Any:
-        options = {**(options or {}), "reset_mask": mask.copy()}
-        observations, infos = self._envs.reset(options=options, **seed)
-        begun = np.flatnonzero(rows.after_reset(mask, infos)).tolist()
-        self._begin(begun, Batch(self._recorder, self._everyone, observations, infos))
-        return observations
-
-    def first_ready(self, seed: int | None) -> None:
-        """An env that has no more to do is left idle."""
-        front, goal, recorder = self._envs, self._goal, self._recorder
-        pool, same_step = front._pool, front.autoreset_mode is AutoresetMode.SAME_STEP
-        front.async_reset(**self._first_reset(seed))
-        while not goal.is_met:
-            result = pool.receive(1, front.batch_size, None)
-            ids, flags = result.rows, (result.terminated, result.truncated)
-            batch = Batch(recorder, ids, result.observations, row_infos(result))
-            self._note_results(batch, result.rewards, *flags, lost=result.restarted)
-            done = (result.terminated | result.truncated).tolist()
-            fresh = [i for i in ids if same_step and i not in recorder.running and goal.wants(i)]
-            self._begin(
-                (i for i, over in zip(ids, done, strict=True) if same_step or not over), batch
-            )
-            going_on = [place for place, env_id in enumerate(ids) if goal.wants(env_id)]
-            self._cover_autoresets(fresh)
-            if isinstance(goal, Tasks) and (given := goal.hand_out(ids)):
-                pool.send_reset(given, drops_all=False)
-            if going_on:
-                stepping = [ids[place] for place in going_on]
-                actions = self._policy(batch.observations_at(going_on))
-                recorder.note_actions(stepping, actions)
-                front.send(as_numpy(actions), stepping)
-        front.drain()
+def _warn_of_learning(vector: Any, given: Any) -> None:
+    if id(given) in _warned_of:
+        return
+    pool, names = getattr(vector, "unwrapped", vector)._pool, learning_wrappers(vector)
+    if not names and pool.has_normalisers and pool.state is AsyncState.DEFAULT:
+        names = [name for own in pool.call_all(learning_wrappers) for name in own]
+    if names:
+        _warned_of[id(given)] = given
+        warnings.warn(
+            f"{names[0]} is still learning, so these episodes depend on their order and on the "
+            "number of envs. Set its `update_running_mean` to False first.",
+            stacklevel=3,
+        )
 
 
 def _require_single_envs(core: Any) -> None:
-    if not isinstance(core, PoolVectorEnv):
+    if not isinstance(core, PoolVectorEnv | AsyncPool):
         raise TypeError(
             f"`episode_seeds` needs a single env or one of vecenv's own vector envs, {not_a(core)}"
         )
@@ -235,6 +168,8 @@ def _as_vector(env: Any) -> Any:
 
 
 class _WithoutTensors(Wrapper[Any, Any, Any, Any]):
+    """Lets a single env under a TorchWrapper be a member of a vector env, which holds arrays."""
+
     def reset(self, **keywords: Any) -> Any:
         return as_numpy(self.env.reset(**keywords))
 

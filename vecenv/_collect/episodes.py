@@ -16,7 +16,26 @@ from vecenv._data.values import Array
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Episode:
-    """`len(episode)` actions and rewards, and one observation more, each batched by its space."""
+    """One whole episode, as `collect` returns it. `len(episode)` is its number of steps.
+
+    It can be stored with `pickle`.
+
+    Attributes:
+        observations: A NumPy batch of `len(episode) + 1`, from the reset's to the last.
+        actions: A batch of `len(episode)`.
+        rewards: An array of `len(episode)`.
+        terminated: Whether the env ended the episode.
+        truncated: Whether it was cut short.
+        restarted: Whether it was cut short because its env was lost. It then ends at its last
+            finished step.
+        env_id: The row of the vector env that ran it.
+        observation_space: That of one env.
+        action_space: That of one env.
+        seed: Its entry of `episode_seeds`, or None.
+        infos: With `infos=True`, a dict for each observation; else None.
+        extras: With `extras=True`, for each key of the policy's extras an array with an entry per
+            step. It is an object array if the entries differ in shape. Else `{}`.
+    """
 
     observations: Any
     actions: Any
@@ -24,15 +43,16 @@ class Episode:
     terminated: bool
     truncated: bool
     restarted: bool
-    """Whether it was truncated because its env was lost."""
     env_id: int
     observation_space: Space[Any] = dataclasses.field(repr=False)
     action_space: Space[Any] = dataclasses.field(repr=False)
     # With defaults, which also serve episodes that were stored without them.
     seed: int | None = None
-    """Its entry of `episode_seeds`."""
     infos: list[Info] | None = dataclasses.field(default=None, repr=False)
-    """One for each observation, if `collect` was asked for them."""
+    extras: dict[Any, Array] = dataclasses.field(default_factory=dict, repr=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"extras": {}, **state})
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -40,7 +60,17 @@ class Episode:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Transitions:
-    """One row per step. The flags are set only on the last step of an episode."""
+    """The steps of some episodes, one to a row. `len(transitions)` is their number.
+
+    Attributes:
+        observations: What each step began with.
+        actions: What was done in it.
+        rewards: What that gave.
+        next_observations: What each step ended with, which is never another episode's.
+        terminated: True only on the last step of an episode that the env ended.
+        truncated: True only on the last step of an episode that was cut short.
+        env_ids: The row of the vector env that took the step.
+    """
 
     observations: Any
     actions: Any
@@ -59,7 +89,7 @@ Episode.__module__ = Transitions.__module__ = "vecenv"
 
 
 def join_episodes(episodes: Sequence[Episode]) -> Transitions:
-    """The steps of these episodes, in order, as one flat batch."""
+    """The steps of these episodes, in order, as one flat batch. Extras are left out."""
     if not episodes:
         raise ValueError("There are no episodes to join.")
     observation_layout = Layout(episodes[0].observation_space)

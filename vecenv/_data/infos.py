@@ -197,7 +197,10 @@ def _is_mask(key: Any, infos: Info) -> bool:
 def _row_reader(column: Any, num_rows: int) -> Callable[[int], Any]:
     if isinstance(column, dict):
         return split(column, num_rows).__getitem__
-    if isinstance(column, np.ndarray | list | tuple) and np.shape(column)[:1] == (num_rows,):
+    is_sequence = isinstance(column, list | tuple) or (
+        isinstance(column, np.ndarray) and column.ndim
+    )
+    if is_sequence and len(column) == num_rows:
         # Gymnasium would put NumPy's bools and strs in an array of objects.
         if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind in "bU":
             column = column.tolist()

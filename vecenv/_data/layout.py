@@ -97,6 +97,19 @@ class Layout:
             columns.append(column)
         return columns
 
+    def take(self, batch: Any, count: int, places: list[int], what: str) -> Any:
+        """These rows of a batch of `count`, in the batch's own types, such as tensors."""
+        parts = []
+        for leaf in self.leaves:
+            column = leaf.pick(batch, what, "the batch")
+            if leaf.is_array and hasattr(column, "shape"):
+                parts.append(column[places])
+            else:
+                rows = _rows(leaf, column, count, what)
+                chosen = [rows[place] for place in places]
+                parts.append(chosen if leaf.is_array else leaf.batch(chosen))
+        return self.nest(parts)
+
     def samples(self, columns: Sequence[Any], count: int) -> Any:
         """One value per row of these columns."""
         if not self.is_nested:

@@ -2,7 +2,7 @@
 
 from vecenv._engine.awaiting import awaited
 from vecenv._engine.exceptions import RemoteTraceback, ResetRequired
-from vecenv._engine.messages import Description, EnvFn, Keywords, Plan, Recording
+from vecenv._engine.messages import Description, EnvFn, Keywords, Plan, Roll
 from vecenv._engine.pool import Pool
 from vecenv._engine.pool.factories import checked_factories
 from vecenv._engine.pool.pool import Config, Planner
@@ -12,13 +12,13 @@ from vecenv._engine.pool.selection import Selection
 from vecenv._engine.pool.state import AsyncState
 from vecenv._engine.shard.game import ALIVE, Game, GameWithDeaths
 from vecenv._engine.shard.inner import InnerVectorEnv
-from vecenv._engine.shard.member import is_async
+from vecenv._engine.shard.member import is_async, normalisers
 from vecenv._engine.shard.roster import Dialect
 from vecenv._engine.workers.base import Backend
 from vecenv._engine.workers.local import LocalBackend
 from vecenv._engine.workers.process.backend import ProcessBackend
 from vecenv._engine.workers.ray import DEFAULT_STARTUP_TIMEOUT, RayBackend
-from vecenv._engine.workers.resources import has_gil, usable_cores
+from vecenv._engine.workers.resources import has_gil, usable_cores, usable_memory
 from vecenv._engine.workers.thread import ThreadBackend
 
 __all__ = [
@@ -41,9 +41,9 @@ __all__ = [
     "Pool",
     "ProcessBackend",
     "RayBackend",
-    "Recording",
     "RemoteTraceback",
     "ResetRequired",
+    "Roll",
     "Selection",
     "StepResult",
     "ThreadBackend",
@@ -51,5 +51,7 @@ __all__ = [
     "checked_factories",
     "has_gil",
     "is_async",
+    "normalisers",
     "usable_cores",
+    "usable_memory",
 ]

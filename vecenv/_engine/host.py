@@ -54,3 +54,5 @@ class Host:
     """Whether this is another process than the caller's."""
     is_callers_thread: bool = False
     commons: Commons = dataclasses.field(default_factory=Commons)
+    map_shared: Any = None
+    """Given its name and size, maps the memory that the caller has shared for one request."""

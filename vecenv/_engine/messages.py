@@ -18,6 +18,7 @@ from vecenv._capture import Loading, Saving
 from vecenv._data.buffers import Buffers, Memory, Rows
 from vecenv._data.infos import Columns, Info
 from vecenv._data.layout import Layout
+from vecenv._data.policy import Extras, Signature
 from vecenv._data.values import Array
 
 EnvFn = Callable[[], Any]
@@ -36,6 +37,8 @@ class Description(NamedTuple):
     num_rows: int = 1
     reward_space: Space[Any] | None = None
     is_async: bool = False
+    is_normalised: bool = False
+    """Whether it is under one of Gymnasium's wrappers that learn a running mean."""
 
 
 class Plan(NamedTuple):
@@ -186,10 +189,21 @@ PLAIN_STEP = Step()
 
 @dataclass(kw_only=True)
 class Roll(Request):
-    policy: Callable[[Any], Any] | bytes
+    """Run a policy on all of a shard's envs for `num_steps`."""
+
+    policy: Callable[..., Any] | bytes
+    signature: Signature
+    hidden_keys: tuple[str, ...]
+    """Info keys that the policy does not get."""
     num_steps: int
-    extras: bool
     seed: int | None
+    memory: Any = None
+    """The policy's, for this shard's rows."""
+    frames: list[Array | None] | str | None = None
+    """The result's own arrays of observations, by leaf; or the name of the shared memory that
+    holds them. With None, observations go in the reply."""
+    may_resume: bool = False
+    """Whether an env that fails may be rebuilt, so that the shard should keep its steps."""
     resumed: list[int] | None = None
     """The members that failed in the step at which the shard has stopped."""
     done: int | None = None
@@ -199,7 +213,7 @@ class Roll(Request):
 
     @property
     def num_timeouts(self) -> int:
-        return self.num_steps if self.done is None else 1
+        return self.num_steps
 
     def again(self, members: list[int], worker_was_lost: bool) -> Request:
         if worker_was_lost:
@@ -207,9 +221,10 @@ class Roll(Request):
         return dataclasses.replace(self, resumed=members)
 
     def rest(self, reply: Reply) -> Roll | None:
-        if self.done is None or self.done + 1 == self.num_steps:
+        if self.done is None or self.done + 1 == self.num_steps or not reply.results:
             return None
-        return dataclasses.replace(self, resumed=None, done=self.done + 1)
+        memory = reply.results[0].memory  # For the next worker, should this one be lost too.
+        return dataclasses.replace(self, resumed=None, done=self.done + 1, memory=memory)
 
 
 @dataclass(kw_only=True)
@@ -299,14 +314,20 @@ QUIET = Reply()
 """All that there is to say is in the buffers."""
 
 
-class Recording(NamedTuple):
+class RolloutPart(NamedTuple):
     """Some steps of some rows, time first. Observations and actions are by leaf."""
 
-    observations: list[Array]
+    observations: list[Any]
+    """With one step more than the actions. None for a leaf that is in the result already."""
+    starts: Array
+    """With one step more too."""
     actions: list[Array]
     rewards: Array
     reward_vectors: Array
     terminated: Array
     truncated: Array
-    extras: dict[Any, Array]
+    extras: Extras
     replies: list[tuple[Reply, ...]]
+    """For each step, those that hold its infos."""
+    memory: Any
+    """The policy's, after the last step."""

@@ -17,15 +17,16 @@ from typing import Any, NoReturn
 
 import cloudpickle
 import numpy as np
+from gymnasium import Env
 
-from vecenv._capture import adopt_script
+from vecenv._capture import adopt_script, is_importable
 from vecenv._data.infos import infos_by_row
 from vecenv._engine.exceptions import pack_exception, transfer_error, unpack_exception
 from vecenv._engine.messages import PLAIN_STEP, QUIET, Build, Ending, Reply, Request, Roll, Step
 from vecenv._engine.randomness import global_source, is_generator
 from vecenv._engine.shard.shard import Shard
 from vecenv._interrupts import pass_on_interrupt
-from vecenv._pickling import Pickler
+from vecenv._pickling import Pickler, dumps_keeping_classes, loads_keeping_classes
 
 _TABLE = b"t"
 """Starts a reply that is only a table of infos. No pickle starts like this."""
@@ -45,7 +46,9 @@ def dumps(value: Any) -> bytes:
         return cloudpickle.dumps(value)  # type: ignore[no-any-return]
 
 
-def _code_pickler(generators: list[Any], scripts_globals: dict[str, Any]) -> Pickler:
+def _code_pickler(
+    generators: list[Any], scripts_globals: dict[str, Any], keeps_env_classes: bool = False
+) -> Pickler:
     """For factories and policies. They draw from the worker's global generators, not from copies.
 
     Every other generator that it meets is added to `generators`.
@@ -60,11 +63,22 @@ def _code_pickler(generators: list[Any], scripts_globals: dict[str, Any]) -> Pic
             if source := global_source(value):
                 return operator.attrgetter(source[0]), source[1:]
             generators.append(value)
+        elif keeps_env_classes and _is_env_class(value):
+            return loads_keeping_classes, (dumps_keeping_classes(value),)
         return None
 
     pickler = Pickler(reduce=reduce)
     functions_globals = pickler.globals_ref
     return pickler
+
+
+def _is_env_class(value: Any) -> bool:
+    """One that cloudpickle sends by value, and so would overwrite in a worker that has it."""
+    if not isinstance(value, type) or is_importable(value):
+        return False
+    # An agent may have `step` and `reset` too, and must be sent afresh.
+    is_game = hasattr(value, "step") and hasattr(value, "observation_space")
+    return is_game or issubclass(value, Env)
 
 
 def pickle_shard(shard: Shard) -> bytes:
@@ -79,14 +93,16 @@ def pickle_shard(shard: Shard) -> bytes:
         raise transfer_error(problem, error) from error
 
 
-def pickle_policy(policy: Any) -> bytes:
+def pickle_policy(policy: Any, forked: bool) -> bytes:
     """The policy, the generators that it holds, and a number that no earlier call had.
 
     By value even for a forked worker, whose copy of the script's globals is out of date.
     """
     generators: list[Any] = []
     try:  # The list is full by the time that its own turn comes.
-        return _code_pickler(generators, {}).dumps((policy, generators, next(_policies_sent)))
+        return _code_pickler(generators, {}, not forked).dumps(
+            (policy, generators, next(_policies_sent))
+        )
     except Exception as error:
         raise transfer_error("The policy cannot be pickled for the workers", error) from error
 
@@ -120,7 +136,7 @@ def _is_plain_data(request: Request) -> bool:
         # cloudpickle is slower, and would swallow a signal handler's KeyError or TypeError.
         objects = (column.flat for column in request.columns or () if column.dtype.hasobject)
         return _PLAIN_TYPES.issuperset(map(type, itertools.chain.from_iterable(objects)))
-    return isinstance(request, Roll)
+    return isinstance(request, Roll) and request.memory is None
 
 
 def answer(shard: Shard, message: bytes) -> bytes:

@@ -13,6 +13,8 @@ from vecenv._data.values import Array, as_numpy
 
 Seeds = int | np.integer[Any] | Sequence[int | None] | Array | None
 Options = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
+OPTIONS_PER_ENV = "vecenv.options_per_env"
+"""Beside a mask, `collect` passes a list of options under this key, as wrappers expect a dict."""
 
 
 def checked_autoreset_mode(mode: str | AutoresetMode) -> AutoresetMode:
@@ -56,7 +58,8 @@ def split_reset_mask(options: Options, num_envs: int) -> tuple[Any, Array | None
         raise TypeError(f"{name} must have `dtype=np.bool_`, got {mask.dtype}")
     if not mask.any():
         raise ValueError(f"{name} must contain a boolean array with at least one True value.")
-    return {key: value for key, value in options.items() if key != "reset_mask"}, mask.copy()
+    others = {key: value for key, value in options.items() if key != "reset_mask"}
+    return others.get(OPTIONS_PER_ENV, others), mask.copy()
 
 
 def expand_options(options: Options, num_envs: int) -> Sequence[Any]:

@@ -40,14 +40,16 @@ class PoolVectorEnv(
 
     _state_name = "a vector env"
     _not_state = frozenset(
-        """_addressing _joiner _lost_rows autoreset_mode closed context copy daemon env_fns
-        max_concurrency metadata num_envs observation_mode observation_space par_env render_mode
-        reward_space shared_memory single_observation_space worker""".split()  # noqa: SIM905
+        """_addressing _info_keys _joiner _lost_rows autoreset_mode closed context copy daemon
+        env_fns max_concurrency metadata num_envs observation_mode observation_space par_env
+        render_mode reward_space shared_memory single_observation_space worker""".split()  # noqa: SIM905
     )
     _lost_rows: Sequence[int] = ()
     """Those that the last step reported as restarted. No env's info can pass for this."""
+    _info_keys: Sequence[Any] = ()
+    """Those of the last step's infos, before any vector wrapper added its own."""
+    # A saved attribute needs a class default: `load_state` deletes those that an older state lacks.
     _absences: Absences | None = None
-    """What is state needs a default here, as `load_state` removes what an older state lacks."""
     _has_own_halves = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -146,8 +148,9 @@ class PoolVectorEnv(
     def _five(self, result: StepResult) -> _Step[ObsType]:
         if result.has_news:
             self._lost_rows, infos = result.restarted, self._joiner.join(result)
+            self._info_keys = [*infos]
         else:
-            self._lost_rows, infos = (), {}
+            self._lost_rows, self._info_keys, infos = (), (), {}
         if self._absences:
             self._absences.note_step(result.terminated, result.truncated, infos)
         return result.observations, result.rewards, result.terminated, result.truncated, infos

@@ -8,6 +8,7 @@ from vecenv._data.infos import Info, Joiner, pack
 from vecenv._engine import StepResult
 
 WHOLE_KEYS = ("final_obs",)
+FINAL_KEYS = ("final_obs", "final_info")
 RESTARTED = "restarted"
 
 

@@ -16,6 +16,7 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
 from vecenv._engine import is_async
+from vecenv._wording import OWN_FACTORIES
 from vecenv.envs._async import AsyncVectorEnv, SharedMemoryVectorEnv
 from vecenv.envs._auto import choose_backend
 from vecenv.envs._ray import RayVectorEnv
@@ -67,7 +68,10 @@ def make_vec(
     if mode == "vector_entry_point":
         return gymnasium.make_vec(spec, num_envs, mode, vector_kwargs, wrappers, **env_kwargs)
     if spec.entry_point is None:
-        raise gymnasium.error.Error(f"Cannot vectorize {spec.id}: it has no entry point.")
+        raise gymnasium.error.Error(
+            f"Cannot vectorize {spec.id}: it has no entry point. If it has a vector class, "
+            f"leave out the mode, or {OWN_FACTORIES}"
+        )
 
     env_fns = [functools.partial(_make_env, spec, env_kwargs, wrappers)] * num_envs
     if mode == "auto":

@@ -142,6 +142,7 @@ class PoolCore:
         self._buffers, lends = self._batches.buffers, bool(self._batches.lender)
         self.plan = plan._replace(step_timeout=config.step_timeout, lends=lends)
         self._set_up(lambda _: messages.Open(plan=self.plan))
+        self.has_normalisers = any(each.is_normalised for each in descriptions)
         is_async = any(each.is_async for each in descriptions)
         self._supervisor.open(self.plan, self._buffers, backend.clock() - launched_at, is_async)
 

@@ -1,15 +1,13 @@
-"""What a pool gives back for a reset or a step, and for a rollout."""
+"""What a pool gives back for a reset or a step, and the splitting and merging of replies."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from vecenv._data.infos import Info, infos_by_row, pack
 from vecenv._data.values import Array
-from vecenv._engine.messages import QUIET, Ending, Plan, Recording, Reply
+from vecenv._engine.messages import QUIET, Ending, Plan, Reply
 
 
 class StepResult:
@@ -87,38 +85,4 @@ def merge_replies(replies: Sequence[Reply], plan: Plan) -> Reply:
         endings={row: ending for reply in replies for row, ending in reply.endings.items()},
         restarted=[row for reply in replies for row in reply.restarted],
         halted=[row for reply in replies for row in reply.halted],
-    )
-
-
-def join_recordings(lanes: list[list[Recording]]) -> Recording:
-    """Each lane's recordings one after another, and then the lanes side by side."""
-    return _joined([_joined(recordings, axis=0) for recordings in lanes], axis=1)
-
-
-def _joined(parts: list[Recording], axis: int) -> Recording:
-    if len(parts) == 1:
-        return parts[0]
-    if any(part.extras.keys() != parts[0].extras.keys() for part in parts):
-        raise ValueError("The policy's extras must have the same keys for every batch.")
-
-    def join(arrays: Any) -> Array:
-        return np.concatenate(list(arrays), axis)
-
-    # In time, each part begins with the observations that ended the one before.
-    observations = [
-        [leaf[int(axis == 0 and at > 0) :] for leaf in part.observations]
-        for at, part in enumerate(parts)
-    ]
-    replies = [part.replies for part in parts]
-    return Recording(
-        [*map(join, zip(*observations, strict=True))],
-        [*map(join, zip(*(part.actions for part in parts), strict=True))],
-        join(part.rewards for part in parts),
-        join(part.reward_vectors for part in parts),
-        join(part.terminated for part in parts),
-        join(part.truncated for part in parts),
-        {key: join(part.extras[key] for part in parts) for key in parts[0].extras},
-        [sum(step, ()) for step in zip(*replies, strict=True)]
-        if axis
-        else [step for steps in replies for step in steps],
     )

@@ -35,7 +35,6 @@ class Episodes(Roster):
     output: Output
     upcoming: list[int]
     """For each member, what its next step will do."""
-    _rollout: Any = None
     _is_open = _is_plain = _is_revoked = False
 
     def open(self, plan: Plan) -> Reply:
@@ -135,7 +134,7 @@ class Episodes(Roster):
         has_keywords = (
             member.next_autoreset or member.next_reset or member.autoreset_options is not None
         )
-        if has_keywords or self.upcoming[index] != AUTORESET:
+        if has_keywords or member.spare_info or self.upcoming[index] != AUTORESET:
             return _Deferred(self._advance(index, None))
         self.upcoming[index] = STEP
         result = self._apis[index].reset()

@@ -33,6 +33,7 @@ class Member:
     rows: range
     """Within the shard."""
     spare_info: dict[Any, Any] = {}
+    """That of the reset after a rebuild, until the member's next episode begins."""
 
     def __init__(self, env: Any, adapter: Adapter | None, number: int) -> None:
         self.number, self.name = number, f"{self.noun} {number}"
@@ -69,6 +70,7 @@ class Member:
             getattr(api, "render_mode", None),
             reward_space=find_reward_space(layers),
             is_async=is_async(self.env),
+            is_normalised=bool(normalisers(self.env)),
         )
 
     def seat(self, output: Output, rows: range) -> None:
@@ -109,6 +111,7 @@ class Member:
         output.store(row, result[0], self.name)
         output.note_info(row, result[1])
         output.mark_start(row)
+        self.spare_info = {}
         output.halted.discard(row)
 
     def write_step(self, result: Any) -> bool:
@@ -192,6 +195,11 @@ def find_reward_space(layers: list[Any]) -> Any:
         else:
             return space if isinstance(space, gymnasium.Space) else None
     return None
+
+
+def normalisers(env: Any) -> list[Any]:
+    """Gymnasium's NormalizeObservation and NormalizeReward around an env or a vector env."""
+    return [layer for layer in wrapped_layers(env) if hasattr(type(layer), "update_running_mean")]
 
 
 def is_async(env: Any, methods: Iterable[str] = ("reset", "step")) -> bool:

@@ -3,183 +3,199 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from vecenv._data.frames import Frames
+from vecenv._data.infos import Info, Joiner
+from vecenv._data.policy import Extras, join_extras
 from vecenv._data.values import Array, as_numpy, snapshot
-from vecenv._engine.exceptions import transfer_error
-from vecenv._engine.host import CANCELLED, Host
-from vecenv._engine.messages import QUIET, Recording, Reply, Roll
-from vecenv._engine.randomness import Stream, branch
+from vecenv._engine.host import CANCELLED
+from vecenv._engine.messages import QUIET, Reply, Roll, RolloutPart
+from vecenv._engine.randomness import Stream, unpickle_policy
 from vecenv._engine.shard.episodes import Episodes
 
-_Decide = Callable[[], list[Array]]
-"""Runs the policy once, and gives the columns of its actions."""
 
+class StepLog:
+    """The steps that one reply is to hold: all of a rollout's, or one after a lost worker.
 
-class Tape:
-    """The steps that a shard has taken so far, of those that one reply is to hold."""
+    `frames` are the shard's rows of the result's own arrays, from this log's first step on.
+    """
 
-    def __init__(self, shard: Episodes, request: Roll) -> None:
-        key = (shard.member_ids.start, request.done or 0)
-        self.policy: Any = request.policy
-        if isinstance(self.policy, bytes):
-            self.policy = _unpickled(self.policy, key, request.seed)
-        self.num_steps, self.step = request.num_timeouts, 0
-        self.stream = None if request.seed is None else Stream(request.seed, key)
-        buffers = shard.output.buffers
-        self._sources = [buffers.rewards, buffers.terminated, buffers.truncated]
-        if shard.plan.reward_shape:
-            self._sources.append(buffers.reward_vectors)
-        self._outcomes = [_room(self.num_steps, source) for source in self._sources]
-        self.observations = [_room(self.num_steps + 1, column) for column in buffers.observations]
-        for kept, column in zip(self.observations, buffers.observations, strict=True):
-            kept[0] = column
-        following = zip((kept[1:] for kept in self.observations), buffers.observations, strict=True)
-        self._copies = [*zip(self._outcomes, self._sources, strict=True), *following]
+    def __init__(self, shard: Episodes, num_steps: int, frames: list[Array | None]) -> None:
+        self.num_steps, self.step, self._frames = num_steps, 0, frames
+        buffers, starts = shard.output.buffers, np.asarray(shard.output.starts)
+        outcomes = [buffers.rewards, buffers.terminated, buffers.truncated]
+        outcomes += [buffers.reward_vectors] * bool(shard.plan.reward_shape)
+        self._outcomes = [_room(num_steps, source) for source in outcomes]
+        self.observations = [
+            _room(num_steps + 1, column) if given is None else given
+            for given, column in zip(frames, buffers.observations, strict=True)
+        ]
+        self._starts = _room(num_steps + 1, starts)
+        self._copies = list(zip(self._outcomes, outcomes, strict=True))
+        sources = [*buffers.observations, starts]
+        for kept, source in zip([*self.observations, self._starts], sources, strict=True):
+            kept[0] = source
+            self._copies.append((kept[1:], source))
         self.actions: list[list[Array]] = []
-        self.extras: list[dict[Any, Array]] = []
-        self.replies: list[tuple[Reply, ...]] = [()] * self.num_steps
+        self.extras: list[Extras] = []
+        self.replies: list[tuple[Reply, ...]] = [()] * num_steps
 
-    def note(self, reply: Reply) -> bool:
-        """Returns whether the step is complete."""
+    def note(self, reply: Reply) -> None:
+        """A step in which an env has failed is not complete until that env has been rebuilt."""
         step = self.step
         if reply is not QUIET:
             self.replies[step] += (reply._replace(failures={}) if reply.failures else reply,)
-            if reply.failures:
-                return False
-        for kept, source in self._copies:
-            kept[step] = source
-        self.step = step + 1
-        return True
+        if not reply.failures:
+            for kept, source in self._copies:
+                kept[step] = source
+            self.step = step + 1
 
-    def recording(self) -> Recording:
+    def part(self, memory: Any) -> RolloutPart:
         rewards, terminated, truncated, *vectors = self._outcomes
-        if any(extras.keys() != self.extras[0].keys() for extras in self.extras):
-            raise ValueError("The policy's extras must have the same keys in every step.")
-        keys = self.extras[0] if self.extras else ()
-        return Recording(
-            self.observations,
+        own = zip(self.observations, self._frames, strict=True)
+        steps = [{key: rows[None] for key, rows in extras.items()} for extras in self.extras]
+        return RolloutPart(
+            [kept if given is None else None for kept, given in own],
+            self._starts,
             [np.array(leaf) for leaf in zip(*self.actions, strict=True)],
             rewards,
             vectors[0] if vectors else rewards[..., None][..., :0],
             terminated,
             truncated,
-            {key: np.array([extras[key] for extras in self.extras]) for key in keys},
+            join_extras(steps or [{}], axis=0),
             self.replies,
+            memory,
         )
-
-
-def _unpickled(pickled: bytes, key: tuple[int, ...], seed: int | None) -> Any:
-    try:
-        policy, generators, serial = pickle.loads(pickled)
-    except Exception as error:
-        raise transfer_error("A worker cannot unpickle the policy", error) from error
-    # As mere copies, they would draw the same in every worker and every call.
-    for generator in generators:
-        branch(generator, (*key, -1 - serial if seed is None else seed))
-    return policy
 
 
 def _room(length: int, like: Array) -> Array:
     return np.empty((length, *like.shape), like.dtype)
 
 
-def roll(shard: Episodes, request: Roll) -> Reply:
-    """If an env fails, the tape waits in the shard, and goes on once that env has been rebuilt."""
-    tape, shard._rollout = (shard._rollout if request.resumed else Tape(shard, request)), None
-    assert tape
-    first_step = tape.step
-    # Threads share the policy and the generators, so each takes them only for its turn.
-    takes_turns = not shard.host.isolated and not shard.host.is_callers_thread
-    stream = tape.stream.installed if tape.stream else contextlib.nullcontext
-    decide = _decider(shard, tape, request.extras)
-    if takes_turns:
-        decide = _in_turn(shard.host, stream, decide)
-    with contextlib.nullcontext() if takes_turns else stream():
-        reply = _resume(shard, tape, request.resumed) if request.resumed else QUIET
-        failures = reply.failures or _run(shard, tape, decide)
-    replies = [reply for step in tape.replies[first_step:] for reply in step]
-    news = Reply(
-        failures=failures,
-        restarted=[row for reply in replies for row in reply.restarted if tape.step > first_step],
-        reseeded=[member for reply in replies for member in reply.reseeded],
-    )
-    if failures or tape.step < tape.num_steps:
-        shard._rollout = tape if None not in failures else None
-        return news
-    return news._replace(results=[tape.recording()], rows=shard.output.export(None))
+class ShardRollout:
+    """One rollout in one shard, with its copy of the policy. A restart makes it span requests."""
 
+    def __init__(self, shard: Episodes, request: Roll) -> None:
+        self._shard, self._request, self._memory = shard, request, request.memory
+        output, host = shard.output, shard.host
+        self._rows = range(output.first_row, output.first_row + output.num_rows)
+        self._frames = self._own_frames()
+        key = (shard.member_ids.start, request.done or 0)
+        self._policy: Any = request.policy
+        if isinstance(self._policy, bytes):
+            self._policy = unpickle_policy(self._policy, key, request.seed)
+        self._stream = (
+            contextlib.nullcontext if request.seed is None else Stream(request.seed, key).installed
+        )
+        # Threads share the policy and the global generators, so each has them only for its turn.
+        self._takes_turns = not host.isolated and not host.is_callers_thread
+        self._joiner = Joiner(len(self._rows))
+        self.is_unfinished = False
+        """Whether another request may come for it."""
 
-def _decider(shard: Episodes, tape: Tape, has_extras: bool) -> _Decide:
-    """What the policy returns is copied at once, as it may reuse its arrays."""
-    policy, observe = tape.policy, shard.output.buffers.batch
-    layout, count = shard.plan.actions, shard.output.num_rows
-    is_one_array = layout.is_one_array
+    def _own_frames(self) -> list[Array | None]:
+        frames, plan = self._request.frames, self._shard.plan
+        if isinstance(frames, str):
+            layout = Frames(plan.observations, self._request.num_steps, plan.row_starts[-1])
+            frames = layout.in_memory(self._shard.host.map_shared(frames, layout.size))
+        span = slice(self._rows.start, self._rows.stop)
+        return [
+            None if each is None else each[:, span]
+            for each in frames or [None] * len(plan.observations.leaves)
+        ]
 
-    def decide() -> list[Array]:
-        actions = policy(observe())
-        if has_extras:
-            actions, extras = _split_extras(actions, count)
-            tape.extras.append(extras)
-        elif is_one_array and type(actions) is tuple and isinstance(actions[-1], Mapping):
+    def run(self, request: Roll) -> Reply:
+        if not request.resumed:
+            first, length = request.done or 0, request.num_steps if request.done is None else 1
+            frames = [None if f is None else f[first : first + length + 1] for f in self._frames]
+            self._log = StepLog(self._shard, length, frames)
+        log, first_step = self._log, self._log.step
+        with contextlib.nullcontext() if self._takes_turns else self._stream():
+            failures = self._report_losses(request.resumed or []) or self._step_on()
+        replies = [reply for step in log.replies[first_step:] for reply in step]
+        news = Reply(
+            failures=failures,
+            restarted=[
+                row for reply in replies for row in reply.restarted if log.step > first_step
+            ],
+            reseeded=[member for reply in replies for member in reply.reseeded],
+        )
+        if failures or log.step < log.num_steps:
+            self.is_unfinished = bool(failures) and request.may_resume and None not in failures
+            return news
+        self.is_unfinished = request.done is not None and request.done + 1 < request.num_steps
+        return news._replace(results=[log.part(self._memory)], rows=self._shard.output.export(None))
+
+    def _report_losses(self, members: list[int]) -> Mapping[int | None, BaseException]:
+        """Complete the step in which these members failed, now that they have been rebuilt."""
+        if not members:
+            return {}
+        shard, log, indices = self._shard, self._log, self._shard.indices(members)
+        for member in (shard.members[index] for index in indices):
+            member.stand_in([kept[log.step, member.rows] for kept in log.observations])
+        log.note(reply := shard.step(indices, [None] * len(indices), exports=False))
+        return reply.failures
+
+    def _step_on(self) -> Mapping[int | None, BaseException]:
+        shard, log = self._shard, self._log
+        board, everyone = shard.host.board, shard.all
+        while log.step < log.num_steps and not board[CANCELLED]:
+            try:
+                columns = self._act_in_turn() if self._takes_turns else self._act()
+            except Exception as error:
+                shard.runner.raise_if_callers(error)
+                return {None: error}
+            log.actions.append([snapshot(column) for column in columns])  # An env may edit its own.
+            reply = shard.step(everyone, shard.split_actions(everyone, columns), exports=False)
+            log.note(reply)
+            if reply.failures:
+                return reply.failures
+        return {}
+
+    def _act_in_turn(self) -> list[Array]:
+        with self._shard.host.commons.turn, self._stream():
+            return self._act()
+
+    def _act(self) -> list[Array]:
+        """Returns the columns of the actions. All is copied, as the policy may reuse its arrays."""
+        signature, count = self._request.signature, len(self._rows)
+        inputs = {name: self._input(name) for name in signature.inputs}
+        if signature.has_memory:
+            inputs["memory"] = self._memory
+        actions = self._policy(self._shard.output.buffers.batch(), **inputs)
+        layout = self._shard.plan.actions
+        if inspect.iscoroutine(actions):
+            actions.close()
+            raise TypeError("`rollout` cannot await its policy. Use `collect`, which can.")
+        if signature.has_memory or signature.has_extras:
+            actions, self._memory, extras = signature.split(actions, count, self._memory)
+            self._log.extras.append(extras)
+        elif layout.is_one_array and type(actions) is tuple and isinstance(actions[-1], Mapping):
             raise TypeError("The policy returned actions and a dict, so pass `extras=True`.")
-        if is_one_array and type(actions) is np.ndarray and actions.shape[:1] == (count,):
+        if layout.is_one_array and type(actions) is np.ndarray and actions.shape[:1] == (count,):
             return [actions.copy()]
         return layout.columns(as_numpy(actions), count, "the policy's actions")
 
-    return decide
+    def _input(self, name: str) -> Any:
+        if name == "infos":
+            return self._infos()
+        return np.array(self._shard.output.starts if name == "starts" else self._rows)
+
+    def _infos(self) -> Info:
+        shard, hidden = self._shard, self._request.hidden_keys
+        latest = (shard.output.latest_infos.get(row, {}) for row in range(len(self._rows)))
+        rows = [{key: item for key, item in info.items() if key not in hidden} for info in latest]
+        # A lost env has no info. If all of ours are lost, the policy must still find its keys.
+        spare = next((m.spare_info for m in shard.members if m.spare_info), None)
+        if not spare:
+            return self._joiner.from_rows(rows)
+        return _without_last_row(Joiner(len(rows) + 1).from_rows([*rows, spare]))
 
 
-def _in_turn(host: Host, context: Callable[[], Any], decide: _Decide) -> _Decide:
-    def wrapped() -> list[Array]:
-        with host.commons.turn, context():
-            return decide()
-
-    return wrapped
-
-
-def _resume(shard: Episodes, tape: Tape, members: list[int]) -> Reply:
-    indices = shard.indices(members)
-    for index in indices:
-        member = shard.members[index]
-        member.stand_in([kept[tape.step, member.rows] for kept in tape.observations])
-    reply = shard.step(indices, [None] * len(indices), exports=False)
-    tape.note(reply)
-    return reply
-
-
-def _run(shard: Episodes, tape: Tape, decide: _Decide) -> Mapping[int | None, BaseException]:
-    board, everyone = shard.host.board, shard.all
-    while tape.step < tape.num_steps and not board[CANCELLED]:
-        try:
-            columns = decide()
-        except Exception as error:
-            shard.runner.raise_if_callers(error)
-            return {None: error}
-        # An env may edit its action.
-        tape.actions.append([snapshot(column) for column in columns])
-        reply = shard.step(everyone, shard.split_actions(everyone, columns), exports=False)
-        if not tape.note(reply):
-            return reply.failures
-    return {}
-
-
-def _split_extras(result: Any, count: int) -> tuple[Any, dict[Any, Array]]:
-    if not (
-        isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)
-    ):
-        raise TypeError(
-            "With `extras=True` the policy must return a pair: the actions, and a dict of arrays."
-        )
-    extras = {key: np.array(as_numpy(value)) for key, value in result[1].items()}
-    for key, value in extras.items():
-        if value.shape[:1] != (count,):
-            raise ValueError(
-                f"The policy's extra {key!r} must have a row for each of the {count} observations "
-                f"that it was given, but has shape {value.shape}."
-            )
-    return result[0], extras
+def _without_last_row(infos: Info) -> Info:
+    return {k: _without_last_row(v) if type(v) is dict else v[:-1] for k, v in infos.items()}

@@ -16,6 +16,7 @@ class Shard(Episodes):
     """It is made in the caller, sent to its worker, and there given a host by `settle_in`."""
 
     _was_interrupted = False
+    _rollout: rollout.ShardRollout | None = None
     _load: checkpoint.PreparedLoad | None = None
 
     def handle(self, request: Request) -> Reply:
@@ -34,6 +35,8 @@ class Shard(Episodes):
         return reply
 
     def _dispatch(self, request: Request, indices: Sequence[int]) -> Reply:
+        if self._rollout and not isinstance(request, messages.Roll | messages.Rebuild):
+            self._rollout = None  # The caller has given it up.
         match request:
             case messages.Step():
                 return self.step(indices, self.actions(indices, request))
@@ -48,7 +51,7 @@ class Shard(Episodes):
             case messages.SetNextReset():
                 return self.set_next_reset(indices, request)
             case messages.Roll():
-                return rollout.roll(self, request)
+                return self._roll(request)
             case messages.Save():
                 return checkpoint.save(self, indices, request)
             case messages.PrepareLoad():
@@ -65,6 +68,16 @@ class Shard(Episodes):
             case messages.Close():
                 return self.close()
         return QUIET
+
+    def _roll(self, request: messages.Roll) -> Reply:
+        goes_on = request.resumed or request.done
+        run, self._rollout = (
+            (self._rollout if goes_on else None) or rollout.ShardRollout(self, request),
+            None,
+        )
+        reply = run.run(request)
+        self._rollout = run if run.is_unfinished else None
+        return reply
 
     def _finish_load(self, request: messages.FinishLoad) -> Reply:
         load, self._load = self._load, None

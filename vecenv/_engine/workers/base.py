@@ -97,6 +97,10 @@ class Backend(ABC):
     def start(self, index: int, shard: Shard) -> Worker:
         """Start worker `index`, ending the one that had that place before."""
 
+    def sharing(self, size: int) -> contextlib.AbstractContextManager[system.Segment]:
+        """New memory that every worker can map for a while. Only for processes on this machine."""
+        raise NotImplementedError
+
     def encode(self, request: Request) -> Any:
         """The message for a request. Raises WorkerError if it cannot travel."""
         return request

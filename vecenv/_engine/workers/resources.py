@@ -1,4 +1,4 @@
-"""Sharing out the machine: cores, threads and descriptors."""
+"""Sharing out the machine: cores, memory, threads and descriptors."""
 
 from __future__ import annotations
 
@@ -23,6 +23,10 @@ _THREAD_VARIABLES = (
 )
 _CGROUP = Path("/sys/fs/cgroup")
 _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
+_MEMORY_FILES = (
+    ["memory.max", "memory.current"],
+    ["memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"],
+)
 
 
 def usable_cores() -> int:
@@ -34,6 +38,27 @@ def usable_cores() -> int:
             if quota.isdigit():
                 return min(cores, math.ceil(int(quota) / int(period)))
     return cores
+
+
+def usable_memory() -> int:
+    """The bytes that are available on this machine, and within a container's limit."""
+    import psutil
+
+    available = int(psutil.virtual_memory().available)
+    for names in _MEMORY_FILES:
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            limit, used = ((_CGROUP / name).read_text().strip() for name in names)
+            if limit.isdigit():
+                return min(available, int(limit) - int(used) + _reclaimable(_CGROUP / names[0]))
+    return available
+
+
+def _reclaimable(limit_file: Path) -> int:
+    """A container's use includes cached files, which the kernel drops when memory is short."""
+    with contextlib.suppress(FileNotFoundError):
+        lines = limit_file.with_name("memory.stat").read_text().splitlines()
+        return max((int(line.split()[1]) for line in lines if "inactive_file " in line), default=0)
+    return 0
 
 
 def has_gil() -> bool:

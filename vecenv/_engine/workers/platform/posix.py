@@ -13,11 +13,13 @@ import ctypes
 import errno
 import faulthandler
 import fcntl
+import itertools
 import mmap
 import multiprocessing.connection
 import os
 import resource
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -53,6 +55,8 @@ _JOB_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, s
 _LOST_STATUS = 255
 """What `multiprocessing` reports for the children of a fork server that has died."""
 
+_segments_made = itertools.count()
+
 on_fork = os.register_at_fork
 yield_core = getattr(os, "sched_yield", _libc.sched_yield)
 current_core: Any = ctypes.PyDLL(None).sched_getcpu if _IS_LINUX else None
@@ -62,15 +66,16 @@ current_core: Any = ctypes.PyDLL(None).sched_getcpu if _IS_LINUX else None
 
 
 class Segment:
-    """Shared memory with no name: nothing in /dev/shm to fill up, unlink or leak.
+    """Shared memory with no path: nothing in /dev/shm to fill up, unlink or leak.
 
     A worker inherits it empty, and it grows afterwards. That order lets workers build their envs
     before anyone knows how large the buffers must be.
     """
 
     def __init__(self, inherited: Any = None) -> None:
+        self.name = f"{next(_segments_made):016x}"
         if inherited is not None:
-            self.descriptor: int = inherited.detach()
+            self.descriptor: int = inherited if type(inherited) is int else inherited.detach()
         elif _IS_LINUX and hasattr(_libc, "memfd_create"):
             self.descriptor = _libc.memfd_create(b"vecenv", _MFD_CLOEXEC)
             if self.descriptor < 0:
@@ -83,6 +88,9 @@ class Segment:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Segment, (reduction.DupFd(self.descriptor),)
+
+    def reserve(self, size: int) -> None:
+        os.ftruncate(self.descriptor, size)
 
     def map(self, size: int, offset: int = 0, private: bool = False) -> mmap.mmap:
         """These bytes, valid while anything refers to them. Writes to a `private` map stay in it.
@@ -107,6 +115,25 @@ class Segment:
             advice = "Use fewer envs or smaller observations."
             raise OSError(errno.ENOMEM, f"Cannot map {size:,} bytes. {advice}") from None
         return memory
+
+
+def offer(segment: Segment, notes: Connection) -> None:
+    """Pass a segment to a worker that is running already, for `map_offered`."""
+    with contextlib.suppress(ConnectionError), _as_socket(notes) as channel:  # It may have died.
+        socket.send_fds(channel, [segment.name.encode()], [segment.descriptor])
+
+
+def map_offered(notes: Connection, name: str, size: int) -> mmap.mmap:
+    with _as_socket(notes) as channel:
+        while True:  # An interrupt in the caller can leave an earlier offer unused.
+            offered, (descriptor,), *_ = socket.recv_fds(channel, len(name), 1)
+            with contextlib.closing(Segment(descriptor)) as segment:
+                if offered.decode() == name:
+                    return segment.map(size)
+
+
+def _as_socket(connection: Connection) -> socket.socket:
+    return socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
 
 
 class EditCounter:

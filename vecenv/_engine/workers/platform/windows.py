@@ -47,15 +47,27 @@ def yield_core() -> None:
 class Segment:
     """A section of the paging file for each offset. It lasts while some process maps it."""
 
-    def __init__(self) -> None:
-        self._name = f"vecenv-{secrets.token_hex(16)}"
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name or f"vecenv-{secrets.token_hex(16)}"
+
+    def reserve(self, size: int) -> None:
+        self._reserved: mmap.mmap | None = self.map(size)
 
     def map(self, size: int, offset: int = 0, private: bool = False) -> mmap.mmap:
         access = mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE
-        return mmap.mmap(-1, max(size, 1), f"{self._name}-{offset}", access)
+        return mmap.mmap(-1, max(size, 1), f"{self.name}-{offset}", access)
 
     def close(self) -> None:
         """Each map has a handle of its own."""
+        self._reserved = None
+
+
+def offer(segment: Segment, notes: Connection) -> None:
+    """A worker finds a segment by its name."""
+
+
+def map_offered(notes: Connection, name: str, size: int) -> mmap.mmap:
+    return Segment(name).map(size)
 
 
 class EditCounter:

@@ -73,6 +73,7 @@ class ProcessBackend(Backend):
         self._per_core = per_core
         self._segments: list[system.Segment] = []
         self.workers: dict[int, ProcessWorker] = {}
+        self._on_offer: system.Segment | None = None
         self._started = 0
         self._forking: ProcessWorker | None = None
 
@@ -131,7 +132,7 @@ class ProcessBackend(Backend):
             worker, server = self._channel_pair(index)
             stack.callback(server.close_in_caller)
             lifeline, worker.lifeline = self._context.Pipe(duplex=False)
-            worker.notes, notes = self._context.Pipe(duplex=False)
+            worker.notes, notes = self._context.Pipe()
             stack.callback(lifeline.close)
             stack.callback(notes.close)
             worker.board, worker.imports_main = self._boards[index], not self.forks
@@ -156,8 +157,22 @@ class ProcessBackend(Backend):
                 # From Python 3.14 on, it is the fork server that dies of a missing guard.
                 raise WorkerDiedError(shard.member_ids, 1, MAIN_GUARD_HINT) from error
             worker.adopt(process)
+            if self._on_offer:
+                system.offer(self._on_offer, worker.notes)
             worker.send(parcel.pickled)
         return worker
+
+    @contextlib.contextmanager
+    def sharing(self, size: int) -> Iterator[system.Segment]:
+        segment = self._on_offer = system.Segment()
+        try:
+            segment.reserve(size)
+            for worker in self.workers.values():
+                system.offer(segment, worker.notes)
+            yield segment
+        finally:
+            self._on_offer = None
+            segment.close()
 
     def encode(self, request: Request) -> bytes:
         return wire.encode_request(request, self.forks)
@@ -194,6 +209,8 @@ class ProcessBackend(Backend):
             else:
                 worker.close_descriptors()
             worker.forget()
+        if self._on_offer:
+            self._on_offer.close()
         for segment in () if self._forking else self._segments:
             segment.close()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 from collections.abc import Iterable
 from multiprocessing.connection import Connection
@@ -60,7 +61,8 @@ def serve(shared: Shared, setup: Setup, shard: Shard | None) -> None:
             receive()
             return send(greeting)  # type: ignore[no-any-return]
         batch, spare = (each.map if each else None for each in (shared.batch, shared.spare))
-        shard.settle_in(Host(board, batch, spare))
+        map_shared = functools.partial(system.map_offered, setup.notes)
+        shard.settle_in(Host(board, batch, spare, map_shared=map_shared))
         while not shard.closed:
             reply = answer(shard, receive())
             if terminal and terminal.is_held:

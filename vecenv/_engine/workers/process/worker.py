@@ -29,7 +29,7 @@ class ProcessWorker(Worker):
     # Set by the backend.
     lifeline: Connection
     notes: Connection
-    """Where the worker's `faulthandler` writes."""
+    """Where the worker's `faulthandler` writes. The other way, it carries shared memory."""
     process: BaseProcess | None = None
     imports_main = False
 
