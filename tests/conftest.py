@@ -38,6 +38,7 @@ _ALL_POSIX = ("test_overlaps", "test_interrupts", "test_surroundings", "test_ter
 
 def pytest_addoption(parser):
     parser.addoption("--core", action="store_true", help="only quick tests that need no extra")
+    parser.addoption("--beyond-core", action="store_true", help="only the others")
 
 
 def pytest_configure(config):
@@ -54,7 +55,9 @@ def pytest_collection_modifyitems(config, items):
         is_spawned = (
             getattr(item, "callspec", None) and item.callspec.params.get("context") == "spawn"
         )
-        if config.getoption("--core") and (is_spawned or item.get_closest_marker("thorough")):
+        needs_peers = item.path.parent.name in _NEED_PEERS
+        is_core = not (is_spawned or needs_peers or item.get_closest_marker("thorough"))
+        if config.getoption("--beyond-core" if is_core else "--core"):
             return False
         return not _IS_WINDOWS or item.get_closest_marker("everywhere")
 
@@ -166,6 +169,8 @@ _STARTED = [
     pytest.param(f"{name}/{context}", marks=[*marks, *more])
     for name, marks in _PROCESSES.items()
     for context, more in _CONTEXTS.items()
+    # Each spawned worker imports for a second, so the variants with a process per env only fork.
+    if context == "fork" or name.endswith("packed")
 ]
 
 

@@ -18,6 +18,8 @@ _NUMPY = (np.ndarray, np.generic)
 
 
 class _Missing:
+    """Stands for the value of a key that only one side has."""
+
     def __repr__(self) -> str:
         return "<missing>"
 
@@ -27,6 +29,8 @@ _MISSING = _Missing()
 
 @dataclasses.dataclass
 class Comparison:
+    """What counts as a difference. By default values and dtypes must be identical."""
+
     atol: float = 0.0
     rtol: float = 0.0
     check_dtypes: bool = True

@@ -36,7 +36,8 @@ def assert_venvs_equal(
     Raises AssertionError at the first difference in spaces, observations, rewards, flags or infos,
     naming the step, the env and the key. Values must be identical unless a tolerance is given;
     NaN equals NaN. The dialect may be Gymnasium's, gym's, baselines', SB3's, Tianshou's or
-    SuperSuit's. baselines' has no seeding, so there the factories must seed the envs.
+    SuperSuit's. baselines' has no seeding, so there the factories must seed the envs. In
+    `ignore_info_keys`, "a.b" is the key `b` within `a`.
     """
     with contextlib.closing(venv1), contextlib.closing(venv2):
         first, second = driver_for(venv1), driver_for(venv2)

@@ -16,6 +16,7 @@ from gymnasium import spaces
 import vecenv
 from tests.support import assert_identical, assert_same_rollout
 from tests.toy_envs import Counter, Fixed, Sampler, counters, fixed
+from vecenv._engine.workers import placement
 
 
 def test_exports_each_of_gymnasiums_names():
@@ -176,19 +177,21 @@ def test_shared_memory_class_has_a_worker_per_usable_core():
         os.sched_setaffinity(0, cores)
 
 
-@pytest.mark.parametrize("cls", [vecenv.SharedMemoryVectorEnv, vecenv.ThreadVectorEnv])
-def test_workers_that_move_to_their_own_cores_are_not_pinned_there(cls):
+def test_a_worker_goes_back_to_its_core_and_is_not_pinned_there(monkeypatch):
     """What an env starts would inherit a pin."""
+    cores, seen = os.sched_getaffinity(0), []
+    allow_cores = placement.system.allow_cores
 
-    class Placed(Counter):
-        def cores(self):
-            return os.sched_getaffinity(0)
+    def allow_and_look(allowed):
+        allow_cores(allowed)
+        seen.append(placement.system.current_core())
 
-    cores = os.sched_getaffinity(0)
-    with cls([Placed] * len(cores)) as envs:
-        for _ in range(2000):
-            envs.step(np.zeros(len(cores), int))
-        assert envs.call("cores") == (cores,) * len(cores)
+    monkeypatch.setattr(placement.system, "allow_cores", allow_and_look)
+    monkeypatch.setattr(placement, "_current_core", lambda: -1)  # Wherever it is, it must move.
+    for core in sorted(cores)[:2]:
+        seen.clear()
+        placement.Home(core).go_back()
+        assert (seen[:1], os.sched_getaffinity(0)) == ([core], cores)
 
 
 def test_no_env_is_built_in_the_caller():

@@ -42,8 +42,39 @@ def test_every_public_name_is_in_the_manual(module):
 
 
 def test_ci_runs_the_readmes_test_command():
-    *_, readmes, others = (_ROOT / ".ci/run").read_text().splitlines()
-    assert f"    {readmes}\n" in (_ROOT / "README.rst").read_text() and "windows" in others
+    command = re.search(r"Run the tests.*::\n\n {4}(.*)", (_ROOT / "README.rst").read_text())[1]
+    assert command in (_ROOT / ".ci/run").read_text().splitlines()
+
+
+_PROMISED = {
+    "": """AlreadyPendingCallError AsyncPool AsyncState AsyncVectorEnv AutoresetMode
+        ClosedEnvironmentError ConcatVectorEnv Episode MarkovVectorEnv NoAsyncCallError RayVectorEnv
+        Rollout SharedMemoryVectorEnv SyncVectorEnv ThreadVectorEnv Transitions VectorActionWrapper
+        VectorEnv VectorObservationWrapper VectorRewardWrapper VectorWrapper WorkerDiedError
+        WorkerError collect join_episodes load_state make_vec rollout save_state utils wrappers""",
+    ".utils": """CloudpickleWrapper batch_differing_spaces batch_space clear_mpi_env_vars
+        concatenate create_empty_array create_shared_memory iterate read_from_shared_memory
+        write_to_shared_memory""",
+    ".wrappers": "ActionLimit EpisodeLimit ObservationLimit TorchWrapper",
+    ".testing": "assert_resumes assert_venvs_equal",
+    ".errors": """AlreadyPendingCallError ClosedEnvironmentError NoAsyncCallError WorkerDiedError
+        WorkerError""",
+    ".compat.baselines": "DummyVecEnv ShmemVecEnv SubprocVecEnv VecEnv VecEnvWrapper",
+    ".compat.gym21": "AsyncVectorEnv SyncVectorEnv make",
+    ".compat.gym26": "AsyncVectorEnv SyncVectorEnv make",
+    ".compat.supersuit": """ConcatVecEnv MarkovVectorEnv ProcConcatVec concat_vec_envs_v1
+        pettingzoo_env_to_vec_env_v1""",
+    ".compat.tianshou": """BaseVectorEnv ContinuousToDiscrete DummyEnvWorker DummyVectorEnv
+        MultiDiscreteToDiscrete PettingZooEnv RayEnvWorker RayVectorEnv ShmemVectorEnv
+        SubprocEnvWorker SubprocVectorEnv TruncatedAsTerminated VectorEnvNormObs
+        VectorEnvWrapper""",
+}
+
+
+@pytest.mark.parametrize("module", _PROMISED)
+def test_the_public_names_are_those_that_we_keep_for_good(module):
+    """A name may be added to this list, and never removed. The SB3 front has SB3's own names."""
+    assert sorted(importlib.import_module(f"vecenv{module}").__all__) == _PROMISED[module].split()
 
 
 @pytest.mark.parametrize("module", _MODULES)

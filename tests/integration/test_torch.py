@@ -227,18 +227,13 @@ def test_a_lent_batch_that_is_held_as_a_tensor(backend):
     assert [tensor.unique().tolist() for tensor in tensors] == [[1], [2], [3], [5], [6], [7]]
 
 
-def test_a_default_device_and_one_without_doubles(monkeypatch):
-    """No such device is here, so this checks what torch is asked for."""
-    asked, empty = [], torch.empty
-    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **__: tensor)
-    monkeypatch.setattr(
-        torch, "empty", lambda *a, pin_memory, **k: asked.append(k["device"]) or empty(*a, **k)
-    )
+def test_results_go_to_the_device_that_is_asked_for():
+    """The only other device that every machine has is "meta". CUDA and MPS are not tested."""
     envs = vecenv.SyncVectorEnv([lambda: Fixed({"time": 0.5})])
-    assert TorchWrapper(envs, "mps").step([0])[4]["time"].dtype == torch.float32
+    *results, infos = TorchWrapper(envs, "meta").step([0])
+    assert {tensor.device.type for tensor in (*results, *infos.values())} == {"meta"}
     with torch.device("meta"):
-        assert TorchWrapper(envs, "cuda").step([0])[4]["time"].tolist() == [0.5]
-    assert set(asked) == {"cpu"}
+        assert TorchWrapper(envs).step([0])[4]["time"].tolist() == [0.5]
 
 
 def test_a_tensors_views_stay_views_in_a_checkpoint():

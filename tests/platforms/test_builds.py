@@ -70,6 +70,7 @@ def test_on_macos_a_thread_ends_the_workers_of_a_killed_caller(tmp_path):
     assert run_script(tmp_path, body, preamble=_MACOS + _USUAL).stdout == "2 True\n"
 
 
+@pytest.mark.thorough
 def test_with_no_dev_fd(tmp_path):
     hide = "mount -t tmpfs none /mnt && touch /mnt/null && mount --bind /dev/null /mnt/null"
     prefix = ["unshare", "-rm", "sh", "-c", f'{hide} && mount --rbind /mnt /dev && exec "$@"', "sh"]

@@ -38,7 +38,7 @@ def _padded(size: int) -> int:
 
 
 def _canonical(dtype: Any) -> np.dtype[Any]:
-    """NumPy's own instance. An unpickled dtype is only equal to it, which is slower to compare."""
+    """NumPy's one instance of this dtype. An unpickled dtype is a copy, and slower to compare."""
     code: str = np.dtype(dtype).str
     return np.dtype(code)
 
@@ -198,7 +198,7 @@ def _title(leaf: Leaf, owner: Any) -> str:
 
 
 def _pack_objects(values: list[Any]) -> Any:
-    """Like arrays pickle far faster as one, and iterating it gives them back."""
+    """Arrays of one shape and dtype pickle far faster as one, whose rows give them back."""
     first = values[0] if values else None
     if type(first) is np.ndarray and first.ndim:
         form = (np.ndarray, first.dtype, first.shape)

@@ -119,7 +119,7 @@ class Joiner:
     def join(
         self, parts: Sequence[Columns | bytes], leading: dict[int, Info] | None = None
     ) -> Info:
-        """`leading` has further keys for some rows, which come before and outrank their own."""
+        """`leading` adds keys to some rows. They come first, and replace keys of the same name."""
         if leading:
             as_leading = pack(list(leading), list(leading.values()), self._whole_keys)
             parts = [as_leading, *parts]
@@ -141,7 +141,7 @@ class Joiner:
         infos: Info = {}
         for key, columns in gathered.items():
             infos[key], mask = self._join_column(key, columns)
-            # An env's own `_key` is data, and outranks the mask of its `key`.
+            # An env's own `_key` is data, so the mask of its `key` must not replace it.
             infos.setdefault(f"_{key}", mask)
         return infos
 

@@ -1,4 +1,7 @@
-"""A space, walked once into flat leaves, so that no step dispatches on spaces."""
+"""A space as a flat list of its *leaves*, the parts that are neither a Dict nor a Tuple.
+
+The list is made once, so that no step has to walk the space.
+"""
 
 from __future__ import annotations
 

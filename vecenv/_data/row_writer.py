@@ -16,6 +16,8 @@ _WHOLE = slice(None)
 
 
 class RowWriter:
+    """Holds a ready view of each row, so that writing one needs no indexing by NumPy."""
+
     def __init__(self, buffers: Buffers) -> None:
         self._targets: list[tuple[tuple[Any, ...], int, Any]] = []
         for leaf, column in zip(buffers.layout.leaves, buffers.observations, strict=True):
@@ -32,7 +34,7 @@ class RowWriter:
         """The rows, if an observation is just one vector."""
 
     def write(self, index: int, observation: Any) -> bool:
-        """Returns False if the observation needs a closer look, which `Buffers.store` takes."""
+        """Returns False if it does not fit exactly. `Buffers.store` then checks and casts it."""
         try:
             for path, kind, target in self._targets:
                 value = observation

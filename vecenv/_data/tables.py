@@ -1,4 +1,4 @@
-"""The short way for the commonest infos: all have the same keys, for numbers or small arrays.
+"""A fast form for the commonest infos: all have the same keys, with numbers or small arrays.
 
 Such infos travel as a table: one bytes object, holding a heading and then a record per env. An
 info may stop short of the last keys, as that of a MuJoCo reset does. Its record then ends in zeros,
@@ -24,7 +24,7 @@ _PREFIX = struct.Struct("=III")
 """The table's first row, its number of rows, and where its records start."""
 _AFTER_FIRST_ROW = 4
 _MOST_KEYS, _MOST_BYTES = 255, 4096
-"""Of one info. A larger one gains nothing, and would be copied more often."""
+"""The limits for one info. A larger one would gain nothing as a table."""
 
 
 class _Form(NamedTuple):
@@ -39,6 +39,8 @@ class _Form(NamedTuple):
 
 
 class TableWriter:
+    """A worker's side. It remembers the last form, as most steps repeat it."""
+
     def __init__(self, first_row: int, whole_keys: Collection[str] = ()) -> None:
         self._first_row, self._whole_keys = first_row, frozenset(whole_keys)
         self._form: _Form | None = None

@@ -1,4 +1,4 @@
-"""The engine's one door. docs/architecture.rst explains the parts and the words."""
+"""All that the rest of vecenv may import from the engine. See docs/architecture.rst."""
 
 from vecenv._engine.awaiting import awaited
 from vecenv._engine.exceptions import RemoteTraceback, ResetRequired

@@ -9,10 +9,10 @@ SLICE = 0.05
 
 
 class Clock:
-    """Stands still while the job is stopped, as by a scheduler that suspends it.
+    """A clock in seconds that stands still while the job is suspended, as by Slurm or Ctrl-Z.
 
-    Whoever waits reads it at least once a slice. So of a longer gap, only as much counts as this
-    thread has spent computing.
+    Code that waits reads it at least once a slice. So a longer gap between two readings means that
+    the job was stopped or that this thread was computing, and only the computing is counted.
     """
 
     def __init__(self) -> None:

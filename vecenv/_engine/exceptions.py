@@ -27,6 +27,8 @@ class RemoteTraceback(Exception):
 
 
 class PackedException(NamedTuple):
+    """An exception for the way to the caller: pickled if it can be, and as text in any case."""
+
     pickled: bytes | None
     class_id: int
     type_name: str

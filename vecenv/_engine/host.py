@@ -14,12 +14,13 @@ Board: TypeAlias = Any
 """A few integers that the caller and a worker can both see, even in the middle of a request."""
 BOARD_BYTES = 64
 
+# The indices of the board's integers.
 RUNNING = 0
 """One more than the index, within its shard, of the member whose code is running; or 0."""
 CANCELLED = 1
 """Set by the caller: nobody waits for the current request any more."""
 ENDING = 2
-"""Set by the caller: the next SIGTERM is its own."""
+"""Set by the caller before it sends SIGTERM, so that the worker does not ignore that signal."""
 PAUSED = 3
 """Set by the worker: it is at a debugger's prompt, or waits for its turn there."""
 PARENT = 4
@@ -35,17 +36,19 @@ def clear_board(board: Board) -> None:
 
 
 class Commons:
-    """What the shards of one pool in one process share."""
+    """What the shards of one pool share if they are in one process, as threads are."""
 
     def __init__(self) -> None:
         self.owners: dict[int, int] = {}
-        """By `id`, which member each env is."""
+        """Which member each env object is, by its `id`, to catch a factory that repeats one."""
         self.turn = threading.Lock()
-        """For a rollout's policy and the global generators."""
+        """Held by the thread that is using a rollout's policy and the global generators."""
 
 
 @dataclasses.dataclass
 class Host:
+    """The memory and the surroundings that a worker gives its shard."""
+
     board: Board
     memory: Memory | None = None
     """The caller's buffers, if they can be reached."""

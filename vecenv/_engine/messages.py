@@ -53,7 +53,7 @@ class Plan(NamedTuple):
     whole_keys: tuple[str, ...] = ()
     """Info keys whose values are never stacked."""
     reward_shape: tuple[int, ...] | None = None
-    """Of a reward that is a vector."""
+    """The shape of one env's reward, if that is a vector."""
     lenient: bool = False
     """Cast an observation that does not fit its space, with a warning if that loses data."""
     # The pool fills in the rest.
@@ -81,11 +81,11 @@ class Plan(NamedTuple):
 
 @dataclass
 class Memo:
-    """What a member was told, and its successor must know."""
+    """What the user has told an env. If that env is rebuilt, the new one is told the same."""
 
     seed: Any = None
     options: Any = None
-    """Of its last reset."""
+    """The seed and the options are those of its last reset."""
     next_autoreset: Keywords = dataclasses.field(default_factory=dict)
     """For its next autoreset alone."""
     autoreset_options: Any = None
@@ -99,6 +99,8 @@ class Memo:
 
 @dataclass
 class Request:
+    """What a shard is asked to do, and what the pool must know in order to repeat it."""
+
     members: list[int] | None = None
     name: ClassVar[str] = "call"
     """For error messages."""
@@ -123,12 +125,14 @@ class Request:
 
 
 class Greeting(Request):
-    """Never sent: a worker replies to it by being up."""
+    """Never sent. It stands for a worker's start, which the worker answers when it is up."""
 
     name = "start"
 
 
 class Build(Request):
+    """Call the factories, and describe the envs."""
+
     name = "start"
 
 
@@ -139,28 +143,34 @@ class Ping(Request):
 
 
 class Close(Request):
-    pass
+    """Close the envs. The worker then exits."""
 
 
 @dataclass(kw_only=True)
 class Open(Request):
+    """Take up the buffers, now that the front has planned them."""
+
     plan: Plan
     name = "start"
 
 
 @dataclass(kw_only=True)
 class Rebuild(Request):
+    """Replace these members with new ones, which take over their memos."""
+
     memos: list[Memo]
     seeds: list[int]
     observations: list[Array] | None
-    """The last good ones, by leaf."""
+    """The last observations that the old envs finished writing, by leaf."""
     env_fns: list[EnvFn] | None
-    """Pristine factories, for a shard that shares its own with the caller."""
+    """The factories as they first were, for a thread: the caller may have changed its own."""
     name = "restart"
 
 
 @dataclass(kw_only=True)
 class Reset(Request):
+    """Reset each of these members with its own keywords."""
+
     keywords: dict[int, Keywords]
     is_partial: bool
     """Whether it stands in for an autoreset, so that a failure deserves a restart."""
@@ -172,10 +182,12 @@ class Reset(Request):
 
 @dataclass
 class Step(Request):
+    """Give each of these members its action, or the autoreset that is due."""
+
     columns: list[Array] | None = None
     """The actions. None if they are in the buffers; empty if the members only report a loss."""
     dtype: str | None = None
-    """Of the actions in the buffers, if that is not their space's."""
+    """The dtype of the actions in the buffers, if that is not their space's."""
     as_python: bool = False
     """Whether the caller gave those as Python numbers, which the envs must then get too."""
     name, writes_rows, is_one_step = "step", True, True
@@ -229,6 +241,8 @@ class Roll(Request):
 
 @dataclass(kw_only=True)
 class Call(Request):
+    """Run a function on each of these members' envs."""
+
     function: Callable[..., Any]
     arguments: list[tuple[Any, ...]]
     """Each member runs `function(env, *arguments)`."""
@@ -236,6 +250,8 @@ class Call(Request):
 
 @dataclass(kw_only=True)
 class SetAttribute(Request):
+    """Give each of these members its value of one attribute."""
+
     attribute: str
     values: list[Any]
     is_remembered = True
@@ -243,6 +259,8 @@ class SetAttribute(Request):
 
 @dataclass(kw_only=True)
 class SetAutoreset(Request):
+    """The user's seeds and options for these members' autoresets."""
+
     next_autoreset: list[Keywords]
     autoreset_options: list[Any]
     """None leaves a member's as they are."""
@@ -251,12 +269,16 @@ class SetAutoreset(Request):
 
 @dataclass(kw_only=True)
 class SetNextReset(Request):
+    """`collect`'s arguments for one autoreset of each of these members."""
+
     keywords: list[Keywords]
     """For each member's next autoreset, unless another reset comes first."""
 
 
 @dataclass(kw_only=True)
 class Save(Request):
+    """Capture these members."""
+
     exact: bool
     skipped: list[int]
     """Members whose envs are not captured, because they can copy themselves."""
@@ -278,6 +300,8 @@ class PrepareLoad(Request):
 
 @dataclass(kw_only=True)
 class FinishLoad(Request):
+    """Apply the states that `PrepareLoad` has checked."""
+
     commits: bool
     """If not, the prepared states are dropped."""
 
@@ -286,13 +310,15 @@ class FinishLoad(Request):
 
 
 class Ending(NamedTuple):
-    """The last of an episode whose row already holds the next one's first observation."""
+    """An episode's last observation and info, when its row already holds the next episode's."""
 
     observation: Any
     info: Info
 
 
 class Reply(NamedTuple):
+    """A shard's answer to one request: all that is not in the buffers."""
+
     infos: bytes | Columns | dict[int, Info] | None = None
     """A table, columns, or a dict for each row that has one, as the Plan says."""
     results: list[Any] | None = None
@@ -311,7 +337,7 @@ class Reply(NamedTuple):
 
 
 QUIET = Reply()
-"""All that there is to say is in the buffers."""
+"""The usual reply to a step: the buffers hold the whole result."""
 
 
 class RolloutPart(NamedTuple):

@@ -61,7 +61,10 @@ def seed_globals(entropy: list[int], stream: tuple[int, ...]) -> None:
 
 
 def global_source(value: Any) -> tuple[str, Any] | None:
-    """Where to find it, if it is a global generator. `from numpy.random import rand` holds one."""
+    """If it is a global generator, its attribute name and its module.
+
+    Code can hold one without knowing: `from numpy.random import rand` gives a method of NumPy's.
+    """
     module: Any
     for module in (np.random, random):
         if value is module.randint.__self__:

@@ -11,6 +11,8 @@ from vecenv.cli import _bench, _check
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a bad argument in one line, without the usage text."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}\n")
 

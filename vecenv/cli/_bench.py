@@ -29,6 +29,8 @@ LIMIT = "limit"
 
 
 class _Backend(NamedTuple):
+    """One contender of the benchmark."""
+
     name: str
     library: Any
     mode: str

@@ -106,11 +106,15 @@ def _reset_results(observations: Any, infos: Any) -> Results:
 
 
 class _SuperSuit(Driver):
+    """SuperSuit's dialect."""
+
     dialect = "SuperSuit"
     _has_batched_spaces = False
 
 
 class _Gym21(Driver):
+    """The dialect of gym up to 0.23."""
+
     dialect = "gym 0.21"
     _fields = _FOUR
 
@@ -120,6 +124,8 @@ class _Gym21(Driver):
 
 
 class _Baselines(Driver):
+    """baselines' dialect."""
+
     dialect = "baselines"
     _fields = _FOUR
     _has_batched_spaces = False
@@ -129,6 +135,8 @@ class _Baselines(Driver):
 
 
 class _Sb3(_Baselines):
+    """Stable-Baselines3's dialect."""
+
     dialect = "SB3"
 
     def reset(self, seed: int) -> Results:
@@ -140,6 +148,8 @@ class _Sb3(_Baselines):
 
 
 class _Tianshou(Driver):
+    """Tianshou's dialect."""
+
     dialect = "Tianshou"
 
     def _describe(self) -> tuple[int, Any, Any]:

@@ -16,7 +16,7 @@ from vecenv.compat._same_step import also, same_step_plan
 from vecenv.envs import _pools
 from vecenv.envs._arguments import Seeds, expand_seeds
 from vecenv.envs._attributes import write_attribute
-from vecenv.envs._calls import CallsInHalves, show_base
+from vecenv.envs._calls import CallsInHalves, show_base, step_in_halves
 from vecenv.envs._spaces import require_equal
 from vecenv.utils import batch_space
 
@@ -35,6 +35,8 @@ def _gym_error(error_class: Any) -> type[Exception]:
 
 
 class GymVectorEnv(CallsInHalves, _Base):  # type: ignore[misc]
+    """gym's vector API over a pool."""
+
     is_vector_env = True
     spec = None
     viewer = None
@@ -114,9 +116,7 @@ class GymVectorEnv(CallsInHalves, _Base):  # type: ignore[misc]
         """Start a step."""
         self._pool.step_async(actions, self.copy)
 
-    def step(self, actions: Any) -> Any:
-        """`step_async`, then `step_wait`."""
-        return self._pool.in_halves(lambda: self.step_async(actions), self.step_wait)
+    step = step_in_halves
 
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Close the envs and end the workers, which get `timeout` seconds."""
@@ -148,6 +148,8 @@ def _given(given: Any, actual: Any) -> Any:
 
 
 class GymSync(GymVectorEnv):
+    """The constructor of gym's sync class."""
+
     def __init__(
         self,
         env_fns: EnvFns,
@@ -162,6 +164,8 @@ class GymSync(GymVectorEnv):
 
 
 class GymAsync(GymVectorEnv):
+    """The constructor of gym's async class."""
+
     def __init__(
         self,
         env_fns: EnvFns,

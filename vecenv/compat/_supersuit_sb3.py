@@ -10,7 +10,11 @@ import numpy as np
 from vecenv.compat._sb3_base import VecEnv, VecEnvIndices, VecEnvStepReturn
 
 
-class GamesVecEnv(VecEnv):
+class GamesVecEnv(VecEnv):  # type: ignore[misc]
+    """What `concat_vec_envs_v1` gives for `base_class="stable_baselines3"`."""
+
+    metadata: dict[str, Any]
+
     def __init__(self, venv: Any) -> None:
         self.venv = venv
         super().__init__(venv.num_envs, venv.observation_space, venv.action_space)

@@ -1,8 +1,8 @@
 """The env's side of the Tianshou front.
 
 Tianshou holds neither rewards nor observations to a space: a reward may be a vector, observations
-may be ragged, and there may be no spaces. What fits the buffers goes there, and the rest rides in
-the info.
+may be ragged, and there may be no spaces. What fits the buffers goes there. The rest travels in
+the info under a key of ours, and the front takes it out again.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ class LooselyTyped(Untyped):
 
 
 class _NotGymnasium(TypeError, AssertionError):
-    pass
+    """Also an AssertionError, because that is what Tianshou raises."""
 
 
 def _space(env: Any, name: str) -> Space[Any]:
@@ -91,13 +91,13 @@ def _space(env: Any, name: str) -> Space[Any]:
 
 
 def restored_rewards(rewards: Array, infos: list[Info]) -> Array:
-    mixed = _take_riders(_RAW_REWARD, rewards, infos)
+    mixed = _take_from_infos(_RAW_REWARD, rewards, infos)
     return rewards if mixed is None else np.stack(np.broadcast_arrays(*mixed))
 
 
 def restored_observations(rows: Any, infos: list[Info], is_reset: bool) -> Array:
     """One array; of objects if the observations are dicts, or of different shapes."""
-    observations = _take_riders(_RAW_OBSERVATION, rows, infos) or rows
+    observations = _take_from_infos(_RAW_OBSERVATION, rows, infos) or rows
     if isinstance(observations, np.ndarray):
         return observations
     if is_reset and observations and isinstance(observations[0], tuple):
@@ -109,7 +109,7 @@ def restored_observations(rows: Any, infos: list[Info], is_reset: bool) -> Array
         return object_array(observations)
 
 
-def _take_riders(key: str, plain: Any, infos: list[Info]) -> list[Any] | None:
+def _take_from_infos(key: str, plain: Any, infos: list[Info]) -> list[Any] | None:
     if not any(key in info for info in infos):
         return None
     return [info.pop(key, value) for info, value in zip(infos, plain, strict=True)]

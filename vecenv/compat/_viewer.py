@@ -8,6 +8,8 @@ from vecenv._wording import import_extra
 
 
 class Viewer:
+    """A pygame window that shows one picture at a time."""
+
     def __init__(self) -> None:
         self._pygame: Any = import_extra("pygame", "viewer")
         self.isopen = True

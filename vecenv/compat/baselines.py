@@ -14,6 +14,7 @@ from vecenv._engine import AsyncState, Description, Dialect, Plan
 from vecenv.compat._any_api import AnyApi, render_frame
 from vecenv.compat._same_step import one_action_per_env, same_step_plan, step_infos
 from vecenv.envs import _pools
+from vecenv.envs._calls import step_in_halves
 
 __all__ = ["DummyVecEnv", "ShmemVecEnv", "SubprocVecEnv", "VecEnv", "VecEnvWrapper"]
 
@@ -141,6 +142,8 @@ class VecEnvWrapper(VecEnv):
 
 
 class _PoolVecEnv(VecEnv):
+    """baselines' API over a pool. Subclasses choose the workers."""
+
     def __init__(self, workers: _pools.WorkerConfig, env_fns: _EnvFns, spaces: Any = None) -> None:
         def plan(envs: list[Description]) -> Plan:
             # As in baselines, the other envs' spaces do not count.
@@ -160,9 +163,7 @@ class _PoolVecEnv(VecEnv):
         """Reset every env, dropping a pending step, and return the observations."""
         return self._pool.reset(dict.fromkeys(range(self.num_envs), {}), cancel=True).observations  # noqa: RUF024
 
-    def step(self, actions: Any) -> _Step:
-        """`step_async`, then `step_wait`."""
-        return self._pool.in_halves(lambda: self.step_async(actions), self.step_wait)
+    step = step_in_halves
 
     def step_async(self, actions: Any) -> None:
         """Start a step. A vector of one env also takes that env's bare action."""

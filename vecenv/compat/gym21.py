@@ -13,6 +13,8 @@ __all__ = ["AsyncVectorEnv", "SyncVectorEnv", "make"]
 
 
 class _FourTuples(GymVectorEnv):
+    """Gives results in the form of gym up to 0.23."""
+
     _checks_action_spaces = False  # Nor does gym 0.21.
 
     def reset_async(

@@ -21,6 +21,8 @@ __all__ = ["AsyncVectorEnv", "SyncVectorEnv", "make"]
 
 
 class _FiveTuples(GymVectorEnv):
+    """Gives results in the form of gym 0.26."""
+
     def reset_async(self, seed: Seeds = None, options: Any = None) -> None:
         """Start a reset."""
         self._start_reset(seed, options=options)

@@ -15,6 +15,7 @@ from vecenv.compat._same_step import also, one_action_per_env, same_step_plan, s
 from vecenv.compat._sb3_base import VecEnv, VecEnvIndices, VecEnvStepReturn, vec_env
 from vecenv.envs import _pools
 from vecenv.envs._attributes import call_method, has_attribute, is_wrapped, read_attribute
+from vecenv.envs._calls import step_in_halves
 from vecenv.errors import ClosedEnvironmentError
 
 __all__ = list(vec_env.__all__)
@@ -28,7 +29,9 @@ def __getattr__(name: str) -> Any:
     return getattr(vec_env, name)
 
 
-class _PoolVecEnv(VecEnv):
+class _PoolVecEnv(VecEnv):  # type: ignore[misc]
+    """SB3's API over a pool. Subclasses choose the workers."""
+
     closed = False
     _state_name = "a VecEnv"
     _not_state = frozenset({"actions", "closed", "metadata", "observation_space", "waiting"})
@@ -174,9 +177,7 @@ class SubprocVecEnv(_PoolVecEnv):
         """One per worker."""
         return _pools.processes_of(self._pool)
 
-    def step(self, actions: Any) -> VecEnvStepReturn:
-        """`step_async`, then `step_wait`."""
-        return self._pool.in_halves(lambda: self.step_async(actions), self.step_wait)
+    step = step_in_halves
 
     def step_async(self, actions: Any) -> None:
         """Start a step."""

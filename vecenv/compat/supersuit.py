@@ -28,7 +28,7 @@ from vecenv.compat._same_step import same_step_plan
 from vecenv.envs import _markov, _pools
 from vecenv.envs._absences import Absences
 from vecenv.envs._attributes import is_wrapped, write_rows
-from vecenv.envs._calls import CallsInHalves
+from vecenv.envs._calls import CallsInHalves, step_in_halves
 from vecenv.envs._infos import row_infos
 from vecenv.envs._rows import JoinedEnv, autoreset_mode_of
 from vecenv.envs._spaces import common_spaces
@@ -48,6 +48,8 @@ _SEEDS_USED = "vecenv.seeds_used"
 
 
 class _SuperSuitEnv(CallsInHalves, VectorEnv[Any, Any, Any]):
+    """SuperSuit's API over a pool."""
+
     _state_name = "a SuperSuit vector env"
     _not_state = frozenset({"_addressing", "_flag_dtype", "closed", "metadata", "par_env"})
     _flag_dtype: type[np.generic] = np.uint8
@@ -62,9 +64,7 @@ class _SuperSuitEnv(CallsInHalves, VectorEnv[Any, Any, Any]):
             self._absences.note_reset(infos)
         return result.observations, infos
 
-    def step(self, actions: Any) -> Any:
-        """`step_async`, then `step_wait`."""
-        return self._pool.in_halves(lambda: self.step_async(actions), self.step_wait)
+    step = step_in_halves
 
     def step_async(self, actions: Any) -> None:
         """Start a step."""

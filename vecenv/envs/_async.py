@@ -31,8 +31,8 @@ class AsyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
         env_fns: Functions that each build one env, in its worker.
         shared_memory: Whether arrays travel through shared memory instead of pipes.
         copy: If False, observations are a buffer that the next call overwrites.
-        context: A start method of `multiprocessing`. Under any but "fork", the script must build
-            its vector env under `if __name__ == "__main__":`.
+        context: A start method of `multiprocessing`, by default the platform's. Under any but
+            "fork", the script must build its vector env under `if __name__ == "__main__":`.
         daemon: Pass False if an env starts `multiprocessing` children.
         worker: A custom worker for Gymnasium's own class, which is then what you get.
         observation_mode: "same"; "different", for spaces that differ only in their bounds; or a
@@ -108,14 +108,14 @@ class AsyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
 
     @property
     def observations(self) -> Any:
-        """The latest observations, uncopied: the next call overwrites them."""
+        """The latest observations. The next call may overwrite them."""
         return self._pool.observations()
 
 
 class SharedMemoryVectorEnv(AsyncVectorEnv[ObsType, ActType]):
     """The fast choice: one worker per usable core by default, with the envs packed into them.
 
-    Takes the keywords of `AsyncVectorEnv`.
+    CPU affinity and a container's quota count. It takes the keywords of `AsyncVectorEnv`.
     """
 
     _per_core = True

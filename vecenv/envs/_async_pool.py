@@ -38,6 +38,10 @@ class AsyncPool(EachEnv):
 
     `options` are the process keywords of `AsyncVectorEnv`, or those of `ThreadVectorEnv` or
     `RayVectorEnv`. An env that is busy takes `call` and its like after its step.
+
+    `backend` is "process", "thread" or "ray". `observation_space` and `action_space` have
+    `batch_size` rows, and autoreset cannot be disabled. An id that is busy, unknown or repeated
+    raises, as does a `recv` that could never fill its batch; neither changes anything.
     """
 
     def __init__(

@@ -17,7 +17,7 @@ from vecenv.envs._timing import Stepper, interleave, probe_pool, run_freely
 
 _PROBE_SECONDS = 0.1
 _MOSTLY_WAITS = 0.45
-"""Below the half that a busy env gets of a core which it has to share."""
+"""An env that computes for less of its time is waiting. One that shares a core gets half."""
 _MOST_WORKERS_PER_CORE = 64
 _CLEARLY_PARALLEL = 0.002
 """Seconds per batch above which messages cost too little to need a race."""

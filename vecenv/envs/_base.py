@@ -45,7 +45,7 @@ class PoolVectorEnv(
         render_mode reward_space shared_memory single_observation_space worker""".split()  # noqa: SIM905
     )
     _lost_rows: Sequence[int] = ()
-    """Those that the last step reported as restarted. No env's info can pass for this."""
+    """The rows that the last step reported as restarted. An env's own info could fake the key."""
     _info_keys: Sequence[Any] = ()
     """Those of the last step's infos, before any vector wrapper added its own."""
     # A saved attribute needs a class default: `load_state` deletes those that an older state lacks.
@@ -132,7 +132,14 @@ class PoolVectorEnv(
         return self._joiner.join(result)
 
     def step(self, actions: ActType) -> _Step[ObsType]:
-        """Give each env its action. Returns observations, rewards, two flags and infos."""
+        """Give each env its action. Returns observations, rewards, terminated, truncated, infos.
+
+        The results are yours, and never change later. With `copy=False`, the observations are a
+        buffer that the next call overwrites.
+
+        If the envs have a `reward_space` and return vectors, rewards are float32 of shape
+        `(num_envs, k)` from the first step that gives one. Before that they are plain zeros.
+        """
         if self._has_own_halves:
             return self._pool.in_halves(lambda: self.step_async(actions), self.step_wait)
         return self._five(self._pool.step(actions, None, self.copy))
@@ -158,8 +165,13 @@ class PoolVectorEnv(
     def select(self, env_ids: Any) -> Selected:
         """A view of these envs, in this order, which leaves the others alone.
 
-        It has `step`, `reset`, `call`, `call_each`, `get_attr`, `set_attr` and `set_autoreset`.
-        It is beneath any vector wrapper, and shares this vector env's guards.
+        It has `step`, `reset`, `call`, `call_each`, `get_attr`, `set_attr` and `set_autoreset`,
+        with one row for each id, and `save_state` and `load_state` take it. Its `reset` gives row
+        `k` the seed `seed + k`. A repeated or unknown id raises ValueError, and so does choosing
+        only some rows of a game or an inner vector env.
+
+        The view is beneath any vector wrapper: a wrapper neither transforms nor counts what goes
+        through it. Under a wrapper, write `envs.unwrapped.select(ids)`.
         """
         return Selected(self._pool, self._joiner, env_ids)
 

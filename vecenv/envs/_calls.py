@@ -16,7 +16,7 @@ from vecenv.envs._attributes import call_attribute, call_method
 
 
 class Calls:
-    """Comes before a library's base class, whose methods of these names it replaces."""
+    """`call`, `get_attr` and `set_attr`. List it before a library's base, to replace those."""
 
     _pool: Pool
 
@@ -41,13 +41,17 @@ class Calls:
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """Set an attribute: to one value per env if `values` is a list or tuple, or else to it."""
+        """Set an attribute of each env. An env that is restarted gets the value again.
+
+        A list or tuple holds one value per env. Anything else, an array included, goes whole to
+        every env, as in Gymnasium.
+        """
         rows = self._addressing
         self._pool.set_attr(name, rows.by_member(values_per_env(values, rows.count)))
 
 
 class EachEnv(Calls):
-    """What Gymnasium's classes lack."""
+    """Adds the calls with an argument for each env, which Gymnasium's classes lack."""
 
     def call_each(self, name: str, *iterables: Iterable[Any]) -> tuple[Any, ...]:
         """Call this method of each env with that env's item of each iterable, as `map` would.
@@ -71,7 +75,8 @@ class EachEnv(Calls):
         """Give each env's autoresets a seed and options, written as for `reset`.
 
         A seed serves that env's next autoreset alone. Options serve all its later ones, until they
-        are replaced. None leaves either as it is. An env that is restarted gets them too.
+        are replaced. None leaves either as it is. An env that is restarted gets them too, and with
+        autoreset disabled nothing else uses them.
         """
         seeds = self._addressing.seeds(seed)
         if any(one is not None and one < 0 for own in seeds.values() for one in np.ravel(own)):
@@ -107,8 +112,13 @@ class CallsInHalves(Calls):
         return self._addressing.by_row(self._pool.call_wait(timeout))
 
 
+def step_in_halves(front: Any, actions: Any) -> Any:
+    """`step_async`, then `step_wait`."""
+    return front._pool.in_halves(lambda: front.step_async(actions), front.step_wait)
+
+
 def show_base(cls: type, base: type) -> None:
-    """skrl, for one, tells a library by the direct bases of an env's class."""
+    """Make `base` a direct base of `cls`: skrl, for one, looks at those to recognise an env."""
     # After a user's own mixin, it would change which methods that mixin hides.
     is_safe = len(cls.__bases__) == 1 or cls.__module__.startswith("vecenv.")
     if is_safe and base not in cls.__bases__:

@@ -45,8 +45,15 @@ def make_vec(
 ) -> VectorEnv[Any, Any, Any]:
     """Like `gymnasium.make_vec`, with more modes: "shared_memory", "thread", "ray", "auto".
 
-    `vector_kwargs` go to the vector env's class, and `kwargs` to each env. "auto" times throwaway
-    envs for a moment; the result's `spec.kwargs` holds what it chose.
+    Args:
+        id: A registered id, or its spec.
+        num_envs: How many envs to build.
+        vectorization_mode: "sync", "async", "shared_memory", "thread", "ray", "auto" or
+            "vector_entry_point". With none, an env's own vector class wins, and else "sync".
+            "auto" times throwaway envs for a moment; the result's `spec.kwargs` holds its choice.
+        vector_kwargs: For the vector env's class, such as `num_workers`. They need a named mode.
+        wrappers: Functions that each wrap one env.
+        kwargs: For each env.
     """
     spec = copy.deepcopy(find_spec(id))
     # The spec of a vector env remembers these four, so that it can be made again.

@@ -18,13 +18,13 @@ from vecenv._engine import (
 )
 
 Options = Mapping[str, Any]
-"""Keywords from the user. Those of the engine are kept apart, so that no front lets them in."""
+"""The user's keywords. They are kept apart from the engine's, which no user may set."""
 
 _POOL_KEYWORDS = ("on_failure", "step_timeout", "max_restarts", "max_concurrency")
 
 
 class WorkerConfig(NamedTuple):
-    """Where a front's envs are to run."""
+    """Where a front's envs are to run, on how many workers, and with which options."""
 
     backend: Backend
     number: int | None = None
@@ -59,9 +59,9 @@ def processes(
     )
 
 
-def actors(count: int | None, options: Options, **habits: Any) -> WorkerConfig:
+def actors(count: int | None, options: Options, **defaults: Any) -> WorkerConfig:
     own, others = _split(options, ("actor_options", "startup_timeout"))
-    return WorkerConfig(RayBackend(**own, **habits), count, others)
+    return WorkerConfig(RayBackend(**own, **defaults), count, others)
 
 
 def for_inner_envs(count: int | None, options: Options) -> WorkerConfig:

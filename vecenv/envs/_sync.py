@@ -17,8 +17,9 @@ from vecenv.envs._spaces import ObservationMode
 class SyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
     """Steps its envs one after another, in the caller's thread. `async def` envs wait together.
 
-    The arguments are those of `AsyncVectorEnv`. It can be copied and pickled, and warns if the
-    copy's envs would start afresh.
+    The arguments are those of `AsyncVectorEnv`. It can be copied, and pickled for another process,
+    and warns if the copy's envs would start afresh. To store one, use `save_state`: a pickle holds
+    private state, and may not open in a later release.
     """
 
     def __init__(

@@ -45,6 +45,8 @@ def calls_per_second(step: Callable[[Any], Any], actions: list[Any], seconds: fl
 
 
 class Pace(NamedTuple):
+    """How fast one env steps when nothing is in its way."""
+
     steps_per_second: float
     busy_share: float
     """How much of the time the env computed, rather than waited."""
@@ -76,7 +78,7 @@ def probe_pool(env_fns: list[Callable[[], Any]], options: _pools.Options) -> Poo
 
 
 class FreeLoops:
-    """The limit: one env per core, each in a process of its own, with no batching or messages."""
+    """The upper limit on speed: an env per core in its own process, with no batch or message."""
 
     def __init__(self, env_fn: Callable[[], Any], count: int | None = None, **options: Any) -> None:
         self._pool = probe_pool([env_fn] * (count or usable_cores()), options)

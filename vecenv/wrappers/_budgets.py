@@ -53,8 +53,9 @@ class _Budget(EitherWrapper):
         )
         self._used = 0
         self._closed = False
-        # An episode that an autoreset began is not the caller's until the caller has acted in it.
+        # The episodes that a reset would abandon. After an autoreset, a step must come first.
         self._begun = np.zeros_like(self._rows.playing)
+        # The episodes that this budget truncated as it closed the env.
         self._forced = np.zeros_like(self._rows.playing)
 
     def is_closed(self) -> bool:
@@ -94,7 +95,7 @@ class _Budget(EitherWrapper):
         acted = self._rows.after_step(done, infos)
         if not self._is_vector:
             acted = np.ones(1, np.bool_)  # Even past the end of its episode, a single env acts.
-        # Endings forced from beneath are left out, so that no count depends on the stack's order.
+        # Truncations by an inner budget are not counted, so the order of budgets does not matter.
         forced_beneath = np.any([budget._forced for budget in self._budgets()], axis=0)
         ended = acted & done & ~forced_beneath
         self._begun = acted & ~done

@@ -10,7 +10,7 @@ from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 _Self = TypeVar("_Self", bound="EitherWrapper")
-# What stays in reach however our wrappers are stacked.
+# Attributes that a wrapper of ours looks up beneath itself, so that their order does not matter.
 _FORWARDED = frozenset(
     "action_count episode_count observation_count is_closed sample call get_attr set_attr".split()  # noqa: SIM905
 )

@@ -22,7 +22,10 @@ class TorchWrapper(EitherWrapper):
 
     Rewards have `reward_dtype`, float32 by default. A vector env's `final_obs` becomes a list with
     one entry per env. Text and other values that are not numbers are left alone. No returned
-    tensor changes later.
+    tensor changes later. Actions may be tensors or arrays, and may require grad.
+
+    Each array is copied once, and not at all directly over one of our classes with `copy=True`.
+    For a CUDA device that copy goes to pinned memory. On MPS, float64 becomes float32.
     """
 
     def __init__(self, env: Any, device: Any = None, reward_dtype: Any = None) -> None:

@@ -30,7 +30,7 @@ class Batches:
         self._is_one_small_array = plan.observations.is_one_array and not self.lender
 
     def prepare(self, for_lending: bool) -> None:
-        """Before a call that writes rows. Only one that writes them all can have its block lent."""
+        """Choose where the next call writes. Only a call that writes all rows can be lent."""
         if self.lender:
             self.lender.use_free_block() if for_lending else self.lender.use_own_block()
 
@@ -60,7 +60,10 @@ class Batches:
         return result
 
     def choose_rewards(self, numbers: Array, vectors: Array) -> Array:
-        """Only a step shows whether a wrapper has made one number of an env's vector."""
+        """The rewards as numbers or as vectors, whichever the envs have given.
+
+        The `reward_space` does not settle that, as a wrapper may turn vectors into numbers.
+        """
         self._has_vectors = self._has_vectors or bool(self.buffers.gives_vectors.any())
         if not self._has_vectors:
             return numbers

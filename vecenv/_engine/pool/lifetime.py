@@ -14,7 +14,7 @@ from vecenv._engine.workers.platform import system
 
 
 class Lifetime:
-    """Only its pool refers to it, so that the two are dropped together."""
+    """Ends the workers when it is dropped. Only its pool refers to it, so the two go together."""
 
     def __init__(self, backend: Backend, machine: StateMachine, supervisor: Supervisor) -> None:
         self.backend, self._machine, self._supervisor = backend, machine, supervisor
@@ -45,6 +45,7 @@ class Lifetime:
         shutdown.shut_down_quietly(self.backend, hurry=True)
 
     def let_go(self, reason: str) -> None:
+        """Mark the pool as closed, without touching its workers."""
         self._machine.close(reason)
         _with_workers.discard(self)
         if self._finalizer:

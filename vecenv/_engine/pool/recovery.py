@@ -28,7 +28,7 @@ logger = logging.getLogger("vecenv")
 DEFAULT_MAX_RESTARTS = 10
 _LARGE_BYTES = 1 << 20
 _MOST_RESTARTS_IN_A_ROW = 4
-"""Where `max_restarts` is None, and so would not end a call that always fails."""
+"""With `max_restarts=None`, nothing else would end a call that always fails."""
 
 
 class Recovery:

@@ -11,7 +11,7 @@ from vecenv._engine.messages import QUIET, Ending, Plan, Reply
 
 
 class StepResult:
-    """The arrays have a row for each of `rows`, and are the caller's own."""
+    """What a reset or a step gave for `rows`. The arrays are the caller's to keep."""
 
     observations: Any
     rewards: Array
@@ -33,7 +33,7 @@ class StepResult:
 
     @classmethod
     def of_news(cls, rows: Sequence[int], replies: Sequence[Reply], by_row: bool) -> StepResult:
-        """With no arrays yet."""
+        """A result with these replies' infos, endings and restarts, and no arrays yet."""
         result = cls()
         result.rows, result.is_by_row, result.has_news = rows, by_row, bool(replies)
         result.info_parts = parts = []
@@ -74,7 +74,10 @@ def split_by_row(rows: Sequence[int], reply: Reply) -> list[tuple[Sequence[int],
 def merge_replies(replies: Sequence[Reply], plan: Plan) -> Reply:
     """One reply for an order that took several, because restarts came in between."""
     infos: dict[int, Info] = {}
+    halted: set[int] = set()
     for reply in replies:
+        # The envs that failed were asked again, so a later reply has the last word on them.
+        halted |= {*reply.halted} - {*plan.row_list([m for m in reply.failures if m is not None])}
         infos |= infos_by_row(reply.infos or {}, plan.infos_by_row)
     rows = sorted(infos)
     as_planned = plan.infos_by_row or not rows
@@ -84,5 +87,5 @@ def merge_replies(replies: Sequence[Reply], plan: Plan) -> Reply:
         failures=replies[-1].failures,
         endings={row: ending for reply in replies for row, ending in reply.endings.items()},
         restarted=[row for reply in replies for row in reply.restarted],
-        halted=[row for reply in replies for row in reply.halted],
+        halted=list(halted),
     )

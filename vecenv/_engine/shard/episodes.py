@@ -1,4 +1,4 @@
-"""A shard runs its members' episodes. Nothing else resets, steps or autoresets an env."""
+"""A shard runs its members' episodes. No other file resets, steps or autoresets an env."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ _NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
 
 
 class _Deferred:
+    """Returned in place of a step's result: a coroutine that will write the row itself."""
+
     def __init__(self, coroutine: EnvCoroutine) -> None:
         self.coroutine = coroutine
 
@@ -38,7 +40,7 @@ class Episodes(Roster):
     _is_open = _is_plain = _is_revoked = False
 
     def open(self, plan: Plan) -> Reply:
-        """Take up the shard's rows."""
+        """Map the buffers, and give each member its rows in them."""
         self.plan, self.output = plan, Output(plan, self.host, self.member_ids)
         self.upcoming = [STEP] * len(self.all)
         starts = plan.row_starts[self._first : self._first + len(self.all) + 1]
@@ -49,20 +51,20 @@ class Episodes(Roster):
         self._resets_next_step = plan.autoreset_mode is _NEXT_STEP
         for member, rows in zip(self.members, self._rows, strict=True):
             if member:  # A worker that replaces another is opened first, and then built.
-                member.seat(self.output, rows)
+                member.take_rows(self.output, rows)
         return QUIET
 
     def _adopt(self, index: int, env: Any) -> None:
         predecessor = self.members[index]
         super()._adopt(index, env)
         if self._is_open:
-            self.members[index].seat(self.output, self._rows[index])
+            self.members[index].take_rows(self.output, self._rows[index])
         if predecessor:
             self.members[index].next_autoreset = predecessor.next_autoreset
             self.members[index].autoreset_options = predecessor.autoreset_options
 
     def rows_of(self, indices: Sequence[int]) -> list[int] | None:
-        """None for all."""
+        """The shard's rows that these members fill. None stands for all of them."""
         return None if indices is self.all else [row for i in indices for row in self._rows[i]]
 
     # Episodes
@@ -76,7 +78,10 @@ class Episodes(Roster):
         return self._reply(indices, exports=True)
 
     def step(self, indices: Sequence[int], actions: Iterable[Any], exports: bool = True) -> Reply:
-        """The hot loop. It writes out what is common for a plain env, and hands on all the rest."""
+        """The hot loop. For speed, the usual step of a single env is written out here in full.
+
+        Any other case, such as an async env or a same-step reset, goes to the coroutines below.
+        """
         output, upcoming = self.output, self.upcoming
         if not output.flags_are_clear:
             output.clear_flags(None if indices is self.all else self.rows_of(indices))
@@ -87,17 +92,21 @@ class Episodes(Roster):
                 self.runner.start(index, self._advance(index, action))
             return self._reply(indices, exports)
         envs, infos, rewards = self._apis, output.infos, output.rewards
-        vectors, has_handed_on = output.writer.vectors, False
+        vectors, has_news = output.writer.vectors, False
         board = self.runner.board if self._is_timed else None
         for index, action in zip(indices, actions):  # noqa: B905 - ending an array's iterator is slow
             try:
                 if board is not None:
                     board[RUNNING] = index + 1
-                result = self._interlude(index) if upcoming[index] else envs[index].step(action)
+                result = (
+                    self._step_without_action(index)
+                    if upcoming[index]
+                    else envs[index].step(action)
+                )
                 try:
                     observation, reward, terminated, truncated, info = result
-                except (TypeError, ValueError):  # Most likely, it is to be awaited.
-                    has_handed_on = self._hand_on(index, result)
+                except (TypeError, ValueError):  # Most likely the coroutine of an async env.
+                    has_news = self._finish_by_coroutine(index, result)
                     continue
                 if isinstance(reward, float):
                     rewards[index] = reward
@@ -105,31 +114,31 @@ class Episodes(Roster):
                     rewards[index] = as_reward(reward, self.members[index].name)
                 if terminated or truncated:
                     if not self._resets_next_step:
-                        has_handed_on = self._hand_on(index, result)
+                        has_news = self._finish_by_coroutine(index, result)
                         continue
                     output.flag(index, bool(terminated), bool(truncated))
                     upcoming[index] = AUTORESET
                 if vectors:
-                    try:  # No signal handler runs in here.
+                    try:  # One C call, so this `except` can catch no signal handler's error.
                         vectors[index][_WHOLE] = observation
                     except Exception:
                         vectors = []  # This env's neighbours are likely to need a cast too.
                 if not vectors and not output.writer.write(index, observation):
                     output.cast(index, observation, self.members[index].name)
-                    has_handed_on = True
+                    has_news = True
                 if info:  # Copied now: the next env may reuse what is in it.
                     infos[index] = snapshot_info(info, output.names[index])
             except BaseException as error:
                 self.runner.fail(index, error)
-                has_handed_on = True
-        if has_handed_on or output.exports:
+                has_news = True
+        if has_news or output.exports:
             return self._reply(indices, exports)
         if board is not None:
             board[RUNNING] = 0
         return Reply(output.packed_infos()) if infos else QUIET
 
-    def _interlude(self, index: int) -> Any:
-        """A step that does not reach the env: its result, or the work that will write that."""
+    def _step_without_action(self, index: int) -> Any:
+        """An autoreset, or the report of a lost env. Returns a step's result, or a `_Deferred`."""
         member = self.members[index]
         has_keywords = (
             member.next_autoreset or member.next_reset or member.autoreset_options is not None
@@ -144,9 +153,9 @@ class Episodes(Roster):
         member.write_no_reward()
         return _Deferred(self._finish_reset(index, result, {}))
 
-    def _hand_on(self, index: int, result: Any) -> bool:
-        work = result.coroutine if type(result) is _Deferred else self._conclude(index, result)
-        self.runner.start(index, work)
+    def _finish_by_coroutine(self, index: int, result: Any) -> bool:
+        is_deferred = type(result) is _Deferred
+        self.runner.start(index, result.coroutine if is_deferred else self._conclude(index, result))
         return True
 
     async def _advance(self, index: int, action: Any) -> None:
@@ -258,8 +267,8 @@ class Episodes(Roster):
             if request.env_fns:
                 self._env_fns[index] = request.env_fns[place]
             rows = slice(start, start := start + len(self._rows[index]))
-            work = rebuild_one(index, request.memos[place], request.seeds[place], rows)
-            self.runner.start(index, work)
+            memo, seed = request.memos[place], request.seeds[place]
+            self.runner.start(index, rebuild_one(index, memo, seed, rows))
         failures = self.runner.finish()
         self.output.forget_news()
         return Reply(failures=failures)

@@ -19,6 +19,8 @@ ALIVE = "alive"
 
 
 class Game(Member):
+    """A game in which every agent stays until the end."""
+
     has_one_row = False
     _black_death = False
 

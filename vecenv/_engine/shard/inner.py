@@ -1,4 +1,4 @@
-"""The kind of member that is a vector env, and fills a block of rows.
+"""The kind of member that is a vector env, and fills several rows.
 
 It autoresets itself, so to the shard its episode never ends, unless it is lost.
 """
@@ -20,6 +20,8 @@ from vecenv._engine.shard.member import Adapter, Member, find_reward_space
 
 
 class InnerVectorEnv(Member):
+    """Copies the inner env's batches into its rows of the outer one's."""
+
     has_one_row = False
     noun = "inner env"
 
@@ -58,12 +60,12 @@ class InnerVectorEnv(Member):
         self.forget_loss()
         return super().reset(keywords)
 
-    def set_autoreset(self, once: Keywords, standing: Any) -> None:
+    def set_autoreset(self, keywords: Keywords, options: Any) -> None:
         if not hasattr(self._core, "set_autoreset"):
             raise TypeError(f"{self.name} resets its rows itself, and has no `set_autoreset`.")
-        self._core.set_autoreset(seed=once.get("seed"), options=standing)
+        self._core.set_autoreset(seed=keywords.get("seed"), options=options)
         self.output.reseeded.append(self.number)
-        super().set_autoreset({}, standing)
+        super().set_autoreset({}, options)
 
     def write_reset(self, result: Any, keywords: Keywords) -> None:
         observations, infos = result

@@ -26,22 +26,29 @@ _OLD_API = "Envs with gym's old API run under vecenv.compat.gym21, or inside shi
 
 
 class Member:
+    """One env, and the arguments that its autoresets are to get."""
+
     has_one_row = True
     noun = "env"
 
     output: Output
     rows: range
-    """Within the shard."""
+    """Numbered from the shard's first row."""
     spare_info: dict[Any, Any] = {}
-    """That of the reset after a rebuild, until the member's next episode begins."""
+    """The info of the hidden reset after a rebuild. It is kept until the next episode begins."""
 
     def __init__(self, env: Any, adapter: Adapter | None, number: int) -> None:
         self.number, self.name = number, f"{self.noun} {number}"
         self.env, self.api = env, adapter(env) if adapter else env
         self.next_autoreset: Keywords = {}
+        """The user's seed from `set_autoreset`, which the next autoreset uses up."""
         self.autoreset_options: Any = None
+        """The user's options from `set_autoreset`, for every autoreset."""
         self.next_reset: Keywords = {}
-        """Not the user's, but a lost env's task or one of `collect`. Any reset uses it up."""
+        """Arguments for the next reset only, set by a restart or by `collect`.
+
+        They are kept apart from the user's `set_autoreset` values, and override them.
+        """
         self._last_good: list[Array] | None = None
 
     def describe(self) -> Description:
@@ -73,7 +80,7 @@ class Member:
             is_normalised=bool(normalisers(self.env)),
         )
 
-    def seat(self, output: Output, rows: range) -> None:
+    def take_rows(self, output: Output, rows: range) -> None:
         self.output, self.rows = output, rows
 
     def own_actions(self, columns: list[Array]) -> Any:
@@ -91,16 +98,16 @@ class Member:
     def step(self, action: Any) -> Any:
         return self.api.step(action)
 
-    def set_autoreset(self, once: Keywords, standing: Any) -> None:
-        self.next_autoreset = {**self.next_autoreset, **once}
-        if standing is not None:
-            self.autoreset_options, self.next_reset = standing, {}
+    def set_autoreset(self, keywords: Keywords, options: Any) -> None:
+        self.next_autoreset = {**self.next_autoreset, **keywords}
+        if options is not None:
+            self.autoreset_options, self.next_reset = options, {}
 
     def autoreset_keywords(self) -> Keywords:
         if self.autoreset_options is None and not self.next_reset:
             return self.next_autoreset
-        standing = {} if self.autoreset_options is None else {"options": self.autoreset_options}
-        return snapshot({**standing, **self.next_autoreset, **self.next_reset})  # type: ignore[no-any-return]
+        options = {} if self.autoreset_options is None else {"options": self.autoreset_options}
+        return snapshot({**options, **self.next_autoreset, **self.next_reset})  # type: ignore[no-any-return]
 
     # Writing its results
 
@@ -154,7 +161,7 @@ class Member:
         self.spare_info = snapshot_info(result[1], self.name) if has_keys else {}
 
     def stand_in(self, last_good: list[Array] | None) -> None:
-        """Show the last observations of the env that this one replaces, until it has reported."""
+        """Show the last observations of the env that this one replaces, until the loss is told."""
         columns, rows = self.output.buffers.observations, slice(self.rows.start, self.rows.stop)
         self._last_good = last_good or [column[rows].copy() for column in columns]
         for column, saved in zip(columns, self._last_good, strict=True):
@@ -177,7 +184,7 @@ class Member:
     # Checkpoints
 
     def own_state(self) -> dict[str, Any]:
-        """What a kind knows beyond its env."""
+        """What this object must remember besides its env, such as which agents are alive."""
         return {}
 
     def load_own_state(self, state: dict[str, Any]) -> None:

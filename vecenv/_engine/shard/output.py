@@ -59,6 +59,7 @@ class Output:
         self.forget_news()
 
     def forget_news(self) -> None:
+        """Clear all that was noted for the next reply."""
         self.infos: dict[int, Info] = {}
         self._endings: dict[int, Ending] = {}
         self.restarted: list[int] = []
@@ -66,7 +67,7 @@ class Output:
         self._warning: str | None = None
 
     def follow_block(self) -> None:
-        """Write where the caller has chosen."""
+        """Write observations to the block that the caller has chosen: see `_data/lending.py`."""
         assert self.blocks
         block = self._whole.block[0]
         if block not in self._views:
@@ -114,14 +115,14 @@ class Output:
             self.latest_infos.pop(row, None)
 
     def note_info(self, row: int, info: Info | None) -> None:
-        """Copied now: the next env may reuse what is in it."""
+        """The info is copied now, because the next env may reuse what is in it."""
         if info:
             self.infos[row] = snapshot_info(info, self.names[row])
         else:
             self.infos.pop(row, None)
 
     def note_ending(self, row: int, observation: Any) -> None:
-        """Keep what a reset in the same step is about to replace."""
+        """Keep an episode's last observation and info, before a same-step reset replaces them."""
         if self.keeps_endings:
             info = dict(self.infos.get(row, ()))
             self._endings[self.first_row + row] = Ending(snapshot(observation), info)

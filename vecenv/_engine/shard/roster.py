@@ -16,7 +16,7 @@ from vecenv._engine.shard.runner import Runner
 
 
 class Dialect(NamedTuple):
-    """How a front's envs are to be treated."""
+    """What a front's envs are, how to call them, and how to set their attributes."""
 
     kind: type[Member] = Member
     adapter: Adapter | None = None
@@ -26,7 +26,7 @@ class Dialect(NamedTuple):
 
 
 class Roster:
-    """The members `first` onwards, one per factory. An *index* counts from that one."""
+    """Holds one member for each factory, numbered from `first`. An *index* counts from 0 here."""
 
     host: Host
     runner: Runner
@@ -48,7 +48,7 @@ class Roster:
         return self.all if members is None else [member - self._first for member in members]
 
     def follow_replaced_envs(self, indices: Sequence[int]) -> None:
-        """In its own thread, the caller may assign to an item of `envs`."""
+        """The user of a SyncVectorEnv may have assigned another env to an item of `envs`."""
         for index in indices:
             if self.envs[index] is not self.adopted[index]:
                 self._adopt(index, self.envs[index])
@@ -102,7 +102,7 @@ class Roster:
                 # As in a process of its own, no env shares a mutable argument with another.
                 arguments = snapshot(arguments)
             result = request.function(self.envs[index], *arguments)
-            # An attribute may be a task, which is no business of ours to wait for.
+            # Only a coroutine is awaited. An attribute that is a task is returned as it is.
             is_async = inspect.iscoroutine(result)
             results[place] = await self.runner.result(result) if is_async else result
 

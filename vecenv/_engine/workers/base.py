@@ -17,14 +17,14 @@ from vecenv._engine.workers.platform import system
 
 
 class Worker(ABC):
-    """Runs one shard, one request at a time. It is born busy, and replies once it is up.
+    """Runs one shard, one request at a time. A new one is busy until it has started.
 
     An interrupt may land anywhere in any method: `busy` must stay true to what the other side was
     sent, and `receive` must still work afterwards.
     """
 
     board: Board
-    """The shard's own, if the two share memory."""
+    """The same board as the shard's, except on Ray, where no memory is shared."""
 
     @property
     @abstractmethod
@@ -49,7 +49,7 @@ class Worker(ABC):
 
 
 class _LazySegment:
-    """Costs no descriptor unless batches are large enough to lend."""
+    """Shared memory that is made on first use, so that small batches cost no descriptor."""
 
     _segment: system.Segment | None = None
 

@@ -1,4 +1,4 @@
-"""The worker that is no worker: its shard runs in the caller's thread."""
+"""Running a shard in the caller's own thread, behind the same interface as any worker."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from vecenv._engine.workers.base import Backend, Worker
 
 
 class LocalWorker(Worker):
+    """Runs a request at once in `send`, and keeps the reply for `receive`."""
+
     def __init__(self, shard: Shard) -> None:
         self.shard, self.board = shard, shard.host.board
         self._reply: Reply | None = QUIET
@@ -30,6 +32,8 @@ class LocalWorker(Worker):
 
 
 class LocalBackend(Backend):
+    """Always has one worker, with all the envs."""
+
     isolates = has_workers = False
 
     def __init__(self) -> None:

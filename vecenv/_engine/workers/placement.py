@@ -22,6 +22,8 @@ def home_core(index: int, num_workers: int) -> int | None:
 
 
 class Home:
+    """The core that one worker returns to, whenever the kernel has moved it."""
+
     def __init__(self, core: int) -> None:
         self._core = core
         self._next_move = 0.0

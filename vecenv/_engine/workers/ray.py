@@ -40,6 +40,8 @@ class ShardActor:
 
 
 class RayWorker(Worker):
+    """The caller's handle on one actor."""
+
     def __init__(
         self, ray: Any, actor: Any, greeting: Any, startup_timeout: float, needs: str
     ) -> None:
@@ -94,6 +96,8 @@ class RayWorker(Worker):
 
 
 class RayBackend(Backend):
+    """Connects to Ray, or starts it, and places the actors on its nodes."""
+
     def __init__(
         self,
         actor_options: Mapping[str, Any] | None = None,

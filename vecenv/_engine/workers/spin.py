@@ -21,7 +21,11 @@ _SPINS_PER_TIMED_ONE = 8
 
 
 class Spinner:
-    """After a spin that found its message late, it rests for twice as many waits as before."""
+    """Polls for up to 2 ms, yielding the core between tries.
+
+    If a message is found only after that time, another process had taken the core. The spinner
+    then *rests*: it lets the next waits sleep at once, and twice as many each time it recurs.
+    """
 
     def __init__(self, enabled: bool) -> None:
         self._resting = 0 if enabled else float("inf")

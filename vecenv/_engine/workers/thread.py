@@ -34,6 +34,8 @@ def _is_unanswered(exchange: _Exchange) -> bool:
 
 
 class ThreadWorker(Worker):
+    """One thread, and the queue of its requests."""
+
     def __init__(self, name: str, shard: Shard, bell: _Bell, spin: bool, core: int | None) -> None:
         self.shard, self.board = shard, shard.host.board
         self._bell, self._spins, self._spinner = bell, spin, Spinner(spin)
@@ -91,7 +93,7 @@ class ThreadWorker(Worker):
 
 
 class _Bell:
-    """Tells the caller which workers have replied, without a look at each of a thousand."""
+    """Tells the caller which workers have replied, so that it need not check each in turn."""
 
     def __init__(self) -> None:
         self.rung: dict[ThreadWorker, None] = {}
@@ -108,6 +110,8 @@ class _Bell:
 
 
 class ThreadBackend(Backend):
+    """Starts threads that share the caller's buffers. Nothing is pickled."""
+
     isolates = False
 
     def __init__(self) -> None:

@@ -137,7 +137,7 @@ def _as_socket(connection: Connection) -> socket.socket:
 
 
 class EditCounter:
-    """Counts the pages of a private map that are its own by now. Zero if the system won't tell."""
+    """Counts the pages of a private map that have been written to. Zero if that is unknown."""
 
     def __init__(self, memory: mmap.mmap) -> None:
         first = ctypes.addressof(ctypes.c_char.from_buffer(memory)) // mmap.PAGESIZE
@@ -147,7 +147,7 @@ class EditCounter:
     def __call__(self) -> int:
         usage = resource.getrusage(resource.RUSAGE_SELF)
         faults = usage.ru_minflt + usage.ru_majflt
-        if faults != self._faults:  # Without a fault, no page can have become its own.
+        if faults != self._faults:  # The first write to a page always causes a fault.
             try:
                 with open("/proc/self/pagemap", "rb", buffering=0) as file:
                     entries = os.pread(file.fileno(), *self._entries)
@@ -221,7 +221,7 @@ def swap_handler(number: int, handler: Any) -> None:
 
 
 def start_helpers(start_method: str) -> None:
-    """Started with a worker, these would unblock Ctrl-C for it, or block it for others."""
+    """Start multiprocessing's helper processes early: doing so changes the signal mask."""
     if start_method != "fork":
         resource_tracker.ensure_running()
     if start_method == "forkserver":
@@ -269,7 +269,10 @@ def bind_to_caller(
 
 
 def _leave_signals_to(caller: int, board: Board) -> None:
-    """Handlers, because SIG_IGN would be inherited by the programs that envs run."""
+    """Make the worker survive the signals that its caller survives.
+
+    It uses handlers, because SIG_IGN would be inherited by the programs that envs run.
+    """
     worker, handled_at_first = os.getpid(), _handled_signals(caller)
 
     def end_unless_handled(number: int, frame: Any) -> None:
@@ -286,7 +289,10 @@ def _leave_signals_to(caller: int, board: Board) -> None:
 
 
 def _handled_signals(pid: int) -> int:
-    """A bit for each that it catches or ignores. All, where unknown: if it dies, so do workers."""
+    """A mask of the signals that this process catches or ignores.
+
+    If that is unknown, it has them all. That is safe, because the workers end with the caller.
+    """
     try:
         with open(f"/proc/{pid}/status", "rb", buffering=0) as status:
             lines = status.read().splitlines()
@@ -343,7 +349,7 @@ def _exists(pid: int | None) -> bool:
 
 
 def _is_running(pid: int | None) -> bool:
-    """An orphan may stay a zombie for good, and a process of another session has only its id."""
+    """A zombie does not count, nor a process of another session that has reused the id."""
     import psutil
 
     try:

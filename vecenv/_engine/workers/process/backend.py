@@ -202,10 +202,10 @@ class ProcessBackend(Backend):
                 super().stop(patience)
 
     def disown(self) -> None:
-        # Above all the lifelines: a child that held one would keep a worker alive.
+        # The lifelines matter most: a child that held one open would keep its worker alive.
         for worker in self.workers.values():
             if worker is self._forking:
-                ProcessWorker.close_descriptors(worker)  # Its mailbox is the new worker's too.
+                ProcessWorker.close_descriptors(worker)  # The new worker needs its mailbox.
             else:
                 worker.close_descriptors()
             worker.forget()

@@ -42,6 +42,8 @@ _REQUESTS_BETWEEN_LOOKS = 4
 
 
 class _Timespec(ctypes.Structure):
+    """C's `struct timespec`."""
+
     _fields_ = (("seconds", ctypes.c_long), ("nanoseconds", ctypes.c_long))
 
 

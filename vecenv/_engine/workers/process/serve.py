@@ -33,6 +33,8 @@ class Shared(NamedTuple):
 
 
 class Setup(NamedTuple):
+    """What one worker process starts with."""
+
     index: int  # type: ignore[assignment]
     serial: int
     """How many workers the backend has started, so that a successor gets new random streams."""
@@ -57,7 +59,7 @@ def serve(shared: Shared, setup: Setup, shard: Shard | None) -> None:
         shard, greeting = (shard, b"") if shard else wire.unpickle_shard(pickled)
         randomness.seed_globals(shared.entropy, (setup.index, setup.serial))
         send(greeting)
-        if not shard:  # The request to build is on its way, and a death would hide the cause.
+        if not shard:  # Answer the next request with the same error: an exit would hide it.
             receive()
             return send(greeting)  # type: ignore[no-any-return]
         batch, spare = (each.map if each else None for each in (shared.batch, shared.spare))

@@ -39,6 +39,8 @@ class _Exchange:
 
 
 class StreamWorker(ProcessWorker):
+    """The caller's end, which never blocks for long."""
+
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(False)
         self._socket = end
@@ -112,6 +114,8 @@ def _becomes_writable(end: socket.socket) -> bool:
 
 
 class StreamServer:
+    """The worker's end, which blocks."""
+
     def __init__(self, end: socket.socket) -> None:
         self._socket = end
 

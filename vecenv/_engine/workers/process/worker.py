@@ -26,8 +26,11 @@ _SECONDS_BETWEEN_NOTES = 0.01
 
 
 class ProcessWorker(Worker):
+    """Watches the process, asks it for its stack, and ends it."""
+
     # Set by the backend.
     lifeline: Connection
+    """A pipe that carries nothing. The worker dies when this end closes."""
     notes: Connection
     """Where the worker's `faulthandler` writes. The other way, it carries shared memory."""
     process: BaseProcess | None = None
