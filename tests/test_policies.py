@@ -324,7 +324,11 @@ def test_on_a_pool(mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_under_a_wrapper_the_policy_is_asked_about_the_envs_that_really_step(mode):
+def test_under_a_wrapper_idle_envs_are_asked_about_only_if_they_may_have_masks(mode):
+    asked = []
+    envs = vecenv.VectorWrapper(SyncVectorEnv(uneven_counters(1, 9), autoreset_mode=mode))
+    collect(envs, lambda rows: asked.extend(rows) or [1] * len(rows), n_episode=2, inputs=[])
+    assert len(asked) == 10
     envs = SyncVectorEnv([Masked] * 4, autoreset_mode=mode)
     assert _check_tasks(vecenv.VectorWrapper(envs)) == sum(envs.get_attr("steps")) > 31
 
@@ -405,14 +409,23 @@ def test_a_vector_wrappers_info_stays_with_the_episode_that_ended():
     class Notes(vecenv.VectorWrapper):
         def step(self, actions):
             *outcome, infos = super().step(actions)
-            return *outcome, {**infos, "ended": outcome[2], "_ended": outcome[2]}
+            return *outcome, {
+                **infos,
+                "turn": outcome[0][:, 2],
+                "ended": outcome[2],
+                "_ended": outcome[2],
+            }
+
+        def reset(self, **arguments):
+            observations, infos = super().reset(**arguments)
+            return observations, {**infos, "turn": observations[:, 2]}
 
     envs = Notes(SyncVectorEnv(uneven_counters(2, 3), autoreset_mode="SameStep"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         envs = vector.RecordEpisodeStatistics(envs)
     for episode in collect(envs, lambda _: [1, 1], n_episode=4, infos=True):
-        assert episode.infos[0] == {"start": True}
+        assert episode.infos[0] == {"start": True, "turn": 0}
         assert episode.infos[-1].keys() == {"t", "episode", "ended"}
 
 
@@ -464,3 +477,55 @@ def test_an_env_with_only_a_vector_class_is_told_what_works():
         rollout(envs, id, 1)
     assert "mode" not in str(caught.value)
     assert SyncVectorEnv(envs.unwrapped.env_fns).num_envs == 2
+
+
+@pytest.mark.parametrize(
+    ("first", "grow", "last"),
+    [
+        ("", lambda old: old + "ab", "ab" * 5),
+        ([], lambda old: [*old, "hi"], ["hi"] * 5),
+        (0, lambda old: old + 0.5, 2.5),
+    ],
+)
+def test_one_envs_new_memory_leaves_the_others_whole(first, grow, last):
+    def policy(observations, memory, starts):
+        new = [
+            first if is_start else grow(old) for old, is_start in zip(memory, starts, strict=True)
+        ]
+        return [1] * len(new), new, {"new": new}
+
+    with vecenv.AsyncPool(uneven_counters(1, 6), 1, 2, backend="thread") as pool:
+        ids = [1] + [0] * 9
+        episode, *_ = collect(
+            pool,
+            policy,
+            episode_seeds=range(10),
+            episode_env_ids=ids,
+            memory=[first] * 2,
+            extras=True,
+        )
+    assert np.asarray(episode.extras["new"][-1]).tolist() == last
+
+
+def test_no_extra_becomes_text_or_loses_bytes():
+    extras = {
+        "mixed": [0, "a"],
+        "pairs": [[("to", -0.5)]] * 2,
+        "bytes": [b"\1\0"] * 2,
+        "ids": [[], [3]],
+    }
+    steps = rollout(SyncVectorEnv(counters(2)), lambda _: ([1, 1], extras), 2, extras=True).extras
+    assert (steps["mixed"][0].tolist(), steps["bytes"][1, 0]) == ([0, "a"], b"\1\0")
+    assert steps["pairs"][0, 0].tolist() == [["to", -0.5]]
+    assert np.concatenate(steps["ids"][0]).dtype.kind == "i"
+
+
+def test_a_lost_inner_env_keeps_its_keys():
+    inner = functools.partial(SyncVectorEnv, one_faulty(toy_envs.throw(KeyError), count=1, at=0))
+    with vecenv.ConcatVectorEnv([inner], 1, on_failure="restart") as envs:
+        envs.reset()
+        envs.step([9])
+        steps = rollout(
+            envs, lambda _, infos: ([1], {"given": infos["_start"]}), 2, inputs="infos", extras=True
+        )
+    assert steps.extras["given"].tolist() == [[False], [True]]

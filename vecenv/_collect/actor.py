@@ -28,6 +28,7 @@ class Actor:
     ) -> None:
         self._policy, self._signature, self._memory = policy, signature, memory
         self._convert_infos = convert_infos
+        self.reads_infos = "infos" in signature.inputs
         self._starts = np.zeros(num_envs, np.bool_)
         self._infos: dict[int, Info] = {}
 
@@ -37,7 +38,7 @@ class Actor:
             return
         places = list(places)
         self._starts[np.array(batch.ids, np.intp)[places]] = starts[places]
-        for place in places if "infos" in self._signature.inputs else ():
+        for place in places if self.reads_infos else ():
             info = batch.info(place)
             self._infos[batch.ids[place]] = {k: v for k, v in info.items() if k not in FINAL_KEYS}
 

@@ -22,8 +22,8 @@ _Row = tuple[Any, ...]
 class Batch:
     """What a reset or a step gave for the envs `ids`, as NumPy.
 
-    Under same-step autoreset, `own_keys` are the info keys that did not come from a vector wrapper.
-    None says that this is not known.
+    Under same-step autoreset, `first_keys` are the info keys that belong to a new episode: the
+    envs' own, and those that a reset gives. None says that they are not known.
     """
 
     def __init__(
@@ -32,9 +32,9 @@ class Batch:
         ids: Sequence[int],
         observations: Any,
         infos: Any,
-        own_keys: Collection[Any] | None = None,
+        first_keys: Collection[Any] | None = None,
     ) -> None:
-        self.ids, self._layout, self._infos, self._own_keys = ids, layout, infos, own_keys
+        self.ids, self._layout, self._infos, self._first_keys = ids, layout, infos, first_keys
         self.columns = layout.columns(as_numpy(observations), len(ids), "observations")
         self._by_row: list[Info] | None = None
 
@@ -65,12 +65,12 @@ class Batch:
         return {key: item for key, item in info.items() if key not in earlier}
 
     def _of_wrappers(self, place: int) -> Info:
-        """A vector wrapper speaks of the step, and so of the episode that has ended in it."""
+        """A vector wrapper's other keys are about the step, and so about the ended episode."""
         return {
             key: item
             for key, item in self.info(place).items()
             if key not in FINAL_KEYS
-            and (_is_statistics(item) or not (self._own_keys is None or key in self._own_keys))
+            and (_is_statistics(item) or not (self._first_keys is None or key in self._first_keys))
         }
 
 

@@ -123,7 +123,7 @@ def _loop_for(envs: Any, asks_about_all: bool) -> type[Run]:
     is_bare = all(
         getattr(type(envs), name, None) is getattr(PoolVectorEnv, name) for name in methods
     )
-    can_choose = is_bare and envs._pool.config.dialect.kind.has_one_row
+    can_choose = is_bare and envs._pool.has_single_envs
     return InLockStep if can_choose and not asks_about_all else WholeBatches
 
 
@@ -147,7 +147,7 @@ def _require_single_envs(core: Any) -> None:
         raise TypeError(
             f"`episode_seeds` needs a single env or one of vecenv's own vector envs, {not_a(core)}"
         )
-    if not core._pool.config.dialect.kind.has_one_row:
+    if not core._pool.has_single_envs:
         raise ValueError(
             "`episode_seeds` gives each row a task of its own, but these rows share a game or an "
             "inner vector env, which resets as a whole."

@@ -75,7 +75,7 @@ class Run:
     def _actions(self, stepping: Sequence[int], asked: Sequence[int], observations: Any) -> Any:
         """Actions for the envs `stepping`, given the observations of those that are `asked`.
 
-        The others will ignore theirs, as in the step of an autoreset, and get a copy of any.
+        The others are idle, or about to autoreset, and get a copy of some other env's action.
         """
         if asked:
             actions, extras = self._actor.act(asked, observations)

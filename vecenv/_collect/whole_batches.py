@@ -13,6 +13,7 @@ from vecenv._collect.run import Run
 from vecenv._data.values import Array, as_numpy
 from vecenv._engine import Keywords
 from vecenv.envs._arguments import OPTIONS_PER_ENV
+from vecenv.envs._base import PoolVectorEnv
 from vecenv.envs._rows import RowTracker, lost_rows
 
 _GAMES_TO_WAIT_FOR_AN_AGENT = 100
@@ -24,6 +25,10 @@ class WholeBatches(Run):
     def run(self, seed: int | None) -> None:
         envs, goal, everyone = self._envs, self._goal, self._everyone
         self._rows = rows = RowTracker.of(envs)
+        self._reset_keys: set[Any] = set()
+        # An idle agent still plays against the others, and an action mask may forbid any filler.
+        is_single = isinstance(self._core, PoolVectorEnv) and self._core._pool.has_single_envs
+        self._asks_about_idle = not is_single or self._actor.reads_infos
         observations = self._reset(None, **self._first_reset(seed))
         if self._is_same_step:
             self._cover_autoresets(everyone)
@@ -33,8 +38,9 @@ class WholeBatches(Run):
             terminated, truncated = map(as_numpy, flags)
             done = np.logical_or(terminated, truncated)
             acted = rows.after_step(done, infos)
-            own_keys = getattr(self._core, "_info_keys", None)
-            batch = Batch(self._builder.observations, everyone, observations, infos, own_keys)
+            cores_keys = getattr(self._core, "_info_keys", None)
+            first_keys = None if cores_keys is None else self._reset_keys.union(cores_keys)
+            batch = Batch(self._builder.observations, everyone, observations, infos, first_keys)
             self._note_results(batch, rewards, terminated, truncated, lost_rows(envs))
             if goal.is_met:
                 return self._cover_autoresets(everyone, covered=False)
@@ -49,10 +55,11 @@ class WholeBatches(Run):
                 _require_agents(goal, has_played, endings)
 
     def _ask(self, observations: Any) -> Any:
-        everyone, playing = self._everyone, self._rows.playing
-        if self._asks_about_all or playing.all():
+        everyone = self._everyone
+        if self._asks_about_all:
             return self._actions(everyone, everyone, observations)
-        asked = playing.nonzero()[0].tolist()
+        playing = self._rows.playing.nonzero()[0].tolist()
+        asked = playing if self._asks_about_idle else sorted(self._builder.running)
         layout = self._builder.observations
         seen = layout.take(observations, len(everyone), asked, "observations") if asked else None
         return self._actions(everyone, asked, seen)
@@ -88,6 +95,7 @@ class WholeBatches(Run):
 
     def _reset(self, mask: Array | None, **keywords: Any) -> Any:
         observations, infos = self._envs.reset(**keywords)
+        self._reset_keys.update(*([infos] if isinstance(infos, dict) else infos))
         starts = self._rows.after_reset(mask, infos)
         batch = Batch(self._builder.observations, self._everyone, observations, infos)
         self._actor.observe(batch, begun := starts.nonzero()[0].tolist(), starts)

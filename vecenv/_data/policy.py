@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -11,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv._data.values import Array, as_numpy, object_array, snapshot
-from vecenv._interrupts import pass_on_interrupt
 
 INPUTS = ("starts", "infos", "env_ids")
 Extras = dict[Any, Array]
@@ -55,7 +55,14 @@ def signature_of(policy: Any, inputs: Iterable[str] | None, memory: Any, extras:
 
 
 def is_async_policy(policy: Any) -> bool:
-    return any(map(inspect.iscoroutinefunction, (policy, type(policy).__call__)))
+    if any(map(inspect.iscoroutinefunction, (policy, type(policy).__call__))):
+        return True
+    inner = (
+        policy.func
+        if isinstance(policy, functools.partial)
+        else getattr(policy, "__wrapped__", None)
+    )
+    return callable(inner) and is_async_policy(inner)
 
 
 # Memory is an array or a tensor with a row for each env, or a tuple or dict of those.
@@ -66,7 +73,8 @@ def checked_memory(memory: Any, num_envs: int) -> Any:
 
     def checked(part: Any) -> Any:
         if isinstance(part, list) and not any(hasattr(row, "shape") for row in part):
-            part = np.array(part)
+            numbers = stack_ragged(part)  # Anything else, such as a transcript, may grow.
+            part = numbers if numbers.size and numbers.dtype.kind in "biuf" else object_array(part)
         if tuple(getattr(part, "shape", ()))[:1] != (num_envs,):
             found = f"shape {tuple(part.shape)}" if hasattr(part, "shape") else type(part).__name__
             raise ValueError(
@@ -85,15 +93,25 @@ def memory_rows(memory: Any, rows: Any) -> Any:
 
 
 def with_memory_rows(memory: Any, rows: list[int], new: Any) -> Any:
-    """`memory` with these rows replaced, and in the dtype of `new`, as a plain loop has it."""
+    """`memory` with these rows replaced."""
 
     def assign(part: Any, new_part: Any) -> Any:
         if part.dtype != new_part.dtype:
-            part = part.to(new_part.dtype) if _is_tensor(part) else part.astype(new_part.dtype)
+            part = _retyped(part, rows, new_part.dtype)
         part[rows] = new_part
         return part
 
     return _map(assign, memory, new)
+
+
+def _retyped(part: Any, replaced: list[int], dtype: Any) -> Any:
+    """In the policy's dtype, as in a plain loop; or a wider one, if other rows would change."""
+    is_tensor = _is_tensor(part)
+    cast = type(part).to if is_tensor else np.ndarray.astype
+    kept = np.setdiff1d(range(len(part)), replaced).tolist()
+    if not (cast(cast(part[kept], dtype), part.dtype) == part[kept]).all():
+        dtype = (sys.modules["torch"] if is_tensor else np).promote_types(part.dtype, dtype)
+    return cast(part, dtype)
 
 
 def join_memories(memories: Sequence[Any]) -> Any:
@@ -122,7 +140,9 @@ def _map(function: Callable[..., Any], first: Any, *others: Any) -> Any:
 
 
 def _checked_copy(old: Any, new: Any) -> Any:
-    new = new if _is_tensor(old) else np.asarray(as_numpy(new))
+    if not _is_tensor(old):
+        holds_objects = old.dtype.hasobject and old.ndim == 1 and np.iterable(new)
+        new = object_array(new) if holds_objects else np.asarray(as_numpy(new))
     if _is_tensor(new) != _is_tensor(old) or tuple(new.shape) != tuple(old.shape):
         raise ValueError(
             f"The policy's new memory must be like the one it was given, a {type(old).__name__} of "
@@ -144,16 +164,21 @@ def _is_tensor(value: Any) -> bool:
 
 
 def stack_ragged(rows: Sequence[Any]) -> Array:
-    if len({getattr(row, "shape", None) for row in rows}) == 1:
-        try:
-            return np.array(rows)
-        except ValueError as error:
-            pass_on_interrupt(error)
-    return object_array([_as_array(row) if isinstance(row, list | tuple) else row for row in rows])
+    rows = [_as_array(row) if isinstance(row, list | tuple) else row for row in rows]
+    forms = {(getattr(row, "shape", ()), _is_text(row)) for row in rows}
+    # NumPy would make text of a number that stands beside text, and strip the zeros from bytes.
+    is_alike = len(forms) == 1 and not any(isinstance(row, bytes) for row in rows)
+    return np.array(rows) if is_alike else object_array(rows)
 
 
-def _as_array(row: Any) -> Any:
-    return stack_ragged(row) if row else np.array(row)
+def _as_array(row: Sequence[Any]) -> Array:
+    if {int, float}.issuperset(map(type, row)):
+        return np.array(row, None if row else int)  # An empty list must not make floats of ids.
+    return stack_ragged(row)
+
+
+def _is_text(row: Any) -> bool:
+    return isinstance(row, str) or (isinstance(row, np.ndarray) and row.dtype.kind == "U")
 
 
 def _as_rows(key: Any, value: Any, count: int) -> Array:
@@ -173,7 +198,7 @@ def join_extras(parts: Sequence[Extras], axis: int) -> Extras:
     joined = {}
     for key in parts[0]:
         arrays = [part[key] for part in parts]
-        if len({array.shape[2:] for array in arrays}) > 1:
+        if len({(array.shape[2:], _is_text(array)) for array in arrays}) > 1:
             arrays = [
                 object_array([row for step in a for row in step]).reshape(a.shape[:2])
                 for a in arrays

@@ -44,8 +44,10 @@ class EventLoop:
     def _run_for(self, seconds: float) -> None:
         with self.sheltered(), _running_loop_set_aside():
             timer = self.loop.call_later(seconds, self.loop.stop)
-            self.loop.run_forever()
-            timer.cancel()
+            try:
+                self.loop.run_forever()
+            finally:
+                timer.cancel()
 
     def close(self) -> None:
         with self.sheltered():
@@ -84,14 +86,17 @@ _callers_loops: dict[int, tuple[EventLoop, threading.RLock]] = {}
 def wait_for(awaitable: Awaitable[_T]) -> _T:
     """Await this in the calling thread, on the one loop that vecenv keeps for the caller's code."""
     if os.getpid() not in _callers_loops:
-        _callers_loops.setdefault(os.getpid(), (EventLoop(defers_signals=True), threading.RLock()))
+        # Signals are not deferred: a policy may compute for long, and Ctrl-C must stop it at once.
+        _callers_loops.setdefault(os.getpid(), (EventLoop(defers_signals=False), threading.RLock()))
     events, turn = _callers_loops[os.getpid()]
-    with turn, contextlib.ExitStack() as stack:
-        with events.sheltered():
-            task = asyncio.ensure_future(awaitable, loop=events.loop)
-            task.add_done_callback(lambda _: events.loop.stop())
-            # After Ctrl-C, the task must not be left to go on during a later call.
-            stack.callback(events.run_until, task.done, SECONDS_TO_UNWIND)
-            stack.callback(task.cancel)
-        events.run_until(task.done)
+    with turn:
+        task = asyncio.ensure_future(awaitable, loop=events.loop)
+        task.add_done_callback(lambda _: events.loop.stop())
+        try:
+            events.run_until(task.done)
+        finally:
+            if task.cancel():  # After Ctrl-C, it must not be left to go on during a later call.
+                events.run_until(task.done, SECONDS_TO_UNWIND)
+            elif not task.cancelled():
+                task.exception()  # Or asyncio would log a KeyboardInterrupt that is on its way up.
     return task.result()

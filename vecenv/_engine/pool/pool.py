@@ -108,6 +108,7 @@ class PoolCore:
         _check_counts(config, self.num_members)
         self._recovery = Recovery(config.on_failure, config.step_timeout, config.max_restarts)
         self.owner, self.backend, self.config = owner, backend, config
+        self.has_single_envs = config.dialect.kind.has_one_row
         self._machine = StateMachine(owner, self.num_members, config.error_class)
         factories = Factories(given, keeps_copy=self._recovery.restarts)
         self._supervisor = Supervisor(backend, factories, config.dialect, self._recovery)

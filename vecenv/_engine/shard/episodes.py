@@ -200,6 +200,7 @@ class Episodes(Roster):
         if type(result) is not tuple or self._is_revoked:
             result = await self.runner.result(result)
         self.members[index].write_reset(result, keywords)
+        self.members[index].spare_info = {}
 
     def _reply(self, indices: Sequence[int], exports: bool) -> Reply:
         output = self.output

@@ -60,6 +60,10 @@ class Game(Member):
         self._write_turn(*result)
         return not any(self.alive)
 
+    def _info_of_one_row(self, info: Any) -> Any:
+        own = info.get(self._agents[0], {})
+        return {**own, ALIVE: True} if self._black_death else own
+
     def write_loss(self) -> None:
         super().write_loss()
         self.alive, self.just_ended = [False] * len(self.rows), [True] * len(self.rows)

@@ -136,6 +136,9 @@ class InnerVectorEnv(Member):
         goes_on = ~(buffers.terminated[span] | buffers.truncated[span]) | self.output.keeps_endings
         self._playing = np.array(state.get("playing", goes_on))  # Format 1 lacks it.
 
+    def _info_of_one_row(self, info: Any) -> Any:
+        return info_columns.split(info, len(self.rows))[0]
+
     def write_loss(self) -> None:
         super().write_loss()
         self._playing = np.zeros_like(self._playing)

@@ -118,7 +118,6 @@ class Member:
         output.store(row, result[0], self.name)
         output.note_info(row, result[1])
         output.mark_start(row)
-        self.spare_info = {}
         output.halted.discard(row)
 
     def write_step(self, result: Any) -> bool:
@@ -157,8 +156,11 @@ class Member:
     def note_spare_reset(self, result: Any) -> None:
         """A rebuilt env is reset at once. No row shows that, but its info has the env's keys."""
         is_pair = isinstance(result, tuple | list) and len(result) == 2
-        has_keys = self.has_one_row and is_pair and isinstance(result[1], dict)
-        self.spare_info = snapshot_info(result[1], self.name) if has_keys else {}
+        info = self._info_of_one_row(result[1]) if is_pair and result[1] else None
+        self.spare_info = snapshot_info(info, self.name) if isinstance(info, dict) else {}
+
+    def _info_of_one_row(self, info: Any) -> Any:
+        return info
 
     def stand_in(self, last_good: list[Array] | None) -> None:
         """Show the last observations of the env that this one replaces, until the loss is told."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from vecenv._data.frames import Frames
 from vecenv._data.infos import Info, Joiner
-from vecenv._data.policy import Extras, join_extras
+from vecenv._data.policy import Extras, join_extras, memory_rows
 from vecenv._data.values import Array, as_numpy, snapshot
 from vecenv._engine.host import CANCELLED
 from vecenv._engine.messages import QUIET, Reply, Roll, RolloutPart
@@ -81,7 +81,9 @@ class ShardRollout:
     """One rollout in one shard, with its copy of the policy. A restart makes it span requests."""
 
     def __init__(self, shard: Episodes, request: Roll) -> None:
-        self._shard, self._request, self._memory = shard, request, request.memory
+        self._shard, self._request = shard, request
+        # A copy, as a tensor made under the caller's `inference_mode` is read-only in a thread.
+        self._memory = memory_rows(request.memory, slice(None))
         output, host = shard.output, shard.host
         self._rows = range(output.first_row, output.first_row + output.num_rows)
         self._frames = self._own_frames()
