@@ -95,6 +95,27 @@ def a_class_made_in_each_step(env):
     return {"instance": type("Fresh", (), {"value": lambda self: 0})()}, advance
 
 
+def a_class_that_closes_over_the_env(env):
+    class Sensor:
+        def read(self):
+            return env.state.tolist()
+
+    sensor = Sensor()
+    return (sensor, sensor.read), lambda held: (held[0].read(), held[1] == held[0].read)
+
+
+class Tally(collections.Counter):
+    steps = 0
+
+
+def a_counter_with_attributes(env):
+    def advance(tally):
+        tally.steps += 1
+        return tally.steps
+
+    return Tally(), advance
+
+
 def methods_and_sentinels(env):
     class Local(Helper):
         def walk(self):
@@ -195,6 +216,8 @@ EXACT = [
     wrapped_closure,
     two_classes_of_one_factory,
     a_class_made_in_each_step,
+    a_class_that_closes_over_the_env,
+    a_counter_with_attributes,
     methods_and_sentinels,
     proxies,
     dict_views,

@@ -118,6 +118,7 @@ _OUTSIDE = Helper()
 _REFUSED = {
     "no global or class attribute": object,
     "outside the env": lambda: weakref.proxy(_OUTSIDE),
+    "finalize": lambda: weakref.finalize(_OUTSIDE, int),
     "memoryview": lambda: memoryview(bytearray(3)),
     "would not load again: RecursionError": Forwards,
     "share memory": lambda: [raw := (ctypes.c_int * 3)(), np.ctypeslib.as_array(raw)],

@@ -22,9 +22,9 @@ def pass_on_interrupt(error: BaseException) -> None:
     the pool's guard calls it for everything that leaves the engine.
     """
     entry = error.__traceback__
-    while entry and entry.tb_next:
-        interrupted, entry = entry.tb_frame, entry.tb_next
-        if _is_handler(entry.tb_frame, interrupted):
+    while entry and (entry := entry.tb_next):
+        # The traceback's previous entry would not do: Cython puts in entries that are no frames.
+        if (caller := entry.tb_frame.f_back) and _is_handler(entry.tb_frame, caller):
             raise error
     cause = error.__context__
     # A traceback starts where its error was caught. One that the user caught is none of ours.

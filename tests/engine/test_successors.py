@@ -207,3 +207,46 @@ def test_an_unpickled_array_is_frozen_too():
         sizes[0] = 60
         _lose_the_first_env(envs)
         assert envs.get_attr("length") == (50,)
+
+
+class _RemembersOptions(Counter):
+    def reset(self, *, seed=None, options=None):
+        self.level = (options or {}).get("level")
+        return super().reset(seed=seed)
+
+
+def test_a_successor_gets_the_options_as_they_were_at_the_call():
+    with vecenv.AsyncVectorEnv([_RemembersOptions], on_failure="restart") as envs:
+        envs.reset_async(options=(options := {"level": 3}))
+        options["level"] = 50
+        envs.reset_wait()
+        os.kill(envs.processes[0].pid, signal.SIGKILL)
+        assert envs.step([0])[3].tolist() == [True]
+        assert envs.get_attr("level") == (3,)
+
+
+def test_a_successor_gets_a_value_that_contains_itself():
+    with vecenv.AsyncVectorEnv(counters(1), on_failure="restart") as envs:
+        envs.reset()
+        envs.set_attr("loop", [loop := {}, loop.update(back=loop)][:1])
+        os.kill(envs.processes[0].pid, signal.SIGKILL)
+        envs.step([0])
+        (loop,) = envs.get_attr("loop")
+        assert loop["back"] is loop
+
+
+def test_a_successors_row_has_no_info_of_the_env_that_failed_in_its_autoreset():
+    class FailsToBeginAgain(Counter):
+        is_used = False
+
+        def step(self, action):
+            self.is_used = True
+            return *super().step(action)[:2], True, False, {"last": 7}
+
+        def reset(self, **arguments):
+            return throw(KeyError()) if self.is_used else (super().reset(**arguments)[0], {})
+
+    options = {"on_failure": "restart", "autoreset_mode": "SameStep"}
+    with vecenv.AsyncVectorEnv([FailsToBeginAgain], **options) as envs:
+        envs.reset()
+        assert "last" not in envs.step([0])[4]

@@ -1,6 +1,7 @@
 """Nothing is copied or kept that no one needs."""
 
 import tracemalloc
+import types
 
 import numpy as np
 import pytest
@@ -43,3 +44,14 @@ def test_the_caller_keeps_at_most_one_copy_of_a_large_argument(give, on_failure,
         kept, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert round(kept / data.nbytes) == copies
+
+
+@pytest.mark.parametrize("wrap", [dict, types.SimpleNamespace])
+def test_envs_in_threads_share_one_copy_of_their_autoreset_options(wrap):
+    data = np.zeros(1 << 18)
+    with vecenv.ThreadVectorEnv(counters(8)) as envs:
+        tracemalloc.start()
+        envs.set_autoreset(options=[{"task": wrap(data=data)} for _ in range(8)])
+        kept, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert kept / data.nbytes < 2.5

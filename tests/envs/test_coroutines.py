@@ -346,3 +346,17 @@ def test_a_changed_asyncio_still_gives_the_right_rows(tmp_path, change):
     """
     result = run_script(tmp_path, body)
     assert (result.stdout, result.stderr) == ("[[1.0, 3.0], [2.0, 3.0]]\n" * 3, "")
+
+
+def test_a_plain_step_may_return_a_future():
+    class Delegates(Counter):
+        async def reset(self, **arguments):
+            self.loop = asyncio.get_running_loop()
+            return super().reset(**arguments)
+
+        def step(self, action):
+            return self.loop.run_in_executor(None, super().step, action)
+
+    with vecenv.SyncVectorEnv([Delegates]) as envs:
+        envs.reset()
+        assert envs.step([2])[1].tolist() == [2]

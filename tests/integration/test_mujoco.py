@@ -50,6 +50,12 @@ class Recompiles(Falls):
         return super().more(), self.position.tolist()
 
 
+class CompilesLate(Recompiles):
+    def __init__(self):
+        super().__init__()
+        self.model = self.data = None
+
+
 class Randomises(Falls):
     def __init__(self):
         super().__init__()
@@ -79,7 +85,8 @@ class HasAHelper(Counter):
 
 
 @pytest.mark.parametrize(
-    "env_fn", [Recompiles, Randomises, HasAHelper, functools.partial(gymnasium.make, "Ant-v5")]
+    "env_fn",
+    [Recompiles, CompilesLate, Randomises, HasAHelper, functools.partial(gymnasium.make, "Ant-v5")],
 )
 def test_it_resumes_and_can_be_copied(env_fn):
     source, target = (vecenv.SyncVectorEnv([env_fn] * 2) for _ in "ab")

@@ -228,7 +228,7 @@ def test_a_simulators_state_of_format_1(name, env_id):
 @pytest.mark.parametrize("game", ["Qbert", "Tetris"])
 def test_a_game_that_carries_more_than_ale_saves(game):
     env_fns = _factories(f"ale_py:ALE/{game}-v5", 1)
-    assert_resumes(*(vecenv.SyncVectorEnv(env_fns) for _ in "ab"), moments=(50,), steps=30)
+    assert_resumes(*(vecenv.SyncVectorEnv(env_fns) for _ in "ab"), moments=(0, 50), steps=30)
 
 
 @pytest.mark.parametrize("is_sound", [True, False])
@@ -263,9 +263,27 @@ def test_gradients_and_memory_that_tensors_share():
     assert_resumes(
         *(vecenv.SyncVectorEnv(holding(_tensors)) for _ in "ab"), moments=(1, 2), steps=5
     )
-    envs = vecenv.SyncVectorEnv(holding(lambda env: (torch.ones(1, requires_grad=True) * 2, id)))
-    with pytest.raises(ValueError, match=r"autograd graph: `detach\(\)`"):
-        vecenv.save_state(envs)
+    hooked = torch.ones(1, requires_grad=True)
+    hooked.register_hook(abs)
+    with pytest.raises(ValueError, match="would lose its hooks"):
+        vecenv.save_state(vecenv.SyncVectorEnv(holding(lambda env: (hooked, id))))
+
+
+def _more_tensors(env):
+    def advance(held):
+        table, row, negated, computed, growing = held
+        table += 1
+        computed *= 2
+        growing.resize_(len(growing) + 100)
+        return row.tolist(), negated.tolist(), computed.tolist(), len(growing)
+
+    table, computed = torch.zeros(4, 2), torch.ones(1, requires_grad=True) * 2
+    negated = torch.tensor([1 + 2j]).conj().imag
+    return (table, table[1].numpy(), negated, computed, torch.zeros(2)), advance
+
+
+def test_an_array_inside_a_tensor_and_tensors_that_are_not_plain():
+    assert_resumes(*(vecenv.SyncVectorEnv(holding(_more_tensors)) for _ in "ab"), (1, 2), 3)
 
 
 def test_a_frozen_distribution_draws_from_the_targets_global_generator():

@@ -1,5 +1,6 @@
 """What must hold on every platform, Windows included."""
 
+import collections
 import multiprocessing
 import os
 import re
@@ -112,9 +113,10 @@ def test_many_handled_faults_cannot_block_a_worker():
         assert envs.call_wait(100) == ("done",)
 
 
-def test_an_info_that_contains_itself(backend):
+@pytest.mark.parametrize("kind", [dict, collections.defaultdict])
+def test_an_info_that_contains_itself(backend, kind):
     def env_fn():
-        info = {"fine": [1], "loop": {}}
+        info = {"fine": [1], "loop": kind()}
         info["loop"]["back"] = info
         return toy_envs.Fixed(info)
 

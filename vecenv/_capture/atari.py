@@ -55,10 +55,13 @@ class Atari(InPlace):
 
     def _restore(self, state: dict[str, Any]) -> None:
         saved = pickle.loads(state["state"])
-        # ALE does not save all that it carries from one frame to the next. One frame played from
-        # the saved state sets that part. Without it Qbert and Tetris go another way.
+        # ALE does not save all that it carries from one frame to the next. Doing what the source
+        # did last, a frame or a reset, sets that part. Without it Qbert and Tetris go another way.
         self._emulator.restoreState(saved)
-        self._emulator.act(sys.modules["ale_py"].Action.NOOP)
+        if saved.getEpisodeFrameNumber():
+            self._emulator.act(sys.modules["ale_py"].Action.NOOP)
+        else:
+            self._emulator.reset_game()
         self._emulator.restoreState(saved)
         for cell, value in zip(self._held_action(), state["held"], strict=False):
             cell.value = value

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vecenv._capture.in_place import Saving
+from vecenv._capture.layers import attributes_of
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import dumps_keeping_classes, loads_keeping_classes
 
@@ -25,6 +26,7 @@ Namespace = dict[str, Any]
 SCRIPT = ("__main__", "__mp_main__")
 _MOST_SPARE_BYTES = 1 << 20
 _HEAP_TYPE = 1 << 9
+_NOT_STATE = (type(None), int, float, str, bytes, tuple, type, types.FunctionType, types.ModuleType)
 _worker_scripts: list[Namespace] = []
 
 
@@ -125,16 +127,35 @@ def reachable(root: Any) -> Iterator[Any]:
 class Namer:
     """The saving side: where the target will find a definition or a sentinel."""
 
-    def __init__(self, saving: Saving) -> None:
-        self._cache = saving.definitions
+    def __init__(self, saving: Saving, layers: list[Any]) -> None:
+        self._cache, self._layers = saving.definitions, layers
         self._places: dict[int, tuple[Any, str]] = {}
-        self._unsearched: list[Any] = []
+        self._unsearched: list[Any] = [cls for layer in layers for cls in type(layer).__mro__]
         self._searched: set[int] = set()
 
     def note_class(self, cls: type) -> None:
         """From now on, its methods and what they close over can be named by way of it."""
         if id(cls) not in self._searched:
-            self._unsearched += cls.__mro__
+            named = [base for base in cls.__mro__ if not self.belongs_to_env(base)]
+            self._unsearched += named
+
+    def belongs_to_env(self, cls: type) -> bool:
+        """Whether a nameless class closes over the env or its attributes, and so is state too."""
+        if is_importable(cls):
+            return False
+        methods = [getattr(part, "fget", part) for part in parts_of(cls).values()]
+        variables = {
+            id(value)
+            for method in methods
+            if type(method) is types.FunctionType
+            for value in parts_of(method).values()
+            if not isinstance(value, _NOT_STATE)
+        }
+        held = (v for layer in self._layers for v in (layer, *attributes_of(layer).values()))
+        if not variables or variables.isdisjoint(map(id, held)):
+            return False
+        is_layers = any(isinstance(layer, cls) for layer in self._layers)
+        return not (is_layers or self.place_of(cls) or self.global_name(cls))
 
     def place_of(self, value: Any) -> tuple[Any, str] | None:
         """The class or function that has `value` among its parts, and its name there."""

@@ -17,7 +17,7 @@ Path = tuple[Any, ...]
 
 _LINKS = ("env", "venv", "aec_env", "par_env")
 _CONSTRUCTION = frozenset(
-    "spec _cached_spec _saved_kwargs _ezpickle_args _ezpickle_kwargs class_attributes".split()  # noqa: SIM905
+    {"spec", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
 )
 _OUTPUT_DEVICES = ("EnvViewer", "MujocoRenderer", "ResultsWriter")
 """highway-env's viewer, Gymnasium's MuJoCo renderer, and the log file of SB3's `Monitor`."""
@@ -122,7 +122,8 @@ def attributes_of(layer: Any) -> dict[str, Any]:
 def settings_of(layer: Any) -> frozenset[str]:
     """The attributes that the target keeps. A class of ours lists its own in `_not_state`."""
     folder = ["video_folder"] * records_video(layer)
-    return _CONSTRUCTION.union(getattr(type(layer), "_not_state", ()), folder)
+    of_sb3_wrapper = ["class_attributes"] * ("venv" in getattr(layer, "__dict__", ()))
+    return _CONSTRUCTION.union(getattr(type(layer), "_not_state", ()), folder, of_sb3_wrapper)
 
 
 def records_video(layer: Any) -> bool:

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import copy
 import functools
+import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from vecenv._capture.in_place import Change, InPlace, Loading, Saving
+from vecenv._capture.layers import Path
 
 _CHUNK_BYTES = 1 << 15
 """Most chunks of a model are the same in every env, and so are stored once."""
@@ -78,12 +80,11 @@ class Mujoco(InPlace):
         return saving.split(self._struct.__getstate__(), _CHUNK_BYTES)
 
     def prepare_load(self, state: list[bytes], loading: Loading) -> Change:
-        ours, data = self._struct, b"".join(state)
+        ours = self._struct
         is_data = type(ours).__name__ == "MjData"
-        if not is_data and data == ours.__getstate__():
+        if not is_data and b"".join(state) == ours.__getstate__():
             return Change(tuple)
-        saved = ours.__new__(type(ours))
-        saved.__setstate__(data)
+        saved = new_struct(type(ours).__name__, state)
         if not is_data:
             if _can_take(ours, saved):
                 return Change(lambda: _copy_model(ours, saved))
@@ -93,6 +94,23 @@ class Mujoco(InPlace):
         if copy_data and _can_take(ours.model, saved.model):
             return Change(lambda: copy_data(ours, ours.model, saved))
         return Change(tuple, replacements={id(ours): saved, id(ours.model): saved.model})
+
+
+def describe(anchors: Iterable[tuple[Path, Any]]) -> dict[Path, tuple[str, Path | None]]:
+    """For each struct, its class's name. The first MjData of a model has that model's path too."""
+    structs = {path: value for path, value in anchors if is_struct(value)}
+    paths = {id(struct): path for path, struct in structs.items()}
+    return {
+        path: (type(struct).__name__, paths.pop(id(getattr(struct, "model", None)), None))
+        for path, struct in structs.items()
+    }
+
+
+def new_struct(class_name: str, state: list[bytes]) -> Any:
+    cls = getattr(importlib.import_module("mujoco"), class_name)
+    struct = cls.__new__(cls)
+    struct.__setstate__(b"".join(state))
+    return struct
 
 
 def _can_take(model: Any, saved: Any) -> bool:

@@ -40,6 +40,7 @@ _DICT_VIEWS: dict[type, Any] = {types.MappingProxyType: types.MappingProxyType} 
     for kind in (dict, collections.OrderedDict)
     for name in ("keys", "values", "items")
 }
+_DROP_ATTRIBUTES: Any = (collections.Counter.__reduce__, collections.defaultdict.__reduce__)
 _FUNCTION_FIELDS = ("__module__", "__name__", "__qualname__", "__defaults__", "__kwdefaults__")
 
 
@@ -94,12 +95,12 @@ class _Packer:
         """The objects that are stored by name, in the order of their numbers."""
         self.met: set[int] = set()
         """The `id` of each object that has been pickled."""
-        self._anchors, self._saving, self._namer = anchors, saving, Namer(saving)
+        layers = [anchor for _, anchor in anchors.values()]
+        self._saving, self._namer = saving, Namer(saving, layers)
         self._keys: dict[int, Any] = {id(h): ("helper", name) for name, h in _HELPERS.items()}
         self._weakly_held: list[Any] = []
         for path, anchor in anchors.values():
             self._keys[id(anchor)] = "anchor", path
-            self._namer.note_class(type(anchor))
             for name, cls in _classes_of(anchor).items():
                 if not definitions.is_importable(cls):
                     self._keys.setdefault(id(cls), ("class of", path, name))
@@ -154,7 +155,7 @@ class _Packer:
             return self.views.reduce_array(value)
         elif isinstance(value, np.void):
             return self.views.reduce_record(value)
-        elif hasattr(kind, "untyped_storage"):
+        elif views.is_tensor(value):
             return self.views.reduce_tensor(value)
         elif mujoco.is_settings(value):
             return self.views.reduce_settings(value)
@@ -167,6 +168,9 @@ class _Packer:
             # Its keys are its attributes, a link that pickle would cut.
             state = None, {"__dict__": value}
             return dict.__new__, (kind,), state, None, iter(dict.items(value))
+        elif kind.__reduce__ in _DROP_ATTRIBUTES and getattr(value, "__dict__", None):
+            reduction = value.__reduce__()
+            return *reduction[:2], vars(value), *reduction[3:]
         else:
             self.views.note_buffer(value)
         return None
@@ -178,6 +182,10 @@ class _Packer:
         if not is_sentinel and definitions.is_importable(value):
             self._namer.note_class(value if is_class else object)
             return None
+        if is_class and self._namer.belongs_to_env(value):
+            # Without its tracking id, cloudpickle makes a new class in place of finding the old.
+            make, (*description, _, extra), *rest = self._usual_reduction(value)
+            return make, (*description, None, extra), *rest
         place, variable = self._namer.place_of(value), self._namer.global_name(value)
         self._namer.note_class(value if is_class else object)
         if place and not variable:
@@ -215,10 +223,14 @@ def _classes_of(layer: Any) -> dict[str, type]:
 
 def _loses_state(value: Any) -> bool:
     is_file = isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO)
-    is_linked = isinstance(value, memoryview) and not isinstance(value.obj, bytes)
+    is_linked = isinstance(value, memoryview) and not (
+        isinstance(value.obj, bytes) and value.format == "B" and value.ndim == 1
+    )
     is_pybullet = value is sys.modules.get("pybullet")
     return (is_file and value not in (sys.stdout, sys.stderr)) or (
-        is_linked or is_pybullet or isinstance(value, Connection | EzPickle | InPlace)
+        is_linked
+        or is_pybullet
+        or isinstance(value, Connection | EzPickle | InPlace | weakref.finalize)
     )
 
 
@@ -233,7 +245,7 @@ def _global_generators() -> dict[str, Any]:
 class Unpacker:
     """Unpickles for the target `root`. A trial during a save passes its `packer`.
 
-    `replacements` gives, by `id`, the objects that will take the place of some anchors.
+    `replacements` gives, by `id` or by path, the objects that will take the place of some anchors.
     """
 
     def __init__(
@@ -241,7 +253,7 @@ class Unpacker:
         root: Any,
         packed: Packed,
         loading: Loading,
-        replacements: Mapping[int, Any] | None = None,
+        replacements: Mapping[Any, Any] | None = None,
         packer: _Packer | None = None,
     ) -> None:
         self._root, self._packed, self._packer = root, packed, packer
@@ -272,6 +284,8 @@ class Unpacker:
                     object.__setattr__(value, "__class__", _without_finalizer(cls))
 
     def _anchor(self, path: Path) -> Any:
+        if path in self._replacements:
+            return self._replacements[path]
         anchor = follow(self._root, path)
         return self._replacements.get(id(anchor), anchor)
 
@@ -332,7 +346,9 @@ class Unpacker:
 
 @functools.cache
 def _without_finalizer(cls: type) -> type:
-    return type(cls)(cls.__name__, (cls,), {"__slots__": (), "__del__": lambda self: None})
+    """Under another name, so that a registry of subclasses keeps its entry for `cls`."""
+    members = {"__slots__": (), "__del__": lambda self: None}
+    return type(cls)(f"_Discarded{cls.__name__}", (cls,), members)
 
 
 # What the pickle calls when it is loaded. It names these by their keys in `_HELPERS`, which are

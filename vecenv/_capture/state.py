@@ -72,7 +72,8 @@ async def capture(
         natives = {path: state for path, state in natives.items() if path[:-1] not in faulty}
         packed = pack(contents, saving, anchors, root)
     names = {path: finding.name_of(layer) for path, layer in layers.items()}
-    return {"layers": names, **(packed or {}), "natives": natives}
+    structs = mujoco.describe(anchors.values())
+    return {"layers": names, **(packed or {}), "natives": natives, "structs": structs}
 
 
 def _save_natives(
@@ -151,11 +152,13 @@ class Restoration:
         if len(set(map(id, self._layers.values()))) < len(self._layers):
             raise self._misfit("two of its inner envs are one object here")
         self._changes: list[Change] = []
-        self._replacements: dict[int, Any] = {}
+        self._replacements: dict[Any, Any] = {}
         self._unpacker = Unpacker(root, state, loading, self._replacements)
         try:
             for path, native_state in state["natives"].items():
-                self._prepare(finding.follow(root, path), path[-1], native_state, loading)
+                struct = state.get("structs", {}).get(path)
+                if not (struct and self._add_struct(root, path, native_state, *struct)):
+                    self._prepare(finding.follow(root, path), path[-1], native_state, loading)
             self._contents = self._unpack()
         except BaseException:
             self.cancel()
@@ -163,6 +166,20 @@ class Restoration:
         generators = {p: c["generator"] for p, c in self._contents.items() if "generator" in c}
         self.is_exact = not generators
         self._generators = copy.deepcopy(generators)
+
+    def _add_struct(
+        self, root: Any, path: Path, state: Any, class_name: str, model_path: Path | None
+    ) -> bool:
+        """For a target that has not built this MuJoCo struct yet, or not on the right model."""
+        held = finding.follow(root, path)
+        if type(held).__name__ == class_name and (
+            not model_path or held.model is finding.follow(root, model_path)
+        ):
+            return False
+        struct = self._replacements.setdefault(path, mujoco.new_struct(class_name, state))
+        if model_path:
+            self._replacements[model_path] = struct.model
+        return True
 
     def _prepare(self, value: Any, key: str, state: Any, loading: Loading) -> None:
         if not (native := _in_place(value)):

@@ -48,7 +48,9 @@ class Views:
         self._root, self._saving = root, saving
         self._structs = [*structs, *(earlier.pickled_structs if earlier else ())]
         self._fields: list[tuple[Any, str, Any]] | None = None
-        self._hosts = list(earlier._owners.values()) if earlier else []
+        self._is_second_pass = earlier is not None
+        owners = earlier._owners.values() if earlier else ()
+        self._hosts = [owner for owner in owners if not is_tensor(owner.base)]
         self._owners: dict[int, Array] = {}
         self._memories: dict[Any, Any] = {}
         self._left_to_pickle: set[int] = set()
@@ -139,15 +141,23 @@ class Views:
             self._owners[id(owner)], self._foreign[id(owner)] = owner, _span(owner)
 
     def _host_of(self, view: Array) -> tuple[Any, int] | None:
-        """The simulator's field or the buffer whose memory this is, and where that starts."""
+        """The simulator's field, buffer or tensor whose memory this is, and where that starts."""
         base: Any = owner_of(view).base
         if isinstance(base, bytes | None):
             return None
         base = base.obj if isinstance(base, memoryview) else base
-        if isinstance(base, bytearray | array.array):
-            return base, address(np.frombuffer(base, np.uint8))
+        # A buffer may be far larger than its view, so it is stored only if more than that needs it.
+        if self._is_second_pass or not view.flags.writeable:
+            if isinstance(base, bytearray | array.array):
+                return base, address(np.frombuffer(base, np.uint8))
+            if is_tensor(base):
+                as_array = Later(operator.methodcaller("numpy"), self._memory_of(base))
+                return as_array, base.untyped_storage().data_ptr()
+        return self._field_at(address(view))
+
+    def _field_at(self, start: int) -> tuple[Any, int] | None:
         for struct, name, field in self._struct_members():
-            if isinstance(field, np.ndarray) and 0 <= address(view) - address(field) < field.nbytes:
+            if isinstance(field, np.ndarray) and 0 <= start - address(field) < field.nbytes:
                 return Later(operator.attrgetter(name), struct), address(field)
         return None
 
@@ -177,33 +187,42 @@ class Views:
         if id(value) in self._left_to_pickle:
             return None
         if not value.is_leaf:
-            raise TypeError("a tensor in there is part of an autograd graph: `detach()` it")
+            return operator.methodcaller("detach"), (value.detach(),)
+        if value._backward_hooks:
+            raise TypeError("a tensor in there would lose its hooks")
         is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.numel() > 0
-        if not is_plain or value.layout != torch.strided or value.is_conj() or value.is_quantized:
+        is_encoded = value.is_conj() or value.is_neg() or value.is_quantized
+        if not is_plain or is_encoded or value.layout != torch.strided:
             if value.grad is not None:
                 raise TypeError("a tensor in there would lose its `grad`")
             return None
-        storage = value.untyped_storage()
-        key = storage.data_ptr(), storage.nbytes(), value.device
-        memory = self._once(key, lambda: self._tensor_memory(storage))
         form = value.dtype, tuple(value.shape), value.stride(), value.storage_offset()
         training = type(value) is torch.nn.Parameter, value.requires_grad, value.grad
-        return tensor_in, (memory, form, training), vars(value) or None
+        return tensor_in, (self._memory_of(value), form, training), vars(value) or None
+
+    def _memory_of(self, tensor: Any) -> Any:
+        storage = tensor.untyped_storage()
+        key = storage.data_ptr(), storage.nbytes(), tensor.device
+        return self._once(key, lambda: self._tensor_memory(storage))
 
     def _tensor_memory(self, storage: Any) -> Any:
         torch = sys.modules["torch"]
         memory = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         if memory.is_cpu:
             start, stop = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-            for host in self._hosts:  # As after `torch.from_numpy`, or `tensor.numpy()`.
+            for host in self._hosts:  # As after `torch.from_numpy`.
                 low, high = _span(host)
                 if low <= start and stop <= high and (flat := bytes_of(host)) is not None:
                     return Later(torch.from_numpy, flat[start - low : stop - low])
-            if field := self._host_of(as_array := memory.numpy()):
-                view = Later(view_of, field[0], geometry_of(as_array, field[1]))
-                return Later(torch.from_numpy, view)
+            if field := self._field_at(start):
+                geometry = (stop - start,), np.uint8, start - field[1], (1,), True
+                return Later(torch.from_numpy, Later(view_of, field[0], geometry))
             self._foreign[id(memory)] = start, stop
         return memory
+
+
+def is_tensor(value: Any) -> bool:
+    return hasattr(type(value), "untyped_storage")
 
 
 def _span(view: Array) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import itertools
-from collections.abc import Callable
+import math
 from typing import Any
 
 import numpy as np
@@ -19,35 +19,72 @@ _IMMUTABLE = frozenset(
 )
 
 
-def snapshot(value: Any, copy_array: Callable[[Array], Array] = np.ndarray.copy) -> Any:
+class Copier:
+    """Makes copies that the values' owner cannot change later. What they shared, the copies share.
+
+    An array of more than `most_bytes` is kept as it is, unless it is inside some other object.
+    """
+
+    def __init__(self, most_bytes: float = math.inf) -> None:
+        self._most_bytes = most_bytes
+        self._copies: dict[int, Any] = {}
+        """By the `id` of each original, as `copy.deepcopy` keeps them."""
+
+    def __call__(self, value: Any) -> Any:
+        if id(value) not in self._copies:
+            self._copies[id(value)] = snapshot(value, self)
+        return self._copies[id(value)]
+
+    def of_array(self, array: Array) -> Any:
+        if id(array) not in self._copies:
+            self._copies[id(array)] = array.copy() if array.nbytes <= self._most_bytes else array
+        return self._copies[id(array)]
+
+    def of_object(self, value: Any) -> Any:
+        return copy.deepcopy(value, self._copies)
+
+
+def snapshot(value: Any, copier: Copier | None = None) -> Any:
     """A copy that the value's owner cannot change later."""
+    try:
+        return _copy_tree(value, copier)
+    except RecursionError:  # It contains itself.
+        return copy.deepcopy(value)
+
+
+def _copy_tree(value: Any, copier: Copier | None = None) -> Any:
     kind = type(value)
     if kind in _IMMUTABLE:
         return value
     if kind is np.ndarray and not value.dtype.hasobject:
-        return copy_array(value)
+        return copier.of_array(value) if copier else value.copy()
     if kind is dict:
-        return {
-            k: v if type(v) in _IMMUTABLE else snapshot(v, copy_array) for k, v in value.items()
-        }
+        return {k: v if type(v) in _IMMUTABLE else _copy_tree(v, copier) for k, v in value.items()}
     if kind in (list, tuple):
         is_flat = _IMMUTABLE.issuperset(map(type, value))
-        return value[:] if is_flat else kind([snapshot(item, copy_array) for item in value])
+        return value[:] if is_flat else kind([_copy_tree(item, copier) for item in value])
     # For these three `deepcopy` runs a bare `except` in `copyreg`, which can swallow an interrupt.
     if kind is set and _IMMUTABLE.issuperset(map(type, value)):
         return value.copy()
     if kind is collections.OrderedDict:
-        return kind(snapshot(dict(value), copy_array))
+        return kind(_copy_tree(dict(value), copier))
     if kind is collections.deque:
-        return kind(snapshot(list(value), copy_array), value.maxlen)
+        return kind(_copy_tree(list(value), copier), value.maxlen)
+    _descend(value)
     try:
         if kind.__name__ == "Tensor" and hasattr(value, "detach"):
             return value.detach().clone()  # A deep copy of one row would take its whole storage.
-        return copy.deepcopy(value)
+        return copier.of_object(value) if copier else copy.deepcopy(value)
     except Exception as error:
         pass_on_interrupt(error)
         # A lock or a simulator's handle has no copy, yet may be passed around in one process.
         return value
+
+
+def _descend(value: Any) -> None:
+    """Raises RecursionError for a subclass of dict that contains itself, as a plain one would."""
+    for item in value.values() if isinstance(value, dict) else ():
+        _descend(item)
 
 
 def snapshot_info(info: Any, owner: str) -> dict[Any, Any]:
@@ -65,7 +102,7 @@ def snapshot_info(info: Any, owner: str) -> dict[Any, Any]:
     copied = {}
     try:
         for key, value in info.items():
-            copied[key] = value if type(value) in _IMMUTABLE else snapshot(value)
+            copied[key] = value if type(value) in _IMMUTABLE else _copy_tree(value)
     except RecursionError:
         raise ValueError(
             f"info[{key!r}] of {owner} contains itself, so it cannot be batched. Put a copy there, "

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gymnasium.vector.async_vector_env import AsyncState
 
+from vecenv._data.values import Copier
 from vecenv._engine.messages import Reply, Request
 from vecenv._engine.workers.base import Worker
 
@@ -67,8 +68,8 @@ class PendingCall:
     # Few calls have these, and a class default costs the others nothing.
     earlier_replies: dict[Lane, list[Reply]] | None = None
     """From before a restart. They are merged into the worker's last reply."""
-    copies: dict[int, Any] | None = None
-    """Of arguments that are kept for restarts, by the `id` of each original."""
+    copier: Copier | None = None
+    """It holds the copies of those arguments that are kept for restarts."""
     finished: collections.deque[tuple[Order, Reply]] | None = None
     """For a caller who takes each worker's reply as it comes: where to put it."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from vecenv._data.values import Copier
 from vecenv._engine import messages
 from vecenv._engine.messages import Keywords, Request
 from vecenv._engine.pool.calls import Order
@@ -56,6 +57,9 @@ class EnvCalls(PoolCore):
     @guarded
     def set_autoreset(self, keywords: Mapping[int, Keywords], options: Mapping[int, Any]) -> None:
         """Keywords for these members' next autoreset, and options for all their later ones."""
+        if not self.backend.isolates:
+            copy = Copier()  # Members may share a copy, because each autoreset gets its own.
+            options = {member: copy(given) for member, given in options.items()}
 
         def request(members: Sequence[int]) -> Request:
             return messages.SetAutoreset(

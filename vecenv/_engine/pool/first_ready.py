@@ -130,6 +130,8 @@ class FirstReady(PoolCore):
         self._machine.begin()
         self._batches.prepare(for_lending=False)
         call = PendingCall(state, orders)
+        if state is AsyncState.WAITING_RESET:
+            self._recovery.copy_arguments(call)
         call.finished = self._ready.finished
         self._machine.note_started(members)
         self._scheduler.submit(orders, call)

@@ -74,7 +74,8 @@ class LockStep(PoolCore):
             self._abandon()
         chosen = chosen or self.everyone
         lend = copy and chosen.is_everyone and not keeps_rows
-        call = self._begin(PendingCall(_RESET, orders, chosen), lend)
+        self._recovery.copy_arguments(call := PendingCall(_RESET, orders, chosen))
+        self._begin(call, lend)
         machine.note_reset(keywords)
         return call
 

@@ -276,6 +276,8 @@ class PoolCore:
             return machine.time_out()
         if machine.call:  # A first-ready front has no `call_wait` to come back with.
             self._scheduler.withdraw(machine.call)
+            if any(order.request.writes_rows for order in machine.call.orders):
+                machine.note_lost(machine.call.members)
         machine.finish()
 
     def _wait_for_rows(self, call: PendingCall, timeout: float | None) -> list[Reply]:
@@ -305,6 +307,7 @@ class PoolCore:
     def _begin_asking(self, method: str, orders: list[Order]) -> PendingCall:
         self._machine.require_idle(method)
         call = PendingCall(AsyncState.WAITING_CALL, orders)
+        self._recovery.copy_arguments(call)
         self._machine.begin(call)
         if self.config.step_timeout:
             self._scheduler.submit([Order(order.lane, messages.Ping()) for order in orders], None)

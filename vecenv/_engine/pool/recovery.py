@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from vecenv._data.buffers import Buffers, Rows
-from vecenv._data.values import Array, is_count, snapshot
+from vecenv._data.values import Copier, is_count
 from vecenv._engine.messages import (
     EnvFn,
     Memo,
@@ -22,6 +22,7 @@ from vecenv._engine.messages import (
     SetAttribute,
     SetAutoreset,
 )
+from vecenv._engine.pool.calls import Order, PendingCall
 
 logger = logging.getLogger("vecenv")
 
@@ -74,23 +75,17 @@ class Recovery:
         )
         return True
 
-    def note(
-        self, request: Request, members: Sequence[int], reply: Reply, copies: dict[int, Any]
-    ) -> None:
-        """Remember what these members have accepted. One call's members share its `copies`."""
+    def copy_arguments(self, call: PendingCall) -> None:
+        """Before the caller can change them. They reach the memos once the envs have accepted."""
+        # Without restarts a memo is seldom used, and is not worth a copy of a data set.
+        call.copier = Copier() if self.restarts else Copier(_LARGE_BYTES)
+        for order in (order for order in call.orders if order.request.is_remembered):
+            for place, member in enumerate(order.members):
+                _remember(Memo(), order.request, member, place, call.copier)
 
-        def copy_array(array: Array) -> Array:
-            if id(array) not in copies:
-                # Without restarts a memo is seldom used, and is not worth a copy of a data set.
-                is_copied = self.restarts or array.nbytes < _LARGE_BYTES
-                copies[id(array)] = array.copy() if is_copied else array
-            return copies[id(array)]  # type: ignore[no-any-return]
-
-        def copy(value: Any) -> Any:
-            if id(value) not in copies:
-                copies[id(value)] = snapshot(value, copy_array)
-            return copies[id(value)]
-
+    def note(self, order: Order, reply: Reply, call: PendingCall) -> None:
+        """Remember what these members have accepted."""
+        request, members, copy = order.request, order.members, call.copier
         if request.is_remembered and None not in reply.failures:
             for place, member in enumerate(members):
                 if member not in reply.failures:

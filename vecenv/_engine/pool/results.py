@@ -78,6 +78,8 @@ def merge_replies(replies: Sequence[Reply], plan: Plan) -> Reply:
     for reply in replies:
         # The envs that failed were asked again, so a later reply has the last word on them.
         halted |= {*reply.halted} - {*plan.row_list([m for m in reply.failures if m is not None])}
+        for row in reply.restarted:
+            infos.pop(row, None)
         infos |= infos_by_row(reply.infos or {}, plan.infos_by_row)
     rows = sorted(infos)
     as_planned = plan.infos_by_row or not rows

@@ -92,8 +92,7 @@ class Supervisor:
         """Take from a reply what a later restart may need."""
         if reply.rows:
             self.buffers.absorb(self.plan.rows_of(order.members), reply.rows)
-        call.copies = call.copies or {}
-        self.recovery.note(order.request, order.members, reply, call.copies)
+        self.recovery.note(order, reply, call)
         if reply.warning and self._is_first("lossy cast"):
             warnings.warn(reply.warning, stacklevel=2)
 

@@ -103,11 +103,10 @@ class Episodes(Roster):
                     if upcoming[index]
                     else envs[index].step(action)
                 )
-                try:
-                    observation, reward, terminated, truncated, info = result
-                except (TypeError, ValueError):  # Most likely the coroutine of an async env.
+                if type(result) is not tuple or len(result) != 5:  # Most likely an async env's.
                     has_news = self._finish_by_coroutine(index, result)
                     continue
+                observation, reward, terminated, truncated, info = result
                 if isinstance(reward, float):
                     rewards[index] = reward
                 else:
@@ -230,12 +229,8 @@ class Episodes(Roster):
         ]
 
     def set_autoreset(self, indices: Sequence[int], request: messages.SetAutoreset) -> Reply:
-        # Members may share a copy, because each autoreset gets its own.
-        distinct = {id(options): options for options in request.autoreset_options}
-        copies = {key: snapshot(options) for key, options in distinct.items()}
-
         async def set_one(index: int, keywords: Keywords, options: Any) -> None:
-            self.members[index].set_autoreset(snapshot(keywords), copies[id(options)])
+            self.members[index].set_autoreset(snapshot(keywords), options)
 
         for index, *given in zip(
             indices, request.next_autoreset, request.autoreset_options, strict=True
