@@ -2,18 +2,8 @@ import argparse
 import subprocess
 import sys
 
-SUITES = [
-    "peers",
-    "stepping",
-    "many_cores",
-    "fronts",
-    "neighbour",
-    "scaling",
-    "auto",
-    "ppo",
-    "profile",
-]
-SUITES += ["batches", "rollouts", "waiting", "checkpoints", "release"]
+SUITES = ["peers", "stepping", "many_cores", "profile", "batches", "rollouts", "ppo", "waiting"]
+SUITES += ["checkpoints", "fronts", "neighbour", "scaling", "growth", "auto", "release"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Run benchmarks, each in a fresh process.")

@@ -1,7 +1,10 @@
-"""Time and bytes per env of `save_state` and `load_state`."""
+"""Time and bytes per env of `save_state` and `load_state`; branching; a shared data set."""
 
 import statistics
+import tracemalloc
 from time import perf_counter
+
+import numpy as np
 
 import vecenv
 from benchmarks.harness import show
@@ -26,6 +29,33 @@ def measure(env_id, count):
     return *times, f"{len(state) / count:,.0f}"
 
 
+def branches_per_second(count, width=4):
+    """Saves one HalfCheetah, and loads it into `width` others."""
+    with vecenv.SharedMemoryVectorEnv(factories("HalfCheetah-v5", count)) as envs:
+        envs.reset()
+        root, others, rates = envs.select([0]), envs.select(range(1, count, count // width)), []
+        for _ in range(41):
+            start = perf_counter()
+            vecenv.load_state(others, vecenv.save_state(root))
+            rates.append(width / (perf_counter() - start))
+    return f"{statistics.median(rates):.0f}"
+
+
+def loading_a_data_set(megabytes, count=64):
+    """Seconds and peak allocation of one load, if each env holds a slice of one array."""
+    data = np.random.default_rng(0).random(megabytes * 1_000_000 // 8)
+    envs = vecenv.SyncVectorEnv(factories("CartPole-v1", count))
+    for env, part in zip(envs.envs, np.array_split(data, count), strict=True):
+        env.unwrapped.part = part
+    state = vecenv.save_state(envs)
+    tracemalloc.start()
+    start = perf_counter()
+    vecenv.load_state(envs, state)
+    seconds, peak = perf_counter() - start, tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return megabytes, f"{seconds:.2f}", f"{peak / data.nbytes:.2f}"
+
+
 if __name__ == "__main__":
     rows = [
         (f"{name} x{count}", *measure(env_id, count))
@@ -33,3 +63,7 @@ if __name__ == "__main__":
         for count in (64, 640)
     ]
     show("Per env, in two workers", ("workload", "save ms", "load ms", "bytes"), rows)
+    rows = [(count, branches_per_second(count)) for count in (8, 800)]
+    show("HalfCheetah", ("envs in the vector env", "branches per second"), rows)
+    rows = [loading_a_data_set(megabytes) for megabytes in (20, 200)]
+    show("64 envs over one data set", ("its MB", "load s", "peak / data set"), rows)

@@ -1,10 +1,12 @@
-"""vecenv beside Gymnasium, SB3, Tianshou and EnvPool. Redraws docs/peers.png."""
+"""vecenv beside Gymnasium, SB3, Tianshou, TorchRL and EnvPool. Redraws docs/peers.png."""
 
 import pathlib
 
 import envpool
 import gymnasium
 import tianshou.env
+import torch
+import torchrl.envs
 from matplotlib.figure import Figure
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
@@ -12,7 +14,7 @@ import vecenv
 from benchmarks.bare import BareLockStep
 from benchmarks.harness import Dialect, Race, sb3_dialect, show, tianshou_dialect
 from benchmarks.workloads import WORKLOADS, factories
-from vecenv.envs._timing import FreeLoops, Stepper
+from vecenv.envs._timing import FreeLoops, Stepper, calls_per_second
 
 SHARED, ASYNC, SYNC = "SharedMemoryVectorEnv", "AsyncVectorEnv", "SyncVectorEnv"
 BARE = "bare lock-step"
@@ -51,6 +53,24 @@ def envpool_dialect(env_id, count):
     return Dialect(envs, envs.action_space, count)
 
 
+class TorchRl:
+    """`step_and_maybe_reset` is the call that TorchRL's own collectors make."""
+
+    def __init__(self, env_fns):
+        def wrapped():
+            return torchrl.envs.GymWrapper(env_fns[0](), categorical_action_encoding=True)
+
+        self._envs = torchrl.envs.ParallelEnv(len(env_fns), wrapped, mp_start_method="fork")
+        self._state, self.close = self._envs.reset(), self._envs.close
+        self._actions = [self._envs.action_spec.rand() for _ in range(64)]
+
+    def _step(self, actions):
+        self._state = self._envs.step_and_maybe_reset(self._state.set("action", actions))[1]
+
+    def steps_per_second(self, seconds):
+        return calls_per_second(self._step, self._actions, seconds) * self._envs.num_workers
+
+
 def race(env_id, count):
     env_fns = factories(env_id, count)
     builders = {
@@ -63,6 +83,7 @@ def race(env_id, count):
         "Gymnasium async": lambda: Stepper(gymnasium.vector.AsyncVectorEnv(env_fns)),
         "SB3 subprocess": lambda: sb3_dialect(SubprocVecEnv(env_fns, "fork")),
         "Tianshou subprocess": lambda: tianshou_dialect(tianshou.env.SubprocVectorEnv(env_fns)),
+        "TorchRL ParallelEnv": lambda: TorchRl(env_fns),
     }
     if env_id in ENVPOOL:
         builders[BARE] = lambda: Stepper(BareLockStep(env_fns))
@@ -99,13 +120,14 @@ def draw(races):
         "Gymnasium sync",
         "SB3 subprocess",
         "Tianshou subprocess",
+        "TorchRL ParallelEnv",
         "EnvPool",
     ]
     for axes, (title, result) in zip(
         figure.subplots(2, 3, sharey=True).flat, races.items(), strict=True
     ):
         rates = [result.rate(name) / 1000 if name in result.rates else 0 for name in names]
-        bars = axes.barh(names, rates, color=["C0"] * 3 + ["0.65"] * 5)
+        bars = axes.barh(names, rates, color=["C0"] * 3 + ["0.65"] * 6)
         axes.bar_label(
             bars, [f"{rate:.3g}" if rate else "not offered" for rate in rates], padding=2
         )
@@ -115,6 +137,7 @@ def draw(races):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # Its idle threads would spin during the next contender's turn.
     races = {title: race(*workload) for title, workload in WORKLOADS.items()}
     rates = [
         (name, *(f"{r.rate(name):,.0f}" if name in r.rates else "n/a" for r in races.values()))

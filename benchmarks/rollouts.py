@@ -2,17 +2,19 @@
 
 import functools
 import os
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
 os.environ["OMP_NUM_THREADS"] = "1"  # One torch thread per process.
 
 import numpy as np
+import psutil
 import torch
 
 import vecenv
 from benchmarks.harness import PolicyLoop, Race, Rolling, show
 from benchmarks.peers import envpool_envs
-from benchmarks.workloads import factories
+from benchmarks.workloads import WORKLOADS, FreeImages, factories
 from vecenv.envs._timing import FreeLoops
 
 
@@ -66,9 +68,71 @@ def with_a_constant(title, env_id, count, action):
         yield f"{title}, constant", f"{name} / limit", f"{result.ratio(name, 'limit'):.2f}"
 
 
-def _timed(env, clocks):
-    """Notes when a worker's first env begins a step, and when its last ends one."""
-    step = env.step
+class Storing(Rolling):
+    """A `step` loop that keeps its observations in one array, as a rollout does."""
+
+    def _step(self, _):
+        first = self._observations
+        stored = np.empty((self.STEPS + 1, *first.shape), first.dtype)
+        stored[0] = first
+        for step in range(1, self.STEPS + 1):
+            stored[step] = self._observations = self._envs.step(self._policy(first))[0]
+
+
+def _megabytes():
+    processes = [psutil.Process(), *psutil.Process().children()]
+    return sum(process.memory_full_info().pss for process in processes) / 1e6
+
+
+def _memory_of_a_rollout(env_fns, policy):
+    """The result's size, and the growth of the caller and its workers as multiples of that."""
+    with vecenv.SharedMemoryVectorEnv(env_fns) as envs, ThreadPoolExecutor(1) as thread:
+        envs.reset()
+        vecenv.rollout(envs, policy, 2)
+        before = peak = _megabytes()
+        running = thread.submit(vecenv.rollout, envs, policy, Rolling.STEPS)
+        while not running.done():
+            peak = max(peak, _megabytes())
+        size, held = running.result().observations.nbytes / 1e6, _megabytes()
+        del running
+        grown = (max(peak, held) - before, _megabytes() - before)
+    return f"{size:.0f}", *(f"{each / size:.2f}" for each in grown)
+
+
+def with_frames(title, env_fns):
+    def policy(observations):
+        return np.zeros(len(observations), int)
+
+    builders = {
+        name: lambda cls=cls: cls(vecenv.SharedMemoryVectorEnv(env_fns), policy)
+        for name, cls in (("rollout", Rolling), ("loop", Storing))
+    }
+    ratio = Race(builders, rounds=7, seconds=0.1).ratio("rollout", "loop")
+    return title, f"{ratio:.2f}", *_memory_of_a_rollout(env_fns, policy)
+
+
+def serial_share(steps=128, repeats=15):
+    """Serial is the time in which no worker is between its first env's step and its last's."""
+    build, policy, shares = factories("HalfCheetah-v5", 1)[0], Mlp(), []
+    env_fns = [lambda: _timed(build()), *[build] * 30, lambda: _timed(build())] * 2
+    with vecenv.SharedMemoryVectorEnv(env_fns, 2) as envs:
+        for _ in range(repeats):
+            envs.reset()
+            start = perf_counter()
+            vecenv.rollout(envs, policy, steps)
+            total = perf_counter() - start
+            clocks = envs.select([0, 31, 32, 63]).get_attr("clocks")
+            begins = np.array([each[-2 * steps] for each in clocks[::2]])
+            ends = np.array([each[-1] for each in clocks[1::2]])
+            serial = total - (ends.max() - begins.min())
+            shares.append(serial / (serial + (ends - begins).sum()))
+    share = np.median(shares)
+    return f"{share:.1%}", *(f"{1 / (share + (1 - share) / cores):.1f}" for cores in (16, 64))
+
+
+def _timed(env):
+    """Notes when each of its steps begins and ends."""
+    step, clocks = env.step, []
 
     def timed_step(action):
         clocks.append(perf_counter())
@@ -80,41 +144,6 @@ def _timed(env, clocks):
     return env
 
 
-def serial_shares(steps=128, repeats=15):
-    """Serial is the time in which no worker is between its first env's step and its last's."""
-    build = factories("HalfCheetah-v5", 1)[0]
-    policy = Mlp()
-
-    def loop(envs):
-        observations = envs.observations
-        for _ in range(steps):
-            observations = envs.step(policy(observations))[0]
-
-    calls = {
-        "step": loop,
-        "rollout": functools.partial(vecenv.rollout, policy=policy, num_steps=steps),
-    }
-    env_fns = [lambda: _timed(build(), []), *[build] * 30, lambda: _timed(build(), [])] * 2
-    for name, call in calls.items():
-        shares = []
-        with vecenv.SharedMemoryVectorEnv(env_fns, 2) as envs:
-            edges = envs.select([0, 31, 32, 63])
-            for _ in range(repeats):
-                envs.reset()
-                start = perf_counter()
-                call(envs)
-                total = perf_counter() - start
-                clocks = np.array([each[-2 * steps :] for each in edges.get_attr("clocks")])
-                begins, ends = clocks[::2, ::2], clocks[1::2, 1::2]
-                if name == "rollout":  # Between its steps the worker runs the policy.
-                    begins, ends = begins[:, :1], ends[:, -1:]
-                serial = total - (ends.max(0) - begins.min(0)).sum()
-                shares.append(serial / (serial + (ends - begins).sum()))
-        share = np.median(shares)
-        bounds = (f"{1 / (share + (1 - share) / cores):.1f}" for cores in (16, 64))
-        yield name, f"{share:.1%}", *bounds
-
-
 if __name__ == "__main__":
     rows = [
         *with_a_network(),
@@ -122,5 +151,9 @@ if __name__ == "__main__":
         *with_a_constant("HalfCheetah x16", "HalfCheetah-v5", 16, np.zeros(6, np.float32)),
     ]
     show("Rollouts of 128 steps", ("workload and policy", "comparison", "ratio"), rows)
-    header = ("call", "serial share", "bound at 16 cores", "bound at 64 cores")
-    show("HalfCheetah x64 with the MLP", header, list(serial_shares()))
+    header = ("serial share", "bound at 16 cores", "bound at 64 cores")
+    show("HalfCheetah x64 with the MLP", header, [serial_share()])
+    frames = {title: factories(*WORKLOADS[title]) for title in ("Pong x8", "Images x8")}
+    frames["256 KiB x16"] = [functools.partial(FreeImages, (512, 512))] * 16
+    header = ("frames", "/ storing loop", "result MB", "peak / result", "left / result")
+    show("Rollouts of frames", header, [with_frames(*workload) for workload in frames.items()])

@@ -23,6 +23,7 @@ NUM_ENVS, NUM_WORKERS, STEP_TIMEOUT = 16, 4, 0.25
 INDICES = np.arange(NUM_ENVS)
 LENGTHS = 20 + INDICES
 HANG = 1000
+FIRST_READY = {"cls": vecenv.AsyncPool, "batch_size": 6}
 
 
 def encode(index, step, action):
@@ -56,10 +57,10 @@ class Witness(gymnasium.Env):
         )
 
 
-def build(**options):
+def build(cls=vecenv.AsyncVectorEnv, **options):
     env_fns = [functools.partial(Witness, index) for index in INDICES]
     restart = {"on_failure": "restart", "step_timeout": STEP_TIMEOUT, "max_restarts": None}
-    return vecenv.AsyncVectorEnv(env_fns, num_workers=NUM_WORKERS, **restart, **options)
+    return cls(env_fns, num_workers=NUM_WORKERS, **restart, **options)
 
 
 class Checked:
@@ -103,6 +104,42 @@ class Checked:
             self._steps[done], self._codes[done] = 0, encode(INDICES, 0, 0)[done]
             assert (observations == self._codes[:, None]).all()
         self.env_steps += NUM_ENVS
+        return lost.any()
+
+
+class CheckedPool:
+    """The same for an `AsyncPool`, whose batches hold any envs in any order."""
+
+    def __init__(self, envs, seed):
+        self.envs, self.env_steps, self.longest_step = envs, 0, 0.0
+        self._random = np.random.default_rng(seed)
+        self.reset()
+
+    def reset(self):
+        self._steps, self._actions = np.zeros(NUM_ENVS, int), np.zeros(NUM_ENVS, int)
+        self._codes, self._ended = encode(INDICES, 0, 0), np.ones(NUM_ENVS, bool)
+        self.envs.async_reset()
+
+    def step(self, hang=False):
+        start = time.monotonic()
+        observations, rewards, terminated, truncated, infos = self.envs.recv()
+        self.longest_step = max(self.longest_step, time.monotonic() - start)
+
+        ids = infos["env_id"]
+        lost = infos.get("restarted", np.zeros(len(ids), bool))
+        acted = ~self._ended[ids] & ~lost
+        self._steps[ids] = steps = (self._steps[ids] + 1) * acted
+        codes = np.where(lost, self._codes[ids], encode(ids, steps, self._actions[ids] * acted))
+        assert (terminated == (steps >= LENGTHS[ids])).all() and (truncated == lost).all()
+        assert (observations == codes[:, None]).all()
+        assert (rewards == codes * acted).all() and (infos.get("code", 0) == rewards).all()
+        self._codes[ids], self._ended[ids] = codes, terminated | truncated
+
+        self._actions[ids] = self._random.integers(HANG, size=len(ids))
+        if hang and HANG not in self._actions and not lost.any():
+            self._actions[self._random.choice(ids)] = HANG
+        self.envs.send(self._actions[ids], ids)
+        self.env_steps += len(ids)
         return lost.any()
 
 
@@ -150,7 +187,7 @@ def soak(env_steps, num_faults, seed, **options):
     chance, faults, usages = random.Random(seed), collections.Counter(), []
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with build(**options) as envs:
-        checked = Checked(envs, seed)
+        checked = (CheckedPool if isinstance(envs, vecenv.AsyncPool) else Checked)(envs, seed)
         for number in range(1, num_faults + 1):
             fault = chance.choice(["kill", "kill", "hang", "freeze", "interrupt", "interrupt"])
             suffer(checked, fault, chance)
@@ -182,11 +219,11 @@ if __name__ == "__main__":
     seed = parser.parse_args().seed
     logging.getLogger("vecenv").setLevel(logging.ERROR)
     rows = []
-    runs = [(mode.value, True) for mode in vecenv.AutoresetMode] + [("NextStep", False)]
-    for mode, shared_memory in runs:
+    runs = {mode.value: {"autoreset_mode": mode} for mode in vecenv.AutoresetMode}
+    runs |= {"NextStep, pipes": {"shared_memory": False}, "AsyncPool": FIRST_READY}
+    for name, options in runs.items():
         faulthandler.dump_traceback_later(600, exit=True)  # A hang fails the run.
-        name, options = f"{mode}{', pipes' * (not shared_memory)}", {"autoreset_mode": mode}
-        checked, faults, usages = soak(1_000_000, 200, seed, shared_memory=shared_memory, **options)
+        checked, faults, usages = soak(1_000_000, 200, seed, **options)
         print(
             f"{name}: {checked.env_steps:,} env steps, no wrong row, "
             f"{dict(faults)}, longest step {checked.longest_step:.2f} s"

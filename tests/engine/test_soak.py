@@ -6,11 +6,16 @@ from benchmarks import soak
 
 
 @pytest.mark.parametrize(
-    ("mode", "shared_memory"), [("NextStep", True), ("SameStep", False), ("Disabled", True)]
+    "options",
+    [
+        {"autoreset_mode": "NextStep"},
+        {"autoreset_mode": "SameStep", "shared_memory": False},
+        {"autoreset_mode": "Disabled"},
+        soak.FIRST_READY,
+    ],
 )
 @pytest.mark.thorough
-def test_random_faults_give_no_wrong_row_and_no_leak(mode, shared_memory):
-    options = {"autoreset_mode": mode, "shared_memory": shared_memory}
+def test_random_faults_give_no_wrong_row_and_no_leak(options):
     checked, faults, usages = soak.soak(20_000, 20, seed=1, **options)
     assert checked.env_steps >= 20_000
     assert set(faults) == {"kill", "hang", "freeze", "interrupt"}
