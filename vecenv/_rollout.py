@@ -33,7 +33,8 @@ class Rollout:
 
     Attributes:
         observations: Of shape `(T + 1, N, ...)`. A Dict or Tuple space gives a dict or tuple of
-            such arrays. Any other space, such as Text, gives a tuple of `T + 1` batches.
+            such arrays. A space whose samples are not arrays, such as Text, gives a tuple of
+            `T + 1` batches.
         actions: Of shape `(T, N, ...)`, or nested in the same way.
         rewards: Of shape `(T, N)`.
         terminated: Of shape `(T, N)`.
@@ -75,15 +76,15 @@ def rollout(
     """Step on from where `envs` are, with each worker running `policy` on its own envs.
 
     No worker waits for another, and no message is sent between the steps. If the policy draws no
-    random numbers, and a row's action does not depend on the rest of its batch, the result is that
-    of a loop over `step`, and the two can be mixed.
+    random numbers, keeps no state in itself, and treats a row the same in any batch, the result is
+    that of a loop over `step`, and the two can be mixed.
 
     Args:
         envs: One of our Gymnasium-style vector envs. A vector wrapper is refused, as the workers
             would skip it. So is disabled autoreset.
-        policy: Maps a NumPy batch of observations, of any size, to actions. Each call sends a new
-            copy of it to the workers, and discards that copy afterwards. So keep what must last in
-            `memory`, not in the policy.
+        policy: Maps a NumPy batch of observations, of any size, to actions. Each rollout sends
+            worker processes a new copy of it, which is discarded afterwards. So keep what must last
+            in `memory`, not in the policy. The sync and thread classes call the policy itself.
         num_steps: How many steps each env takes. A result that would not fit in memory is refused.
         extras: If True, the policy also returns a dict whose values have a row per observation.
         seed: Fixes the global generators of NumPy, `random` and torch for this call, with a

@@ -16,7 +16,10 @@ from vecenv.envs._rows import autoreset_mode_of
 
 
 class Run:
-    """One call of `collect`. With `asks_about_all`, even unused actions are the policy's."""
+    """One call of `collect`. A *task* is one of its `episode_seeds`, with that seed's options.
+
+    With `asks_about_all`, the policy is also asked about envs that are idle or about to autoreset.
+    """
 
     def __init__(
         self,
@@ -39,7 +42,7 @@ class Run:
         raise NotImplementedError
 
     def _first_reset(self, seed: int | None) -> Keywords:
-        """What to call `reset` with. Spare envs repeat the first task, as theirs may need one."""
+        """What to call `reset` with. Envs without a task repeat the first: they may need options."""
         if not isinstance(self._goal, Tasks):
             return {"seed": seed}
         given = self._goal.hand_out(self._everyone)
@@ -89,7 +92,10 @@ class Run:
         return self._builder.actions.take(actions, count, places, "actions")
 
     def _cover_autoresets(self, env_ids: Sequence[int], covered: bool = True) -> None:
-        """An autoreset that begins no task still gets options, as the env may need some."""
+        """Give these envs' next autoreset the first task's options, in case `reset` needs some.
+
+        `covered=False` takes them back.
+        """
         if env_ids and self._spare_options is not None:
             keywords = {"options": self._spare_options} if covered else {}
             self._core._pool.set_next_reset(dict.fromkeys(env_ids, keywords))

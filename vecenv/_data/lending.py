@@ -42,7 +42,7 @@ class Blocks:
 
     def __init__(self, buffers: Buffers, spare: Spare) -> None:
         self._buffers, self._spare = buffers, spare
-        # The last page holds no data.
+        # One extra page takes the test write in `lend`.
         self._size = -(-(buffers.observation_bytes + mmap.PAGESIZE) // _ALIGNMENT) * _ALIGNMENT
         self._columns = {0: buffers.observations}
 
@@ -93,7 +93,7 @@ class Lender(Blocks):
             self._copies_to_come = max(0, self._copies_to_come - 1)
             return None
         memory, count_edits = self._maps.get(block, (None, None))
-        edits = count_edits() - 1 if count_edits else 0
+        edits = count_edits() - 1 if count_edits else 0  # Less our own test write, below.
         if edits < 0 or edits * mmap.PAGESIZE > self._size * _COSTLY_SHARE_OF_EDITS:
             self._maps.clear()
             self._copies_to_come = _COPIES_AFTER_EDITS
@@ -102,7 +102,8 @@ class Lender(Blocks):
             memory = self._map(block, private=True)
             memory[-1] = 0  # If the count misses this edit of ours, the system cannot tell.
             self._maps[block] = memory, self._edit_counter(memory)
-        # NumPy would look through a memoryview, and refer to the map itself.
+        # The arrays keep `loan` alive, so its weak reference shows when they are gone. A memoryview
+        # would not do, as NumPy would look through it and refer to the map.
         loan = (ctypes.c_char * self._size).from_buffer(memory)
         self._lent[block] = weakref.ref(loan)
         # In this order, a fork in another thread either finds the loan above or is seen here.

@@ -86,7 +86,10 @@ class FirstReady(PoolCore):
 
     @guarded
     def receive(self, least: int | None, most: int | None, timeout: float | None) -> StepResult:
-        """The members that have been ready longest, so that none starves. None stands for all."""
+        """Wait for `least` members, and return `most` at most. For either, None means all.
+
+        Those that have been ready longest come first, so that none starves.
+        """
         self._require_sound()
         underway = len(self._machine.underway)
         least = underway if least is None else least
@@ -107,7 +110,10 @@ class FirstReady(PoolCore):
     def exchange(
         self, actions: Any, chosen: Selection | None, count: int, timeout: float | None
     ) -> StepResult:
-        """Step `chosen`. Returns all that are ready once `count` are, or after `timeout` any is."""
+        """Step `chosen`, and wait until `count` members are ready. Returns all that are ready.
+
+        After `timeout`, one ready member is enough.
+        """
         if chosen:
             self._send_step(actions, chosen)
         else:
@@ -167,7 +173,7 @@ class FirstReady(PoolCore):
                 continue
             first = first or next(iter(failures.items()))
             for members, own in split_by_row(order.members, reply):
-                if members[0] in failures or None in failures:
+                if members[0] in failures or None in failures:  # None: the whole worker failed.
                     self._machine.note_lost(members)
                     self._machine.note_received(members)
                 else:

@@ -68,14 +68,14 @@ class Config(NamedTuple):
 def guarded(method: Callable[Concatenate[_Pool, _P], _T]) -> Callable[Concatenate[_Pool, _P], _T]:
     """The way in for every call: one at a time, on an open pool, after clearing up an interrupt."""
     name = method.__name__
-    # Another thread may be inside only to be refused, and must not spoil the pending call's wait.
+    # A `*_wait` gives other calls a moment to leave: another thread's may be about to be refused.
     is_wait = name.endswith("wait")
 
     @functools.wraps(method)
     def guard(pool: _Pool, /, *arguments: _P.args, **keywords: _P.kwargs) -> _T:
         machine = pool._machine
         inside = machine.inside
-        inside.append(_own_frame())  # In a variable, the frame would keep itself alive.
+        inside.append(_own_frame())  # Not kept in a local, which would make a reference cycle.
         try:
             if len(inside) > 1 and not machine.is_free(_own_frame(), patient=is_wait):
                 machine.refuse(name)

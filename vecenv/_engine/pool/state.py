@@ -64,7 +64,7 @@ class StateMachine:
         self.underway: dict[int, None] = {}
         """Members that a first-ready caller has started, and has not received yet."""
         self.closed_because: str | None = None
-        """No phase, as a signal handler or another thread may close the pool in any phase."""
+        """Closed is not a phase: a signal handler or a thread may close the pool in any phase."""
         self.inside: list[FrameType] = []
         """The frames of the calls that are in the engine, the earliest first.
 
@@ -157,7 +157,7 @@ class StateMachine:
         raise self.error(AlreadyPendingCallError, message, pending)
 
     def is_free(self, own: FrameType | None = None, patient: bool = False) -> bool:
-        """Whether no call that came in before `own` is running, or if `patient` soon none is."""
+        """Whether no call that came in before `own` is running. If `patient`, wait a little."""
         deadline = time.monotonic() + _SECONDS_TO_LEAVE * patient
         for frame in list(itertools.takewhile(lambda frame: frame is not own, self.inside[:])):
             while _is_running(frame):

@@ -25,7 +25,7 @@ class SuspendedCall:
         self.coroutine, self.awaitable = coroutine, awaitable
         self.has_begun = False
         self.is_wanted = True
-        """If not, the coroutine is never resumed, so a late result reaches no row."""
+        """Once false, the coroutine is never resumed, so a late result reaches no row."""
 
     async def finish(self) -> None:
         self.has_begun = True
@@ -106,6 +106,7 @@ class EnvTasks:
         """End these envs' tasks. A later call for one of them starts a new task."""
         for member in members:
             if task := self._tasks.pop(member, None):
+                # An idle task ends when its wake-up is cancelled. A busy one is cancelled itself.
                 self._wake_ups.pop(member, task).cancel()
 
     def close(self) -> None:
