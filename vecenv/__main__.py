@@ -1,3 +1,5 @@
+"""Makes `python -m vecenv` the same as the `vecenv` command."""
+
 import sys
 
 from vecenv.cli import main

@@ -72,7 +72,7 @@ def test_an_env_that_cannot_resume_still_passes():
     assert "Odd.lock" in result.stdout
 
 
-_CANNOT_RESUME = ("Unseeded", "GlobalRandom", "ClassState", "Vectors")
+_CANNOT_RESUME = ("Unseeded", "GlobalRandom", "ClassState", "SetOrder", "Vectors")
 _CAUSES = {
     "Unseeded": "ignores its seed",
     "GlobalRandom": "draws from `np.random`",

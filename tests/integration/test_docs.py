@@ -38,7 +38,7 @@ def test_an_example_runs(code, tmp_path, monkeypatch, request):
 def test_every_public_name_is_in_the_manual(module):
     manual = "".join(page.read_text() for page in _PAGES)
     names = importlib.import_module(f"vecenv{module}").__all__
-    assert [name for name in names if not re.search(rf"``[\w.]*\b{name}\b", manual)] == []
+    assert [name for name in names if not re.search(rf"(``|:: )[\w.]*\b{name}\b", manual)] == []
 
 
 def test_ci_runs_the_readmes_test_command():

@@ -42,7 +42,7 @@ class Run:
         raise NotImplementedError
 
     def _first_reset(self, seed: int | None) -> Keywords:
-        """What to call `reset` with. Envs without a task repeat the first: they may need options."""
+        """The arguments of `reset`. Envs without a task repeat the first: they may need options."""
         if not isinstance(self._goal, Tasks):
             return {"seed": seed}
         given = self._goal.hand_out(self._everyone)
