@@ -1,5 +1,6 @@
 """vecenv beside Gymnasium, SB3, Tianshou, TorchRL and EnvPool. Redraws docs/peers.png."""
 
+import multiprocessing
 import pathlib
 
 import envpool
@@ -15,6 +16,8 @@ from benchmarks.bare import BareLockStep
 from benchmarks.harness import Dialect, Race, sb3_dialect, show, tianshou_dialect
 from benchmarks.workloads import WORKLOADS, factories
 from vecenv.envs._timing import FreeLoops, Stepper, calls_per_second
+
+multiprocessing.set_start_method("fork", force=True)  # Importing TorchRL changes it to spawn.
 
 SHARED, ASYNC, SYNC = "SharedMemoryVectorEnv", "AsyncVectorEnv", "SyncVectorEnv"
 BARE = "bare lock-step"
