@@ -104,7 +104,9 @@ class ShardRollout:
         frames, plan = self._request.frames, self._shard.plan
         if isinstance(frames, str):
             layout = Frames(plan.observations, self._request.num_steps, plan.row_starts[-1])
-            frames = layout.in_memory(self._shard.host.map_shared(frames, layout.size))
+            memory = self._shard.host.map_shared(frames, layout.size)
+            layout.fault_in(memory, self._rows)
+            frames = layout.in_memory(memory)
         span = slice(self._rows.start, self._rows.stop)
         return [
             None if each is None else each[:, span]
