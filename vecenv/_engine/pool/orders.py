@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from vecenv._data.buffers import Buffers
-from vecenv._data.values import stack_alike
+from vecenv._data.values import Array, stack_alike
 from vecenv._engine.messages import PLAIN_STEP, Plan, Request, Step
 from vecenv._engine.pool.calls import Lane, Order
 from vecenv._engine.pool.selection import Selection
@@ -57,19 +57,12 @@ class OrderMaker:
     ) -> list[Order]:
         """The actions go into shared memory if they can, and else into the requests."""
         array, as_python = stack_alike(actions) if type(actions) is list else (actions, False)
-        if (
-            type(array) is np.ndarray
-            and array.shape == (len(chosen.rows), *buffers.action_shape)
-            and (shared := buffers.actions(array.dtype)) is not None
-        ):
-            shared[chosen.index] = array
-            form = array.dtype, as_python
-            if form not in chosen.step_orders:
-                dtype = None if shared is buffers.plain_actions else array.dtype.str
-                chosen.step_orders[form] = self.orders(
-                    chosen.members, lambda _: Step(dtype=dtype, as_python=as_python)
-                )
-            return chosen.step_orders[form]  # type: ignore[no-any-return]
+        if type(array) is np.ndarray:
+            form = array.dtype, array.shape, as_python
+            if known := chosen.step_orders.get(form) or self._note_form(form, buffers, chosen):
+                shared, orders = known
+                shared[chosen.index] = array
+                return orders
 
         columns = plan.actions.columns(actions, len(chosen.rows))
         place = {} if chosen.is_everyone else {row: at for at, row in enumerate(chosen.rows)}
@@ -79,3 +72,16 @@ class OrderMaker:
             return Step(columns=[column[places] for column in columns])
 
         return self.orders(None if chosen.is_everyone else chosen.members, with_actions)
+
+    def _note_form(
+        self, form: tuple[Any, ...], buffers: Buffers, chosen: Selection
+    ) -> tuple[Array, list[Order]] | None:
+        """The shared room and the orders for actions of this form, if there is such a room."""
+        dtype, shape, as_python = form
+        shared = buffers.actions(dtype)
+        if shared is None or shape != (len(chosen.rows), *buffers.action_shape):
+            return None
+        name = None if shared is buffers.plain_actions else dtype.str
+        orders = self.orders(chosen.members, lambda _: Step(dtype=name, as_python=as_python))
+        chosen.step_orders[form] = shared, orders
+        return shared, orders

@@ -103,10 +103,11 @@ class Episodes(Roster):
                     if upcoming[index]
                     else envs[index].step(action)
                 )
-                if type(result) is not tuple or len(result) != 5:  # Most likely an async env's.
+                try:
+                    observation, reward, terminated, truncated, info = result
+                except (TypeError, ValueError, RuntimeError):  # Most likely a coroutine or future.
                     has_news = self._finish_by_coroutine(index, result)
                     continue
-                observation, reward, terminated, truncated, info = result
                 if isinstance(reward, float):
                     rewards[index] = reward
                 else:
