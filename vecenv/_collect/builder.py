@@ -83,9 +83,10 @@ class _Running:
     """An episode so far."""
 
     def __init__(self, seed: int | None, observation: _Row, infos: list[Info]) -> None:
-        self.seed, self.observations, self.infos = seed, [observation], infos
+        self.seed, self.infos = seed, infos
+        self.results = [(*observation, None)]
+        """Each observation's leaves, and then the reward that came with it."""
         self.actions: list[_Row] = []
-        self.rewards: list[Any] = []
         self.extras: list[dict[Any, Any]] = []
 
 
@@ -126,8 +127,7 @@ class EpisodeBuilder:
         rewards = np.array(as_numpy(rewards))
         rewards = rewards if rewards.ndim > 1 else rewards.astype(float)
         for episode, row in self._rows(ids, [*batch.columns, rewards]):
-            episode.observations.append(row[:-1])
-            episode.rewards.append(row[-1])
+            episode.results.append(row)
         for place, env_id in enumerate(ids) if self._keeps_infos else ():
             if env_id in running:
                 running[env_id].infos.append(snapshot(batch.info(place)))
@@ -144,28 +144,31 @@ class EpisodeBuilder:
         env_id = batch.ids[place]
         episode, is_lost = self.running.pop(env_id), env_id in lost
         if is_lost:  # That step never finished: its result only reports the loss.
-            for steps in (episode.observations, episode.actions, episode.rewards):
-                del steps[-1]
-            del episode.infos[-1:], episode.extras[-1:]
+            del episode.results[-1], episode.actions[-1], episode.infos[-1:], episode.extras[-1:]
         elif self._is_same_step:
-            episode.observations[-1] = batch.final_observation(place)
+            episode.results[-1] = (*batch.final_observation(place), episode.results[-1][-1])
             episode.infos[-1:] = [snapshot(batch.final_info(place))] if self._keeps_infos else []
-        require_same_keys(extras := episode.extras)
+        *observations, rewards = zip(*episode.results, strict=True)
         return Episode(
-            _stack(self.observations, episode.observations),
-            _stack(self.actions, episode.actions) if episode.actions else None,
-            np.array(episode.rewards),
+            _stack(self.observations, observations),
+            _stack(self.actions, [*zip(*episode.actions, strict=True)]) if rewards[1:] else None,
+            np.array(rewards[1:]),
             *(terminated, truncated, is_lost, env_id, *self._spaces),
             seed=episode.seed,
             infos=episode.infos if self._keeps_infos else None,
-            extras={
-                key: stack_ragged([each[key] for each in extras]) for key in next(iter(extras), ())
-            },
+            extras=_stack_extras(episode.extras) if episode.extras else {},
         )
 
 
-def _stack(layout: Layout, steps: list[_Row]) -> Any:
-    pairs = zip(layout.leaves, zip(*steps, strict=True), strict=True)
+def _stack_extras(steps: list[dict[Any, Any]]) -> dict[Any, Array]:
+    require_same_keys(steps)
+    return {key: stack_ragged([each[key] for each in steps]) for key in steps[0]}
+
+
+def _stack(layout: Layout, values_by_leaf: list[Any]) -> Any:
+    if layout.is_one_array:
+        return layout.batch([np.array(values_by_leaf[0])])
+    pairs = zip(layout.leaves, values_by_leaf, strict=True)
     return layout.batch(
         [np.array(values) if leaf.is_array else object_array(values) for leaf, values in pairs]
     )

@@ -6,8 +6,6 @@ import collections
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-
 from vecenv._collect.episodes import Episode
 from vecenv._data.values import as_numpy, is_count
 from vecenv._engine import Keywords
@@ -24,7 +22,7 @@ class Quotas:
             raise ValueError(f"`n_{unit}` must be a positive integer, got {total!r}.")
         total = int(total)
         self.unit, self.total = unit, total
-        self.left = total // num_envs + (np.arange(num_envs) < total % num_envs)
+        self.left = [total // num_envs + (i < total % num_envs) for i in range(num_envs)]
         self.episodes: list[Episode] = []
         self._unmet = min(total, num_envs)
 
@@ -33,15 +31,15 @@ class Quotas:
         return not self._unmet
 
     def wants(self, env_id: int) -> bool:
-        return bool(self.left[env_id] > 0)
+        return self.left[env_id] > 0
 
     def seed_of(self, env_id: int) -> None:
         return None
 
     def accept(self, episode: Episode, progress: Callable[[int], Any]) -> None:
-        if len(episode):
-            amount = len(episode) if self.unit == "step" else 1
-            progress(min(amount, int(self.left[episode.env_id])))
+        if length := len(episode):
+            amount = length if self.unit == "step" else 1
+            progress(min(amount, self.left[episode.env_id]))
             self.left[episode.env_id] -= amount
             self._unmet -= not self.wants(episode.env_id)
             self.episodes.append(episode)

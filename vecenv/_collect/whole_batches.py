@@ -106,6 +106,6 @@ class WholeBatches(Run):
 def _require_agents(goal: Quotas, has_played: Array, endings: Array) -> None:
     """A game may list an agent that it never lets in, whose quota would never be met."""
     if endings.max() > _GAMES_TO_WAIT_FOR_AN_AGENT:
-        absent = np.flatnonzero(goal.left > 0).tolist()
+        absent = [row for row in range(len(endings)) if goal.wants(row)]
         if not has_played[absent].any():
             raise RuntimeError(f"The agents of rows {absent} never enter the game.")

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import mmap
-import sys
 from typing import Any
 
 import numpy as np
 
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array
-
-_MADV_POPULATE_WRITE = 23
-_LEAST_BYTES_TO_FAULT_IN = 1 << 16
 
 
 class Frames:
@@ -32,18 +27,6 @@ class Frames:
 
     def in_memory(self, memory: Any) -> list[Array | None]:
         return [form and np.ndarray(form[0], form[1], memory, form[2]) for form in self._forms]
-
-    def fault_in(self, memory: mmap.mmap, rows: range) -> None:
-        """Have Linux provide these rows' pages in bulk, which takes half the time of one by one."""
-        for shape, dtype, offset in filter(None, self._forms if sys.platform == "linux" else ()):
-            row = math.prod(shape[2:]) * np.dtype(dtype).itemsize
-            if (length := len(rows) * row) < _LEAST_BYTES_TO_FAULT_IN:
-                continue
-            with contextlib.suppress(OSError):  # Before Linux 5.14.
-                for step in range(shape[0]):
-                    start = offset + (step * shape[1] + rows.start) * row
-                    excess = start % mmap.PAGESIZE
-                    memory.madvise(_MADV_POPULATE_WRITE, start - excess, length + excess)
 
     def allocate(self) -> list[Array | None]:
         return [form and np.empty(*form[:2]) for form in self._forms]

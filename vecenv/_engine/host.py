@@ -58,4 +58,4 @@ class Host:
     is_callers_thread: bool = False
     commons: Commons = dataclasses.field(default_factory=Commons)
     map_shared: Any = None
-    """Given its name and size, maps the memory that the caller has shared for one request."""
+    """Maps the memory that the caller has shared for one request: see `map_offered`."""

@@ -142,6 +142,8 @@ class Scheduler:
             self._supervisor.take_note(order, reply, call)
         if order.role or reply.failures:
             self._finish_after_trouble(order, reply, call)
+        elif call and call.finished is None:
+            lane.failures_in_a_row, call.replies[lane] = 0, reply
         elif call:
             self._deliver(order, reply, call)
         if self._backlog:

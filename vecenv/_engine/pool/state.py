@@ -28,23 +28,28 @@ __all__ = ["AsyncState", "ErrorClass", "StateMachine"]
 # Strings, because hashing an Enum runs Python code, and every step looks up two transitions.
 IDLE, WORKING, PENDING, TIMED_OUT = "idle", "working", "pending", "timed out"
 
-TRANSITIONS = {
-    # A call starts.
-    "begin": {IDLE: WORKING},
-    # The first half of a call returns, as `step_async` does.
-    "hand_back": {WORKING: PENDING},
-    # The caller comes back to wait.
-    "resume": {PENDING: WORKING, TIMED_OUT: WORKING},
-    # A wait ends early. The caller may wait again, or abandon the call by a reset.
-    "time_out": {WORKING: TIMED_OUT},
-    # The call has ended, well or with an env's error.
-    "finish": {WORKING: IDLE},
-    # Nobody will come back for the call, so the next one must treat it as interrupted.
-    "give_up": {PENDING: WORKING, TIMED_OUT: WORKING},
-    # All that is under way is dropped.
-    "abandon": dict.fromkeys((IDLE, WORKING, PENDING, TIMED_OUT), WORKING),
-}
-"""For each event, the phases in which it may happen, and the phase that follows."""
+
+class _Transition(dict[str, str]):
+    """For one event: the phases in which it may happen, each with the phase that follows."""
+
+    def __missing__(self, phase: str) -> NoReturn:
+        raise RuntimeError(f"A fault in vecenv: the pool is {phase}, not {' or '.join(self)}.")
+
+
+# A call starts.
+BEGIN = _Transition({IDLE: WORKING})
+# The first half of a call returns, as `step_async` does.
+HAND_BACK = _Transition({WORKING: PENDING})
+# The caller comes back to wait.
+RESUME = _Transition({PENDING: WORKING, TIMED_OUT: WORKING})
+# A wait ends early. The caller may wait again, or abandon the call by a reset.
+TIME_OUT = _Transition({WORKING: TIMED_OUT})
+# The call has ended, well or with an env's error.
+FINISH = _Transition({WORKING: IDLE})
+# Nobody will come back for the call, so the next one must treat it as interrupted.
+GIVE_UP = _Transition({PENDING: WORKING, TIMED_OUT: WORKING})
+# All that is under way is dropped.
+ABANDON = _Transition(dict.fromkeys((IDLE, WORKING, PENDING, TIMED_OUT), WORKING))
 
 ErrorClass = Callable[[type[Exception]], type[Exception]]
 """Gives the class that a front raises in place of one of Gymnasium's."""
@@ -80,40 +85,34 @@ class StateMachine:
 
     # Transitions
 
-    def _move(self, event: str) -> None:
-        phase = TRANSITIONS[event].get(self.phase)
-        if not phase:
-            raise RuntimeError(f"A fault in vecenv: the pool cannot {event} while {self.phase}.")
-        self.phase = phase
-
     def begin(self, call: PendingCall | None = None) -> None:
         """First-ready work passes no `call`, as it leaves none pending."""
-        self._move("begin")
+        self.phase = BEGIN[self.phase]
         self.call = call
 
     def hand_back(self) -> None:
-        self._move("hand_back")
+        self.phase = HAND_BACK[self.phase]
 
     def resume(self, state: AsyncState) -> PendingCall:
         if not self.call or self.call.state is not state:
             name = state.value
             message = f"Calling `{name}_wait` without any prior call to `{name}_async`."
             raise self.error(NoAsyncCallError, message, name)
-        self._move("resume")
+        self.phase = RESUME[self.phase]
         return self.call
 
     def time_out(self) -> None:
-        self._move("time_out")
+        self.phase = TIME_OUT[self.phase]
 
     def finish(self) -> None:
         self.call = None
-        self._move("finish")
+        self.phase = FINISH[self.phase]
 
     def give_up(self) -> None:
-        self._move("give_up")
+        self.phase = GIVE_UP[self.phase]
 
     def abandon(self) -> None:
-        self._move("abandon")
+        self.phase = ABANDON[self.phase]
         self.call, self.needs_reset, self.underway = None, set(range(self._num_members)), {}
 
     def close(self, reason: str) -> None:

@@ -103,10 +103,10 @@ class ShardRollout:
     def _own_frames(self) -> list[Array | None]:
         frames, plan = self._request.frames, self._shard.plan
         if isinstance(frames, str):
-            layout = Frames(plan.observations, self._request.num_steps, plan.row_starts[-1])
-            memory = self._shard.host.map_shared(frames, layout.size)
-            layout.fault_in(memory, self._rows)
-            frames = layout.in_memory(memory)
+            num_rows = plan.row_starts[-1]
+            layout = Frames(plan.observations, self._request.num_steps, num_rows)
+            share = [layout.size * row // num_rows for row in (self._rows.start, self._rows.stop)]
+            frames = layout.in_memory(self._shard.host.map_shared(frames, layout.size, *share))
         span = slice(self._rows.start, self._rows.stop)
         return [
             None if each is None else each[:, span]

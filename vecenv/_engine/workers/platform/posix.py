@@ -42,6 +42,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _MAP_FIXED, _MFD_CLOEXEC, _F_SETSIG = 0x10, 1, 10
+_MADV_COLLAPSE, _HUGE_PAGE = 25, 2 << 20
 _MOST_CORES = 8192
 _SIGACTION_BYTES = 512
 """More than `struct sigaction` takes anywhere. We only hand it back, and never look inside."""
@@ -123,13 +124,25 @@ def offer(segment: Segment, notes: Connection) -> None:
         socket.send_fds(channel, [segment.name.encode()], [segment.descriptor])
 
 
-def map_offered(notes: Connection, name: str, size: int) -> mmap.mmap:
+def map_offered(notes: Connection, name: str, size: int, start: int, stop: int) -> mmap.mmap:
+    """The whole segment. Each worker makes a share of it ready, the bytes `start` to `stop`."""
     with _as_socket(notes) as channel:
         while True:  # An interrupt in the caller can leave an earlier offer unused.
             offered, (descriptor,), *_ = socket.recv_fds(channel, len(name), 1)
             with contextlib.closing(Segment(descriptor)) as segment:
                 if offered.decode() == name:
-                    return segment.map(size)
+                    # Linux aligns a map to huge pages only if it is a whole number of them.
+                    memory = segment.map(size + -size % _HUGE_PAGE)
+                    _use_huge_pages(memory, start // _HUGE_PAGE, stop // _HUGE_PAGE)
+                    return memory
+
+
+def _use_huge_pages(memory: mmap.mmap, first: int, stop: int) -> None:
+    """NumPy asks for these for its own large arrays. They are several times quicker to get."""
+    for offset in range(first * _HUGE_PAGE, stop * _HUGE_PAGE, _HUGE_PAGE) if _IS_LINUX else ():
+        with contextlib.suppress(OSError):  # The kernel is too old, or has none to spare.
+            memory[offset]  # Linux passes over a range that has never been touched.
+            memory.madvise(_MADV_COLLAPSE, offset, _HUGE_PAGE)
 
 
 def _as_socket(connection: Connection) -> socket.socket:

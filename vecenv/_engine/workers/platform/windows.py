@@ -66,7 +66,7 @@ def offer(segment: Segment, notes: Connection) -> None:
     """A worker finds a segment by its name."""
 
 
-def map_offered(notes: Connection, name: str, size: int) -> mmap.mmap:
+def map_offered(notes: Connection, name: str, size: int, start: int, stop: int) -> mmap.mmap:
     return Segment(name).map(size)
 
 
