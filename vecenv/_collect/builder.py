@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vecenv._collect.episodes import Episode
+from vecenv._collect.history import History, join_rows
 from vecenv._data import infos as info_columns
 from vecenv._data.infos import Info
 from vecenv._data.layout import Layout
 from vecenv._data.policy import Extras, require_same_keys, stack_ragged
-from vecenv._data.values import Array, as_numpy, object_array, snapshot
+from vecenv._data.values import Array, as_numpy, snapshot
 from vecenv.envs._infos import FINAL_KEYS
 
 _Row = tuple[Any, ...]
@@ -79,15 +80,14 @@ def _is_statistics(value: Any) -> bool:
     return isinstance(value, dict) and value.keys() >= {"r", "l", "t"}
 
 
-class _Running:
-    """An episode so far."""
+class _Running(NamedTuple):
+    """An episode so far, but for the steps' arrays, which are in the builder's histories."""
 
-    def __init__(self, seed: int | None, observation: _Row, infos: list[Info]) -> None:
-        self.seed, self.infos = seed, infos
-        self.results = [(*observation, None)]
-        """Each observation's leaves, and then the reward that came with it."""
-        self.actions: list[_Row] = []
-        self.extras: list[dict[Any, Any]] = []
+    seed: int | None
+    first_observation: list[Array]
+    """For each leaf, a column of one row."""
+    infos: list[Info]
+    extras: list[dict[Any, Any]]
 
 
 class EpisodeBuilder:
@@ -98,36 +98,35 @@ class EpisodeBuilder:
         self.observations, self.actions = (Layout(space) for space in self._spaces)
         self._is_same_step, self._keeps_infos = is_same_step, keeps_infos
         self.running: dict[int, _Running] = {}
+        self._is_running = np.zeros(envs.num_envs, np.bool_)
+        self._action_history, self._result_history = History(envs.num_envs), History(envs.num_envs)
 
     def begin(self, batch: Batch, place: int, seed: int | None) -> None:
-        infos = []
+        env_id, infos = batch.ids[place], []
         if self._keeps_infos:
             infos = [snapshot((batch.first_info if self._is_same_step else batch.info)(place))]
-        row = tuple([snapshot(column[place]) for column in batch.columns])
-        self.running[batch.ids[place]] = _Running(seed, row, infos)
+        first = [column[place : place + 1].copy() for column in batch.columns]
+        self.running[env_id], self._is_running[env_id] = _Running(seed, first, infos, []), True
 
-    def _rows(self, ids: Sequence[int], columns: list[Array]) -> Iterable[tuple[_Running, _Row]]:
-        episodes: list[Any] = [*map(self.running.get, ids)]
-        if None in episodes:  # Rows are views, which must not keep those of other envs alive.
-            places = [place for place, episode in enumerate(episodes) if episode]
-            episodes, columns = [*filter(None, episodes)], [column[places] for column in columns]
-        return zip(episodes, zip(*columns, strict=False), strict=False)
+    def _add(self, history: History, ids: Sequence[int], columns: list[Array]) -> None:
+        env_ids = np.arange(ids.start, ids.stop) if type(ids) is range else np.array(ids, np.intp)
+        if len(places := self._is_running[env_ids].nonzero()[0]):
+            history.add(env_ids[places], [column.take(places, 0) for column in columns])
 
     def note_actions(self, ids: Sequence[int], actions: Any, extras: Extras) -> None:
-        for episode, row in self._rows(ids, self.actions.columns(as_numpy(actions), len(ids))):
-            episode.actions.append(row)
-        for episode, row in self._rows(ids, list(extras.values())) if extras else ():
-            episode.extras.append(dict(zip(extras, row, strict=True)))
+        self._add(self._action_history, ids, self.actions.columns(as_numpy(actions), len(ids)))
+        for place, env_id in enumerate(ids) if extras else ():
+            if episode := self.running.get(env_id):
+                episode.extras.append({key: snapshot(rows[place]) for key, rows in extras.items()})
 
     def note_results(
         self, batch: Batch, rewards: Any, terminated: Array, truncated: Array, lost: Collection[int]
     ) -> list[Episode]:
         """Returns the episodes that have ended. One that was lost at once has no steps."""
         ids, running = batch.ids, self.running
-        rewards = np.array(as_numpy(rewards))
-        rewards = rewards if rewards.ndim > 1 else rewards.astype(float)
-        for episode, row in self._rows(ids, [*batch.columns, rewards]):
-            episode.results.append(row)
+        rewards = np.asarray(as_numpy(rewards))
+        rewards = rewards if rewards.ndim > 1 else rewards.astype(float, copy=False)
+        self._add(self._result_history, ids, [*batch.columns, rewards])
         for place, env_id in enumerate(ids) if self._keeps_infos else ():
             if env_id in running:
                 running[env_id].infos.append(snapshot(batch.info(place)))
@@ -142,33 +141,29 @@ class EpisodeBuilder:
         self, batch: Batch, place: int, terminated: bool, truncated: bool, lost: Collection[int]
     ) -> Episode:
         env_id = batch.ids[place]
-        episode, is_lost = self.running.pop(env_id), env_id in lost
-        if is_lost:  # That step never finished: its result only reports the loss.
-            del episode.results[-1], episode.actions[-1], episode.infos[-1:], episode.extras[-1:]
-        elif self._is_same_step:
-            episode.results[-1] = (*batch.final_observation(place), episode.results[-1][-1])
-            episode.infos[-1:] = [snapshot(batch.final_info(place))] if self._keeps_infos else []
-        *observations, rewards = zip(*episode.results, strict=True)
+        seed, first, infos, extras = self.running.pop(env_id)
+        self._is_running[env_id] = False
+        actions, results = self._action_history.take(env_id), self._result_history.take(env_id)
+        if is_lost := env_id in lost:  # That step never finished: its result only reports the loss.
+            actions, results = ([column[:-1] for column in each] for each in (actions, results))
+            del infos[-1:], extras[-1:]
+        rewards = results.pop()
+        observations = [join_rows(pair) for pair in zip(first, results, strict=True)]
+        if self._is_same_step and not is_lost:
+            for column, part in zip(observations, batch.final_observation(place), strict=True):
+                column[-1] = part
+            infos[-1:] = [snapshot(batch.final_info(place))] if self._keeps_infos else []
         return Episode(
-            _stack(self.observations, observations),
-            _stack(self.actions, [*zip(*episode.actions, strict=True)]) if rewards[1:] else None,
-            np.array(rewards[1:]),
+            self.observations.batch(observations),
+            self.actions.batch(actions) if len(rewards) else None,
+            rewards,
             *(terminated, truncated, is_lost, env_id, *self._spaces),
-            seed=episode.seed,
-            infos=episode.infos if self._keeps_infos else None,
-            extras=_stack_extras(episode.extras) if episode.extras else {},
+            seed=seed,
+            infos=infos if self._keeps_infos else None,
+            extras=_stack_extras(extras) if extras else {},
         )
 
 
 def _stack_extras(steps: list[dict[Any, Any]]) -> dict[Any, Array]:
     require_same_keys(steps)
     return {key: stack_ragged([each[key] for each in steps]) for key in steps[0]}
-
-
-def _stack(layout: Layout, values_by_leaf: list[Any]) -> Any:
-    if layout.is_one_array:
-        return layout.batch([np.array(values_by_leaf[0])])
-    pairs = zip(layout.leaves, values_by_leaf, strict=True)
-    return layout.batch(
-        [np.array(values) if leaf.is_array else object_array(values) for leaf, values in pairs]
-    )

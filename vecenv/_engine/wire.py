@@ -6,6 +6,7 @@ The commonest request and the commonest reply are both the empty message.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
 import os
@@ -30,6 +31,8 @@ from vecenv._pickling import Pickler, dumps_keeping_classes, loads_keeping_class
 
 _TABLE = b"t"
 """Starts a reply that is only a table of infos. No pickle starts like this."""
+_SHORT_STEP = b"s"
+"""Starts a step whose actions are in shared memory. A training loop repeats the same few."""
 _ONLY_INFOS = QUIET[1:]
 _ENDINGS = Reply._fields.index("endings")
 _PLAIN_TYPES = frozenset({bool, int, float, str})
@@ -125,6 +128,8 @@ def encode_request(request: Request, forked: bool) -> bytes:
     """Only a forked worker has the caller's `__main__`; any other needs its classes by value."""
     if request is PLAIN_STEP:
         return b""
+    if type(request) is Step and request.columns is None:
+        return _SHORT_STEP + dumps(request)
     try:
         return dumps(request) if forked or _is_plain_data(request) else cloudpickle.dumps(request)
     except Exception as error:
@@ -139,10 +144,18 @@ def _is_plain_data(request: Request) -> bool:
     return isinstance(request, Roll) and request.memory is None
 
 
+@functools.lru_cache(maxsize=64)
+def _short_step(message: bytes) -> Any:
+    return pickle.loads(message[1:])
+
+
 def answer(shard: Shard, message: bytes) -> bytes:
     """Run one request in a worker."""
     try:
-        request = pickle.loads(message) if message else PLAIN_STEP
+        if not message:
+            request = PLAIN_STEP
+        else:
+            request = (_short_step if message[0] == _SHORT_STEP[0] else pickle.loads)(message)
     except Exception as error:
         return _encode_failure(transfer_error("A worker cannot unpickle an argument", error))
     try:
