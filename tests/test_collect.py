@@ -4,6 +4,7 @@ import itertools
 import pickle
 
 import gymnasium
+import numpy as np
 import pytest
 from gymnasium import spaces
 
@@ -39,6 +40,22 @@ def test_enough_whole_episodes_for_n_step(mode):
     envs = gymnasium.vector.SyncVectorEnv(uneven_counters(1, 7, 3), autoreset_mode=mode)
     episodes = vecenv.collect(envs, _next_step_number, n_step=13)
     assert collections.Counter(map(len, episodes)) == {1: 5, 7: 1, 3: 2}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("steps_per_form", [1, 300])
+def test_long_episodes_are_whole_whatever_form_the_actions_take(mode, steps_per_form):
+    forms = itertools.cycle([np.int64, np.ndarray.tolist, np.int32])
+    form_of_step = (form for form in forms for _ in range(steps_per_form))
+    lengths = 256, 257, 700, 5
+    envs = vecenv.SyncVectorEnv(uneven_counters(*lengths), autoreset_mode=mode)
+    episodes = vecenv.collect(
+        envs, lambda observations: next(form_of_step)(_next_step_number(observations)), n_episode=8
+    )
+    assert len(episodes) == 8
+    for place, episode in enumerate(sorted(episodes, key=lambda episode: episode.env_id)):
+        _check(episode, place % 2, lengths[place // 2])
+        assert episode.actions.dtype.kind == "i"
 
 
 def test_a_single_env_is_a_vector_of_one(capsys):

@@ -102,13 +102,13 @@ class _Mailbox:
         self._request_semaphore = ctypes.byref(start, _REQUEST_SEMAPHORE)
         self._reply_semaphore = ctypes.byref(start, _REPLY_SEMAPHORE)
         self._words = view[_WORDS:_BODY].cast("q")
-        self._body = view[_BODY:]
+        self._memory = memory
         self._spinner = Spinner(self._may_spin)
 
     def _write(self, message: bytes) -> None:
         size = self._words[_SIZE] = len(message)
         if size <= _BODY_BYTES:
-            self._body[:size] = message
+            self._memory[_BODY : _BODY + size] = message
             return
         done, view = 0, memoryview(message)
         while done < size:
@@ -117,7 +117,7 @@ class _Mailbox:
     def _read(self) -> bytes:
         size = self._words[_SIZE]
         if size <= _BODY_BYTES:
-            return self._body[:size].tobytes()
+            return self._memory[_BODY : _BODY + size]
         message = b""
         while missing := size - len(message):
             message += os.pread(self._segment.descriptor, missing, _MAPPED + len(message))
@@ -161,7 +161,8 @@ class MailboxWorker(_Mailbox, ProcessWorker):
         self.busy = False
         if not (size := words[_SIZE]):
             return QUIET
-        return decode_reply(self._body[:size].tobytes() if size <= _BODY_BYTES else self._read())
+        is_mapped = size <= _BODY_BYTES
+        return decode_reply(self._memory[_BODY : _BODY + size] if is_mapped else self._read())
 
     @property
     def has_replied(self) -> bool:
