@@ -81,8 +81,9 @@ def test_other_counts_and_wrappers_are_refused():
     for target, state in [(envs.select([0, 1, 2]), two), (envs.select([3]), two), (envs, one)]:
         with pytest.raises(ValueError, match="other envs: its number of envs"):
             load_state(target, state)
+    wrapped = vecenv.VectorWrapper(envs)  # Held, as on Gymnasium 1.1 its `__del__` closes the envs.
     with pytest.raises(ValueError, match=r"lacks the state of VectorWrapper.*select"):
-        load_state(vecenv.VectorWrapper(envs), save_state(envs.select(range(4))))
+        load_state(wrapped, save_state(envs.select(range(4))))
     load_state(envs.select([1, 2]), save_state(SyncVectorEnv([lambda: Counter(9)])))
     assert envs.get_attr("index") == (0, 9, 9, 3)
 

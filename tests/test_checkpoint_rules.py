@@ -9,6 +9,7 @@ import io
 import os
 import pathlib
 import random
+import sys
 import weakref
 
 import gymnasium
@@ -249,6 +250,20 @@ def test_a_vector_wrappers_hook_that_raises_needs_a_reset_too():
         envs.step([1])
 
 
+def test_code_that_another_python_compiled_is_refused(monkeypatch):
+    def build():
+        return gymnasium.wrappers.TransformReward(Counter(), lambda reward: 2 * reward)
+
+    with_code, without = SyncVectorEnv([build]), SyncVectorEnv([Counter])
+    with monkeypatch.context() as patch:
+        patch.setattr(sys.implementation, "cache_tag", "cpython-39")
+        states = save_state(with_code), save_state(without)
+    with pytest.raises(ValueError, match=r"env 0.*compiled by cpython-39"):
+        load_state(with_code, states[0])
+    load_state(without, states[1])
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="The file holds code compiled by 3.11.")
 @pytest.mark.parametrize("context", ["sync", "fork"])
 def test_a_state_of_format_1_with_a_scripts_class(tmp_path, context):
     """tests/stored/README.rst says how the file was made."""

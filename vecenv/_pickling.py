@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import functools
 import io
+import marshal
 import pickle
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -50,6 +53,17 @@ class Unpickler(pickle.Unpickler):
         self.persistent_load = resolve  # type: ignore[method-assign,assignment,unused-ignore]
 
 
+def reduce_code(code: types.CodeType) -> tuple[Any, ...]:
+    return load_code, (sys.implementation.cache_tag, marshal.dumps(code))
+
+
+def load_code(python: str, marshalled: bytes) -> Any:
+    """Code that another version of Python has compiled would crash this one when it is run."""
+    if python != (own := sys.implementation.cache_tag):
+        raise ValueError(f"it holds a function compiled by {python}, and this is {own}")
+    return marshal.loads(marshalled)
+
+
 def dumps_keeping_classes(value: Any, reduce: Hook | None = None) -> bytes:
     """Pickle by value, for `loads_keeping_classes`.
 
@@ -58,6 +72,8 @@ def dumps_keeping_classes(value: Any, reduce: Hook | None = None) -> bytes:
     """
 
     def keep(value: Any) -> Any:
+        if type(value) is types.CodeType:
+            return reduce_code(value)
         if (own := reduce and reduce(value)) or not isinstance(value, type):
             return own
         reduction = usual(value)
@@ -65,13 +81,14 @@ def dumps_keeping_classes(value: Any, reduce: Hook | None = None) -> bytes:
             return None
         return *reduction[:5], functools.partial(_fill_if_new, reduction[5])
 
-    pickler = Pickler(lambda value: "fill" if value is _fill_if_new else None, keep)
+    keys = {id(helper): key for key, helper in _HELPERS.items()}
+    pickler = Pickler(lambda value: keys.get(id(value)), keep)
     usual = pickler.usual_reduction
     return pickler.dumps(value)
 
 
 def loads_keeping_classes(pickled: bytes) -> Any:
-    return Unpickler(pickled, lambda key: _fill_if_new).load()
+    return Unpickler(pickled, _HELPERS.__getitem__).load()
 
 
 def _fill_if_new(fill: Callable[[type, Any], Any], cls: type, state: Any) -> None:
@@ -79,3 +96,7 @@ def _fill_if_new(fill: Callable[[type, Any], Any], cls: type, state: Any) -> Non
     attributes = [name for name in state[0] if name not in ("__doc__", "__module__")]
     if not all(name in vars(cls) for name in attributes):
         fill(cls, state)
+
+
+_HELPERS = {"fill": _fill_if_new, "code": load_code}
+"""Named by key, so that a stored state does not depend on where these functions are."""

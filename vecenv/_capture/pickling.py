@@ -27,7 +27,7 @@ from vecenv._capture.large_arrays import ArrayLoader, view_of
 from vecenv._capture.layers import Path, follow
 from vecenv._capture.views import Later, Views
 from vecenv._interrupts import pass_on_interrupt
-from vecenv._pickling import Pickler, Unpickler
+from vecenv._pickling import Pickler, Unpickler, load_code, reduce_code
 
 Anchors = Mapping[int, tuple[Path, Any]]
 """By `id`, the objects that the target has too, such as layers. Each is stored as its path."""
@@ -146,6 +146,8 @@ class _Packer:
         if kind is types.MethodType:
             holder = value.__self__
             self._namer.note_class(holder if isinstance(holder, type) else type(holder))
+        elif kind is types.CodeType:
+            return reduce_code(value)
         elif kind is types.CellType:
             contents = gc.get_referents(value)
             return types.CellType, (), (None, {"cell_contents": contents[0]}) if contents else None
@@ -386,6 +388,7 @@ _HELPERS = {
     "script globals": _script_globals,
     "part": _part,
     "function": _function,
+    "code": load_code,
     "view": view_of,
     "view of objects": views.view_of_objects,
     "subclass": views.as_subclass,
