@@ -50,7 +50,7 @@ class EventLoop:
                 timer.cancel()
 
     def close(self) -> None:
-        with self.sheltered():
+        with self.sheltered(), _running_loop_set_aside():
             tasks = asyncio.all_tasks(self.loop)
             for task in tasks:
                 task.cancel()
