@@ -80,8 +80,9 @@ class Storing(Rolling):
 
 
 def _megabytes():
-    processes = [psutil.Process(), *psutil.Process().children()]
-    return sum(process.memory_full_info().pss for process in processes) / 1e6
+    """Shared memory is counted once, for the machine: no one process need have all of it mapped."""
+    usages = [each.memory_info() for each in (psutil.Process(), *psutil.Process().children())]
+    return (sum(each.rss - each.shared for each in usages) + psutil.virtual_memory().shared) / 1e6
 
 
 def _memory_of_a_rollout(env_fns, policy):

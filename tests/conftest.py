@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import functools
 import gc
@@ -32,6 +33,7 @@ settings.register_profile("quick", settings.get_profile("seeded"), max_examples=
 
 
 _NEED_PEERS = ("cli", "compat", "integration")
+_VARIANTS = ("backend", "workers", "processes", "mode")
 _IS_WINDOWS = sys.platform == "win32"
 _ALL_POSIX = ("test_overlaps", "test_interrupts", "test_surroundings", "test_terminal")
 
@@ -39,6 +41,11 @@ _ALL_POSIX = ("test_overlaps", "test_interrupts", "test_surroundings", "test_ter
 def pytest_addoption(parser):
     parser.addoption("--core", action="store_true", help="only quick tests that need no extra")
     parser.addoption("--beyond-core", action="store_true", help="only the others")
+    parser.addoption(
+        "--one-variant",
+        action="store_true",
+        help="run each test on just one of its backends and autoreset modes",
+    )
 
 
 def pytest_configure(config):
@@ -50,6 +57,7 @@ def pytest_ignore_collect(collection_path, config):
     return is_extra or (_IS_WINDOWS and collection_path.stem in _ALL_POSIX) or None
 
 
+@pytest.hookimpl(trylast=True)  # After `-m` and `-k` have had their say.
 def pytest_collection_modifyitems(config, items):
     def applies(item):
         is_spawned = (
@@ -61,8 +69,20 @@ def pytest_collection_modifyitems(config, items):
             return False
         return not _IS_WINDOWS or item.get_closest_marker("everywhere")
 
-    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    items[:] = filter(applies, items)
+    kept = [*filter(applies, items)]
+    kept = _one_variant_of_each(kept) if config.getoption("--one-variant") else kept
+    config.hook.pytest_deselected(items=[*set(items).difference(kept)])
+    items[:] = kept
+
+
+def _one_variant_of_each(items):
+    """Successive tests take different variants, so that every backend and mode has its share."""
+    variants = collections.defaultdict(list)
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        others = [id(value) for name, value in params.items() if name not in _VARIANTS]
+        variants[(item.path, item.originalname, *others)].append(item)
+    return [group[turn % len(group)] for turn, group in enumerate(variants.values())]
 
 
 def pytest_collection_finish():
