@@ -265,11 +265,14 @@ def test_code_that_another_python_compiled_is_refused(monkeypatch):
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="The file holds code compiled by 3.11.")
 @pytest.mark.parametrize("context", ["sync", "fork"])
-def test_a_state_of_format_1_with_a_scripts_class(tmp_path, context):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_with_a_scripts_class(tmp_path, context, version):
     """tests/stored/README.rst says how the file was made."""
     stored = pathlib.Path(__file__).parent / "stored"
     program = (stored / "script_class.py").read_text()
-    body = f"main({str(stored / 'state-1-script.bin')!r}, {context!r})"
+    path = stored / f"state-{version}-script.bin"
+    assert path.exists()  # Or the script would write it.
+    body = f"main({str(path)!r}, {context!r})"
     result = run_script(tmp_path, body, preamble=program)
     assert result.stdout == "[32.0, 32.0] [41.0, 41.0]\n", result.stderr
 
