@@ -143,6 +143,7 @@ class Scheduler:
         if order.role or reply.failures:
             self._finish_after_trouble(order, reply, call)
         elif call and call.finished is None:
+            # The usual reply. Only a retry, which has a role, has earlier ones to be merged with.
             lane.failures_in_a_row, call.replies[lane] = 0, reply
         elif call:
             self._deliver(order, reply, call)

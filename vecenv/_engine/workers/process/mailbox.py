@@ -159,10 +159,7 @@ class MailboxWorker(_Mailbox, ProcessWorker):
         ):
             return None
         self.busy = False
-        if not (size := words[_SIZE]):
-            return QUIET
-        is_mapped = size <= _BODY_BYTES
-        return decode_reply(self._memory[_BODY : _BODY + size] if is_mapped else self._read())
+        return decode_reply(self._read()) if words[_SIZE] else QUIET
 
     @property
     def has_replied(self) -> bool:
