@@ -2,10 +2,11 @@
 
 import time
 
+from vecenv.envs._timing import Stepper
+
 import vecenv
 from benchmarks.harness import Race, show
 from benchmarks.workloads import WORKLOADS
-from vecenv.envs._timing import Stepper
 
 
 def compare(env_id, count):

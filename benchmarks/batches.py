@@ -5,11 +5,11 @@ from time import perf_counter
 
 import gymnasium
 import numpy as np
+from vecenv.envs._timing import Stepper
 
 import vecenv
 from benchmarks.harness import Dialect, Race, show
 from benchmarks.workloads import FreeImages, Sleeper
-from vecenv.envs._timing import Stepper
 
 
 def using(envs, use):

@@ -5,12 +5,12 @@ import functools
 
 import numpy as np
 import tianshou.env
+from vecenv.envs._timing import Stepper
 
 import vecenv
 from benchmarks.harness import PolicyLoop, Race, Rolling, show, tianshou_dialect
 from benchmarks.workloads import Sleeper, factories
 from tests.ray_cluster import TwoNodes
-from vecenv.envs._timing import Stepper
 
 if __name__ == "__main__":
     with contextlib.closing(TwoNodes(cpus=1)):

@@ -7,6 +7,7 @@ import supersuit
 import tianshou.env
 from mpe2 import simple_spread_v4
 from stable_baselines3.common.vec_env import SubprocVecEnv
+from vecenv.envs._timing import Stepper, calls_per_second
 
 import vecenv
 from benchmarks.harness import Dialect, Race, sb3_dialect, show, tianshou_dialect
@@ -14,7 +15,6 @@ from benchmarks.workloads import Sleeper, factories
 from vecenv._engine import usable_cores
 from vecenv.compat import sb3
 from vecenv.compat.tianshou import SubprocVectorEnv
-from vecenv.envs._timing import Stepper, calls_per_second
 
 
 def subprocess_classes(library, theirs, ours, dialect):

@@ -4,9 +4,9 @@ import contextlib
 import statistics
 
 import numpy as np
+from vecenv.envs._timing import calls_per_second, interleave, sample_actions
 
 import vecenv
-from vecenv.envs._timing import calls_per_second, interleave, sample_actions
 from vecenv.utils import batch_space
 
 

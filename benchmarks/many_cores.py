@@ -5,11 +5,12 @@ import multiprocessing
 import statistics
 import time
 
+from vecenv.envs._timing import FreeLoops
+
 import vecenv
 from benchmarks.harness import show
 from benchmarks.stepping import SUPERVISED
 from benchmarks.workloads import factories
-from vecenv.envs._timing import FreeLoops
 
 WORKERS, ENVS_PER_WORKER, ROUNDS = 64, 4, 60
 SECONDS_FOR_ALL_REPLIES = 0.1

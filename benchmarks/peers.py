@@ -10,12 +10,12 @@ import torch
 import torchrl.envs
 from matplotlib.figure import Figure
 from stable_baselines3.common.vec_env import SubprocVecEnv
+from vecenv.envs._timing import FreeLoops, Stepper, calls_per_second
 
 import vecenv
 from benchmarks.bare import BareLockStep
 from benchmarks.harness import Dialect, Race, sb3_dialect, show, tianshou_dialect
 from benchmarks.workloads import WORKLOADS, factories
-from vecenv.envs._timing import FreeLoops, Stepper, calls_per_second
 
 multiprocessing.set_start_method("fork", force=True)  # Importing TorchRL changes it to spawn.
 

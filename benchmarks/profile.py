@@ -4,11 +4,11 @@ from time import perf_counter
 
 import gymnasium
 import numpy as np
+from vecenv.envs._timing import sample_actions
 
 import vecenv
 from benchmarks.harness import show
 from benchmarks.workloads import WORKLOADS, factories
-from vecenv.envs._timing import sample_actions
 
 
 class Clocked(gymnasium.Wrapper):

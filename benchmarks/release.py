@@ -10,10 +10,11 @@ import sys
 import tarfile
 import tempfile
 
+from vecenv.envs._timing import Stepper
+
 import vecenv
 from benchmarks.harness import Race, show
 from benchmarks.workloads import WORKLOADS, factories
-from vecenv.envs._timing import Stepper
 
 CLASSES = ["SharedMemoryVectorEnv", "AsyncVectorEnv", "SyncVectorEnv"]
 

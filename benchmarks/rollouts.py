@@ -10,12 +10,12 @@ os.environ["OMP_NUM_THREADS"] = "1"  # One torch thread per process.
 import numpy as np
 import psutil
 import torch
+from vecenv.envs._timing import FreeLoops
 
 import vecenv
 from benchmarks.harness import PolicyLoop, Race, Rolling, show
 from benchmarks.peers import envpool_envs
 from benchmarks.workloads import WORKLOADS, FreeImages, factories
-from vecenv.envs._timing import FreeLoops
 
 
 class Mlp(torch.nn.Sequential):

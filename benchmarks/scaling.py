@@ -7,11 +7,11 @@ import time
 import gymnasium
 import numpy as np
 import psutil
+from vecenv.envs._timing import Stepper
 
 import vecenv
 from benchmarks.harness import Race, show
 from benchmarks.workloads import factories
-from vecenv.envs._timing import Stepper
 from vecenv.utils import batch_space
 
 COUNTS = (64, 640, 6400)

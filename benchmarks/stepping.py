@@ -4,12 +4,12 @@ import itertools
 import time
 
 import numpy as np
+from vecenv.envs._timing import calls_per_second, sample_actions
 
 import vecenv
 from benchmarks.harness import Race, show
 from benchmarks.workloads import WORKLOADS, factories
 from vecenv.compat import sb3
-from vecenv.envs._timing import calls_per_second, sample_actions
 
 SUPERVISED = {"on_failure": "restart", "step_timeout": 60}
 PLAIN, IN_TURN = "the plain step", "two groups in turn"

@@ -12,10 +12,10 @@ import statistics
 import warnings
 
 import gymnasium
+from vecenv._differences import Comparison
 
 import vecenv
 from benchmarks.harness import show
-from vecenv._differences import Comparison
 
 SAVE_POINTS, STEPS_AFTER = (0, 7, 60), 25
 ENVS_PER_PROCESS = 12

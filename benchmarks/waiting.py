@@ -7,13 +7,13 @@ import statistics
 from time import perf_counter
 
 import numpy as np
+from vecenv.envs._timing import Stepper, run_freely
 
 import vecenv
 from benchmarks.bare import BareThreads
 from benchmarks.harness import Race, show
 from benchmarks.workloads import Sleeper, factories
 from vecenv._engine import has_gil
-from vecenv.envs._timing import Stepper, run_freely
 
 
 class OneLoop:

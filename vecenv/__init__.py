@@ -10,15 +10,15 @@ from gymnasium.vector import (
 )
 
 from vecenv import utils, wrappers
-from vecenv._checkpoints import load_state, save_state
-from vecenv._collect.collect import collect
-from vecenv._collect.episodes import Episode, Transitions, join_episodes
+from vecenv._checkpoint.api import load_state, save_state
 from vecenv._engine import AsyncState
-from vecenv._rollout import Rollout, rollout
+from vecenv._make_vec import make_vec
+from vecenv._policy.collect import collect
+from vecenv._policy.episodes import Episode, Transitions, join_episodes
+from vecenv._policy.rollout import Rollout, rollout
 from vecenv.envs._async import AsyncVectorEnv, SharedMemoryVectorEnv
 from vecenv.envs._async_pool import AsyncPool
 from vecenv.envs._concat import ConcatVectorEnv
-from vecenv.envs._make_vec import make_vec
 from vecenv.envs._markov import MarkovVectorEnv
 from vecenv.envs._ray import RayVectorEnv
 from vecenv.envs._sync import SyncVectorEnv

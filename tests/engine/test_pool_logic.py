@@ -5,12 +5,12 @@ import multiprocessing
 import numpy as np
 import pytest
 from gymnasium.error import ResetNeeded
+from vecenv._data.policy import Signature
 
 import vecenv
 from tests.engine.scripted import DIE, HANG, scripted_pool
 from tests.toy_envs import counters
 from vecenv import AsyncState
-from vecenv._data.policy import Signature
 from vecenv._engine import Roll
 
 pytestmark = pytest.mark.everywhere

@@ -15,12 +15,12 @@ import torch
 from mpe2 import simple_spread_v4
 from pybullet_utils.bullet_client import BulletClient
 from stable_baselines3.common.env_util import make_vec_env
+from vecenv._capture import atari
 
 import vecenv
 from tests.checkpoint_envs import holding
 from tests.support import MODES, assert_identical, assert_resumes, play
 from tests.toy_envs import Counter, Skirmish
-from vecenv._capture import atari
 from vecenv.compat import sb3, supersuit
 
 

@@ -2,10 +2,10 @@
 
 from vecenv._engine.awaiting import awaited
 from vecenv._engine.exceptions import RemoteTraceback, ResetRequired
-from vecenv._engine.messages import Description, EnvFn, Keywords, Plan, Roll
-from vecenv._engine.pool import Pool
+from vecenv._engine.messages import Description, EnvFn, Keywords, Plan
+from vecenv._engine.pool.core import Config, Planner
 from vecenv._engine.pool.factories import checked_factories
-from vecenv._engine.pool.pool import Config, Planner
+from vecenv._engine.pool.pool import Pool
 from vecenv._engine.pool.recovery import DEFAULT_MAX_RESTARTS
 from vecenv._engine.pool.results import StepResult
 from vecenv._engine.pool.selection import Selection
@@ -43,7 +43,6 @@ __all__ = [
     "RayBackend",
     "RemoteTraceback",
     "ResetRequired",
-    "Roll",
     "Selection",
     "StepResult",
     "ThreadBackend",

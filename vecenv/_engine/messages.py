@@ -7,18 +7,17 @@ shard's, and its lists have one entry for each member that it is for.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
-from vecenv._capture import Loading, Saving
+from vecenv._checkpoint.capture import Loading, Saving
 from vecenv._data.buffers import Buffers, Memory, Rows
 from vecenv._data.infos import Columns, Info
 from vecenv._data.layout import Layout
-from vecenv._data.policy import Extras, Signature
 from vecenv._data.values import Array
 
 EnvFn = Callable[[], Any]
@@ -199,44 +198,16 @@ class Step(Request):
 PLAIN_STEP = Step()
 
 
-@dataclass(kw_only=True)
-class Roll(Request):
-    """Run a policy on all of a shard's envs for `num_steps`."""
+class Errand(Request):
+    """A request of a feature outside the engine, which brings its own code."""
 
-    policy: Callable[..., Any] | bytes
-    signature: Signature
-    hidden_keys: tuple[str, ...]
-    """Info keys that the policy does not get."""
-    num_steps: int
-    seed: int | None
-    memory: Any = None
-    """The policy's, for this shard's rows."""
-    frames: list[Array | None] | str | None = None
-    """The result's own arrays of observations, by leaf; or the name of the shared memory that
-    holds them. With None, observations go in the reply."""
-    may_resume: bool = False
-    """Whether an env that fails may be rebuilt, so that the shard should keep its steps."""
-    resumed: list[int] | None = None
-    """The members that failed in the step at which the shard has stopped."""
-    done: int | None = None
-    """After the loss of a worker, steps come one to a reply so that no crash undoes them again.
-    Then this counts them."""
-    name, writes_rows = "rollout", True
+    def run(self, shard: Any, unfinished: Any) -> Reply:
+        """`unfinished` is what the last request left in the shard's attribute of that name."""
+        raise NotImplementedError
 
-    @property
-    def num_timeouts(self) -> int:
-        return self.num_steps
-
-    def again(self, members: list[int], worker_was_lost: bool) -> Request:
-        if worker_was_lost:
-            return dataclasses.replace(self, resumed=None, done=self.done or 0)
-        return dataclasses.replace(self, resumed=members)
-
-    def rest(self, reply: Reply) -> Roll | None:
-        if self.done is None or self.done + 1 == self.num_steps or not reply.results:
-            return None
-        memory = reply.results[0].memory  # For the next worker, should this one be lost too.
-        return dataclasses.replace(self, resumed=None, done=self.done + 1, memory=memory)
+    def parts(self, reply: Reply) -> Iterator[tuple[str, Any]]:
+        """What this reply holds, by name, to say which part of it cannot be pickled."""
+        return iter(())
 
 
 @dataclass(kw_only=True)
@@ -338,22 +309,3 @@ class Reply(NamedTuple):
 
 QUIET = Reply()
 """The usual reply to a step: the buffers hold the whole result."""
-
-
-class RolloutPart(NamedTuple):
-    """Some steps of some rows, time first. Observations and actions are by leaf."""
-
-    observations: list[Any]
-    """With one step more than the actions. None for a leaf that is in the result already."""
-    starts: Array
-    """With one step more too."""
-    actions: list[Array]
-    rewards: Array
-    reward_vectors: Array
-    terminated: Array
-    truncated: Array
-    extras: Extras
-    replies: list[tuple[Reply, ...]]
-    """For each step, those that hold its infos."""
-    memory: Any
-    """The policy's, after the last step."""

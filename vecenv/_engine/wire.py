@@ -20,10 +20,10 @@ import cloudpickle
 import numpy as np
 from gymnasium import Env
 
-from vecenv._capture import adopt_script, is_importable
+from vecenv._checkpoint.capture import adopt_script, is_importable
 from vecenv._data.infos import infos_by_row
 from vecenv._engine.exceptions import pack_exception, transfer_error, unpack_exception
-from vecenv._engine.messages import PLAIN_STEP, QUIET, Build, Ending, Reply, Request, Roll, Step
+from vecenv._engine.messages import PLAIN_STEP, QUIET, Build, Ending, Errand, Reply, Request, Step
 from vecenv._engine.randomness import global_source, is_generator
 from vecenv._engine.shard.shard import Shard
 from vecenv._interrupts import pass_on_interrupt
@@ -141,7 +141,7 @@ def _is_plain_data(request: Request) -> bool:
         # cloudpickle is slower, and would swallow a signal handler's KeyError or TypeError.
         objects = (column.flat for column in request.columns or () if column.dtype.hasobject)
         return _PLAIN_TYPES.issuperset(map(type, itertools.chain.from_iterable(objects)))
-    return isinstance(request, Roll) and request.memory is None
+    return False
 
 
 @functools.lru_cache(maxsize=64)
@@ -223,16 +223,15 @@ def _unpicklable_parts(shard: Shard, request: Request, reply: Reply) -> Iterator
 
 
 def _named_parts(shard: Shard, request: Request, reply: Reply) -> Iterator[tuple[str, Any]]:
-    if isinstance(request, Roll) and reply.results:
-        for step in itertools.chain.from_iterable(reply.results[0].replies):
-            yield from _named_parts(shard, PLAIN_STEP, step)
+    if isinstance(request, Errand):
+        yield from request.parts(reply)
         return
     what = "spaces or metadata" if isinstance(request, Build) else "result"
     members = request.members or shard.member_ids
     for member, result in zip(members, reply.results or (), strict=False):
         yield f"The {what} of env {member}", result
     infos: Any = reply.infos or {}
-    by_row = infos and infos_by_row(infos, shard.plan.infos_by_row)
+    by_row = infos and infos_by_row(infos, shard.episodes.plan.infos_by_row)
     for row, info in [*by_row.items(), *((row, end.info) for row, end in reply.endings.items())]:
         yield from ((f"info[{key!r}] of env {row}", item) for key, item in info.items())
 

@@ -17,9 +17,9 @@ from tqdm import tqdm
 
 import vecenv
 from vecenv._engine import usable_cores
+from vecenv._measure.timing import FreeLoops, Stepper, interleave
 from vecenv._wording import import_extra
 from vecenv.cli._options import env_factory, positive
-from vecenv.envs._timing import FreeLoops, Stepper, interleave
 
 _ROUNDS = 5
 _MOST_ENVS = 65_536

@@ -12,11 +12,11 @@ import numpy as np
 import threadpoolctl
 
 from vecenv._data.buffers import Buffers
+from vecenv._data.differences import Comparison
 from vecenv._data.layout import Layout
 from vecenv._data.values import snapshot
-from vecenv._differences import Comparison
+from vecenv._measure.timing import probe_pool
 from vecenv.envs._attributes import has_attribute
-from vecenv.envs._timing import probe_pool
 
 
 def find_causes(
@@ -25,7 +25,7 @@ def find_causes(
     def trial(context: str | None = None, **change: Any) -> Any:
         options = {"context": context, "daemon": False}
         with contextlib.closing(probe_pool([lambda: _Subject(env_fn, **change)], options)) as pool:
-            return pool.call_all(_Subject.play, seed, steps)[0]
+            return pool.calls.call_all(_Subject.play, seed, steps)[0]
 
     def difference(**change: Any) -> str | None:
         pairs = enumerate(zip(baseline, trial(**change)[0], strict=True))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vecenv import AsyncVectorEnv, SharedMemoryVectorEnv, SyncVectorEnv
-from vecenv._differences import Comparison
+from vecenv._data.differences import Comparison
 from vecenv._engine import RemoteTraceback
 from vecenv.cli._causes import find_causes
 from vecenv.cli._options import NO_ASYNC, env_factory, positive

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 
 from vecenv._engine import is_async
-from vecenv.envs._make_vec import find_spec
+from vecenv._make_vec import find_spec
 
 NO_ASYNC = "This command drives an env in a plain loop, so it takes no `async def` env."
 

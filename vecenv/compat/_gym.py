@@ -91,8 +91,8 @@ class GymVectorEnv(CallsInHalves, _Base):  # type: ignore[misc]
     def seed(self, seed: Seeds = None) -> None:
         """Seed the envs. One with no `seed` method gets its seed at the next `reset`."""
         seeds = expand_seeds(seed, self.num_envs)
-        seeded = self._pool.call(seed_env, {index: (one,) for index, one in enumerate(seeds)})
-        self._pool.note_seeds(seeds)
+        seeded = self._pool.calls.call(seed_env, {index: (one,) for index, one in enumerate(seeds)})
+        self._pool.calls.note_seeds(seeds)
         self._deferred_seeds = [
             None if done else one for one, done in zip(seeds, seeded.values(), strict=True)
         ]
@@ -100,7 +100,7 @@ class GymVectorEnv(CallsInHalves, _Base):  # type: ignore[misc]
     def _start_reset(self, seed: Seeds, cancel: bool = False, **keywords: Any) -> None:
         seeds = self._deferred_seeds if seed is None else expand_seeds(seed, self.num_envs)
         per_env = {index: {"seed": one, **keywords} for index, one in enumerate(seeds)}
-        self._pool.reset_async(per_env, cancel=cancel, copy=self.copy)
+        self._pool.lockstep.reset_async(per_env, cancel=cancel, copy=self.copy)
         self._deferred_seeds = [None] * self.num_envs
         self._reset_was_plain = seed is None and keywords["options"] is None
 
@@ -109,12 +109,12 @@ class GymVectorEnv(CallsInHalves, _Base):  # type: ignore[misc]
         comes_late = self._reset_was_plain and (seed is not None or options is not None)
         if comes_late and self._state is AsyncState.WAITING_RESET:
             self._start_reset(seed, cancel=True, options=options)
-        result = self._pool.wait(AsyncState.WAITING_RESET, timeout, self.copy)
+        result = self._pool.lockstep.wait(AsyncState.WAITING_RESET, timeout, self.copy)
         return result.observations, result.infos()
 
     def step_async(self, actions: Any) -> None:
         """Start a step."""
-        self._pool.step_async(actions, self.copy)
+        self._pool.lockstep.step_async(actions, self.copy)
 
     step = step_in_halves
 

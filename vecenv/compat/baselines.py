@@ -154,31 +154,32 @@ class _PoolVecEnv(VecEnv):
         dialect = Dialect(adapter=AnyApi, may_repeat_envs=True)
         self._pool = workers.open(self, env_fns, plan, dialect=dialect)
         try:
-            self.spec = self._pool.call_all(getattr, "spec", None, members=[0])[0]
+            self.spec = self._pool.calls.call_all(getattr, "spec", None, members=[0])[0]
         except BaseException:
             self._pool.discard()
             raise
 
     def reset(self) -> Any:
         """Reset every env, dropping a pending step, and return the observations."""
-        return self._pool.reset(dict.fromkeys(range(self.num_envs), {}), cancel=True).observations  # noqa: RUF024
+        keywords: dict[int, Any] = {member: {} for member in range(self.num_envs)}
+        return self._pool.lockstep.reset(keywords, cancel=True).observations
 
     step = step_in_halves
 
     def step_async(self, actions: Any) -> None:
         """Start a step. A vector of one env also takes that env's bare action."""
         is_bare = self.num_envs == 1 and not (np.iterable(actions) and len(actions) == 1)  # type: ignore[arg-type]
-        self._pool.step_async([actions] if is_bare else actions)
+        self._pool.lockstep.step_async([actions] if is_bare else actions)
 
     def step_wait(self) -> _Step:
         """Finish it: observations, rewards, dones and infos. An env that is done has been reset."""
-        result = self._pool.wait(AsyncState.WAITING_STEP)
+        result = self._pool.lockstep.wait(AsyncState.WAITING_STEP)
         dones = result.terminated | result.truncated
         return result.observations, result.rewards.astype(np.float32), dones, step_infos(result)[0]
 
     def get_images(self) -> list[Any]:
         """One RGB frame per env."""
-        return self._pool.call_all(render_frame)
+        return self._pool.calls.call_all(render_frame)
 
     def close_extras(self) -> None:
         """Close the envs and end the workers."""

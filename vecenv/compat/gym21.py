@@ -44,7 +44,7 @@ class _FourTuples(GymVectorEnv):
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, list[dict[str, Any]]]:
         """Finish a step: observations, rewards, dones and infos. An env that ends is reset."""
-        step = self._pool.wait(AsyncState.WAITING_STEP, timeout, self.copy)
+        step = self._pool.lockstep.wait(AsyncState.WAITING_STEP, timeout, self.copy)
         infos, endings = step_infos(step)
         for row, (observation, _) in endings.items():
             if step.truncated[row]:  # The only place where a four-tuple can say so.

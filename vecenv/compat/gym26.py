@@ -42,7 +42,7 @@ class _FiveTuples(GymVectorEnv):
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, Info]:
         """Finish a step: observations, rewards, two flags and infos. An env that ends is reset."""
-        step = self._pool.wait(AsyncState.WAITING_STEP, timeout, self.copy)
+        step = self._pool.lockstep.wait(AsyncState.WAITING_STEP, timeout, self.copy)
         infos, endings = step_infos(step)
         for row, (observation, reset_info) in endings.items():
             finals = {"final_observation": observation, "final_info": infos[row]}

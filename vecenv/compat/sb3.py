@@ -58,7 +58,7 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
             index: {"seed": seed, **({"options": options} if options else {})}
             for index, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True))
         }
-        result = self._pool.reset(keywords, cancel=True)
+        result = self._pool.lockstep.reset(keywords, cancel=True)
         self.reset_infos = result.infos()
         self._reset_seeds()
         self._reset_options()
@@ -80,15 +80,15 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         """This attribute of these envs, or of all, found beneath their wrappers if need be."""
-        return self._pool.call_all(read_attribute, attr_name, members=self._members(indices))
+        return self._pool.calls.call_all(read_attribute, attr_name, members=self._members(indices))
 
     def has_attr(self, attr_name: str) -> bool:
         """Whether every env has this attribute."""
-        return all(self._pool.call_all(has_attribute, attr_name))
+        return all(self._pool.calls.call_all(has_attribute, attr_name))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Set an attribute of these envs, or of all, on the outermost wrapper."""
-        self._pool.set_attr(attr_name, dict.fromkeys(self._members(indices), value))
+        self._pool.calls.set_attr(attr_name, dict.fromkeys(self._members(indices), value))
 
     def env_method(
         self,
@@ -99,13 +99,13 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
     ) -> list[Any]:
         """The results of this method of these envs, or of all."""
         members = self._members(indices)
-        return self._pool.call_all(
+        return self._pool.calls.call_all(
             call_method, method_name, method_args, method_kwargs, members=members
         )
 
     def env_is_wrapped(self, wrapper_class: Any, indices: VecEnvIndices = None) -> list[bool]:
         """Whether each of these envs, or of all, has such a wrapper."""
-        return self._pool.call_all(is_wrapped, wrapper_class, members=self._members(indices))
+        return self._pool.calls.call_all(is_wrapped, wrapper_class, members=self._members(indices))
 
     def get_images(self) -> Sequence[Any]:
         """Each env's frame, if the render mode is "rgb_array"."""
@@ -141,7 +141,7 @@ class DummyVecEnv(_PoolVecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         """Step every env, and reset those that end. Returns observations, rewards, dones, infos."""
         self.closed = False
-        return self._four(self._pool.step(self.actions))
+        return self._four(self._pool.lockstep.step(self.actions))
 
     def close(self) -> None:
         """Close every env."""
@@ -181,12 +181,12 @@ class SubprocVecEnv(_PoolVecEnv):
 
     def step_async(self, actions: Any) -> None:
         """Start a step."""
-        self._pool.step_async(actions)
+        self._pool.lockstep.step_async(actions)
         self.waiting = True
 
     def step_wait(self) -> VecEnvStepReturn:
         """Finish it. Returns observations, rewards, dones and infos; an env that ends is reset."""
-        result = self._pool.wait(AsyncState.WAITING_STEP)
+        result = self._pool.lockstep.wait(AsyncState.WAITING_STEP)
         self.waiting = False
         return self._four(result)
 

@@ -58,7 +58,7 @@ class _SuperSuitEnv(CallsInHalves, VectorEnv[Any, Any, Any]):
 
     def _reset(self, seeds: Sequence[int | None], options: Any) -> tuple[Any, list[Info]]:
         keywords = {member: {"seed": seed, "options": options} for member, seed in enumerate(seeds)}
-        result = self._pool.reset(keywords, cancel=True)
+        result = self._pool.lockstep.reset(keywords, cancel=True)
         infos = result.infos()
         if self._absences:
             self._absences.note_reset(infos)
@@ -68,11 +68,11 @@ class _SuperSuitEnv(CallsInHalves, VectorEnv[Any, Any, Any]):
 
     def step_async(self, actions: Any) -> None:
         """Start a step."""
-        self._pool.step_async(actions)
+        self._pool.lockstep.step_async(actions)
 
     def step_wait(self) -> _Step:
         """Finish it: observations, rewards, two flags and infos. A game that ends is reset."""
-        result: StepResult = self._pool.wait(AsyncState.WAITING_STEP)
+        result: StepResult = self._pool.lockstep.wait(AsyncState.WAITING_STEP)
         flags = (flag.astype(self._flag_dtype) for flag in (result.terminated, result.truncated))
         infos = [_flattened(info) for info in row_infos(result)]
         if self._absences:
@@ -87,11 +87,11 @@ class _SuperSuitEnv(CallsInHalves, VectorEnv[Any, Any, Any]):
 
     def render(self) -> Any:
         """The frame of the first game or inner env."""
-        return self._pool.call_all(_render, members=[0])[0]
+        return self._pool.calls.call_all(_render, members=[0])[0]
 
     def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
         """For each row, whether it is a Gymnasium env with such a wrapper. No game is."""
-        return list(itertools.chain(*self._pool.call_all(_wrapped_rows, wrapper_class)))
+        return list(itertools.chain(*self._pool.calls.call_all(_wrapped_rows, wrapper_class)))
 
     def close_extras(self, **kwargs: Any) -> None:
         """What `close` runs, once."""

@@ -143,7 +143,7 @@ class BaseVectorEnv:
     @property
     def waiting_id(self) -> list[int]:
         """The envs whose step has not been returned yet."""
-        return self._pool.underway
+        return self._pool.first_ready.underway
 
     @property
     def ready_id(self) -> list[int]:
@@ -183,7 +183,7 @@ class BaseVectorEnv:
         return given
 
     def _call_envs(self, function: Any, *arguments: Any, ids: _Ids = None) -> list[Any]:
-        return self._pool.call_all(function, *arguments, members=self._idle_ids(ids))
+        return self._pool.calls.call_all(function, *arguments, members=self._idle_ids(ids))
 
     def get_env_attr(self, key: str, id: _Ids = None) -> list[Any]:
         """An attribute of these envs, or of all, from beneath their wrappers if it is there."""
@@ -191,13 +191,13 @@ class BaseVectorEnv:
 
     def set_env_attr(self, key: str, value: Any, id: _Ids = None) -> None:
         """Set an attribute of these envs, or of all, beneath their wrappers."""
-        self._pool.set_attr(key, dict.fromkeys(self._idle_ids(id), value))
+        self._pool.calls.set_attr(key, dict.fromkeys(self._idle_ids(id), value))
 
     def reset(self, env_id: _Ids = None, **kwargs: Any) -> tuple[Array, Array]:
         """Reset these envs, or all, passing `kwargs` to each. Returns observations and infos."""
         chosen = self._chosen(env_id)
         keywords = dict.fromkeys(chosen.members if chosen else self._everyone, kwargs)
-        result = self._pool.reset(keywords, chosen=chosen)
+        result = self._pool.lockstep.reset(keywords, chosen=chosen)
         infos = result.infos()
         return self._observations(result, infos, is_reset=True), object_array(infos)
 
@@ -213,11 +213,11 @@ class BaseVectorEnv:
             raise _assertion(ValueError)(f"Expected actions for {count} envs, got {len(action)}.")
         if self.is_async:
             chosen = None if action is None else chosen or self._pool.select(self._everyone)
-            result = self._pool.exchange(action, chosen, self.wait_num, self.timeout)
+            result = self._pool.first_ready.exchange(action, chosen, self.wait_num, self.timeout)
         elif action is None:
             raise ValueError("`action` may be None only with `wait_num` or `timeout`.")
         else:
-            result = self._pool.step(action, chosen)
+            result = self._pool.lockstep.step(action, chosen)
         infos = row_infos(result)
         for row, info in zip(result.rows, infos, strict=True):
             info["env_id"] = row
@@ -234,8 +234,10 @@ class BaseVectorEnv:
     def seed(self, seed: Seeds = None) -> list[Any]:
         """Seed each env, and its action space. A single seed counts upwards."""
         seeds = expand_seeds(seed, self.env_num)
-        results = self._pool.call(envs.seed, {row: (seeds[row],) for row in self._idle_ids(None)})
-        self._pool.note_seeds(seeds)
+        results = self._pool.calls.call(
+            envs.seed, {row: (seeds[row],) for row in self._idle_ids(None)}
+        )
+        self._pool.calls.note_seeds(seeds)
         return list(results.values())
 
     def render(self, **kwargs: Any) -> list[Any]:

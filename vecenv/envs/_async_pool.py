@@ -91,7 +91,7 @@ class AsyncPool(EachEnv):
         """Start a reset of every env, dropping whatever is under way. Env `i` gets `seed + i`."""
         seeds, given = self._addressing.seeds(seed), self._addressing.options(options)
         keywords = {env: {"seed": seeds[env], "options": given[env]} for env in seeds}
-        self._pool.send_reset(keywords, drops_all=True)
+        self._pool.first_ready.send_reset(keywords, drops_all=True)
         self._started = True
 
     def send(self, actions: Any, env_ids: Any) -> None:
@@ -99,18 +99,18 @@ class AsyncPool(EachEnv):
         chosen = self._pool.select(env_ids)
         if not self._started:
             raise ResetRequired("Call `async_reset` before `send`.")
-        self._pool.send(actions, chosen)
+        self._pool.first_ready.send(actions, chosen)
 
     def recv(self, timeout: float | None = None) -> _Step:
         """The five-tuple of `batch_size` envs, which `infos["env_id"]` names.
 
         After `multiprocessing.TimeoutError` nothing is lost, and `recv` can be called again.
         """
-        return self._five(self._pool.receive(self.batch_size, self.batch_size, timeout))
+        return self._five(self._pool.first_ready.receive(self.batch_size, self.batch_size, timeout))
 
     def drain(self, timeout: float | None = None) -> _Step:
         """As `recv`, but for all the envs that are under way or not yet received, however few."""
-        return self._five(self._pool.receive(None, None, timeout))
+        return self._five(self._pool.first_ready.receive(None, None, timeout))
 
     def _five(self, result: StepResult) -> _Step:
         infos = self._joiner.join(result)

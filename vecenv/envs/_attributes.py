@@ -10,7 +10,7 @@ from typing import Any
 
 from gymnasium import Wrapper
 
-from vecenv._differences import Comparison
+from vecenv._data.differences import Comparison
 from vecenv._engine import normalisers
 
 

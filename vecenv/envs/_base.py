@@ -118,11 +118,11 @@ class PoolVectorEnv(
     def reset_async(self, seed: Seeds = None, options: Options = None) -> None:
         """Start a reset. It abandons a call that has timed out."""
         keywords, how = self._addressing.reset(seed, options)
-        self._pool.reset_async(keywords, copy=self.copy, **how)
+        self._pool.lockstep.reset_async(keywords, copy=self.copy, **how)
 
     def reset_wait(self, timeout: float | None = None) -> tuple[ObsType, Info]:
         """Finish a reset. After `multiprocessing.TimeoutError` it can be waited for again."""
-        result = self._pool.wait(AsyncState.WAITING_RESET, timeout, self.copy)
+        result = self._pool.lockstep.wait(AsyncState.WAITING_RESET, timeout, self.copy)
         infos = self._reset_infos(result)
         if self._absences:
             self._absences.note_reset(infos)
@@ -142,15 +142,15 @@ class PoolVectorEnv(
         """
         if self._has_own_halves:
             return self._pool.in_halves(lambda: self.step_async(actions), self.step_wait)
-        return self._five(self._pool.step(actions, None, self.copy))
+        return self._five(self._pool.lockstep.step(actions, None, self.copy))
 
     def step_async(self, actions: ActType) -> None:
         """Start a step. The actions are copied, so the caller may reuse them at once."""
-        self._pool.step_async(actions, self.copy)
+        self._pool.lockstep.step_async(actions, self.copy)
 
     def step_wait(self, timeout: float | None = None) -> _Step[ObsType]:
         """Finish a step. After `multiprocessing.TimeoutError` it can be waited for again."""
-        return self._five(self._pool.wait(AsyncState.WAITING_STEP, timeout, self.copy))
+        return self._five(self._pool.lockstep.wait(AsyncState.WAITING_STEP, timeout, self.copy))
 
     def _five(self, result: StepResult) -> _Step[ObsType]:
         if result.has_news:

@@ -28,7 +28,9 @@ class Calls:
         """Each env's result for this method, or its value if the attribute is not callable."""
         self._require_harmless(name)
         rows = self._addressing
-        return rows.by_row(self._pool.call(rows.call_function, rows.to_all((name, args, kwargs))))
+        return rows.by_row(
+            self._pool.calls.call(rows.call_function, rows.to_all((name, args, kwargs)))
+        )
 
     def _require_harmless(self, name: str) -> None:
         if self._pool.backend.has_workers and name in ("reset", "step", "close"):
@@ -47,7 +49,7 @@ class Calls:
         every env, as in Gymnasium.
         """
         rows = self._addressing
-        self._pool.set_attr(name, rows.by_member(values_per_env(values, rows.count)))
+        self._pool.calls.set_attr(name, rows.by_member(values_per_env(values, rows.count)))
 
 
 class EachEnv(Calls):
@@ -69,7 +71,7 @@ class EachEnv(Calls):
         calls: dict[int, Any] = {member: (name, args, {}) for member, args in given_to.items()}
         # `call` reads an attribute that is no method, and so would drop the arguments.
         function = call_method if rows.call_function is call_attribute else rows.call_function
-        return rows.by_row(self._pool.call(function, calls))
+        return rows.by_row(self._pool.calls.call(function, calls))
 
     def set_autoreset(self, *, seed: Seeds = None, options: Options = None) -> None:
         """Give each env's autoresets a seed and options, written as for `reset`.
@@ -86,7 +88,7 @@ class EachEnv(Calls):
         if isinstance(options, Mapping) and "reset_mask" in options:
             raise ValueError("`set_autoreset` takes no `reset_mask`. Choose envs with `select`.")
         once = {member: {} if own is None else {"seed": own} for member, own in seeds.items()}
-        self._pool.set_autoreset(once, self._addressing.options(options))
+        self._pool.calls.set_autoreset(once, self._addressing.options(options))
 
 
 class CallsInHalves(Calls):
@@ -105,11 +107,11 @@ class CallsInHalves(Calls):
         """Start a `call`."""
         self._require_harmless(name)
         rows = self._addressing
-        self._pool.call_async(rows.call_function, rows.to_all((name, args, kwargs)))
+        self._pool.calls.call_async(rows.call_function, rows.to_all((name, args, kwargs)))
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Finish a `call`. After `multiprocessing.TimeoutError` it can be waited for again."""
-        return self._addressing.by_row(self._pool.call_wait(timeout))
+        return self._addressing.by_row(self._pool.calls.call_wait(timeout))
 
 
 def step_in_halves(front: Any, actions: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._capture import Change, InPlace, Loading, Saving
+from vecenv._checkpoint.capture import Change, InPlace, Loading, Saving
 from vecenv._data.values import Array, as_numpy
 from vecenv._engine import ALIVE, InnerVectorEnv
 

@@ -27,11 +27,11 @@ class Selected(EachEnv):
     def reset(self, *, seed: Seeds = None, options: Options = None) -> tuple[Any, Info]:
         """Reset these envs. Row `k` gets `seed + k`."""
         keywords, how = self._addressing.reset(seed, options)
-        result = self._pool.reset(keywords, **how)
+        result = self._pool.lockstep.reset(keywords, **how)
         return result.observations, self._joiner.join(result)
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, Info]:
         """Step these envs, and autoreset them as their vector env would."""
-        result = self._pool.step(actions, self._addressing.chosen)
+        result = self._pool.lockstep.step(actions, self._addressing.chosen)
         infos = self._joiner.join(result)
         return result.observations, result.rewards, result.terminated, result.truncated, infos

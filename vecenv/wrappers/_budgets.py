@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._capture import wrapped_layers
+from vecenv._checkpoint.capture import wrapped_layers
 from vecenv._data import infos as info_columns
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array, as_numpy, is_count

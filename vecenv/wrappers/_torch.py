@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecenv._capture import wrapped_layers
+from vecenv._checkpoint.capture import wrapped_layers
 from vecenv._data.values import as_numpy, snapshot
 from vecenv._wording import import_extra
 from vecenv.envs._base import PoolVectorEnv

@@ -5,16 +5,14 @@ from __future__ import annotations
 import collections
 import enum
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gymnasium.vector.async_vector_env import AsyncState
 
 from vecenv._data.values import Copier
 from vecenv._engine.messages import Reply, Request
+from vecenv._engine.pool.selection import Selection
 from vecenv._engine.workers.base import Worker
-
-if TYPE_CHECKING:
-    from vecenv._engine.pool.selection import Selection
 
 
 class Lane:

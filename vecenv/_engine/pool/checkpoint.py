@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import itertools
 import re
+import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from vecenv import _capture
-from vecenv._capture import Change, InPlace, Loading, Saving, Uncapturable
+from vecenv._checkpoint import capture
+from vecenv._checkpoint.capture import Change, Loading, Saving, Uncapturable
 from vecenv._data.values import is_plain
 from vecenv._engine import messages
 from vecenv._engine.exceptions import ResetRequired
 from vecenv._engine.messages import Memo, Request
-from vecenv._engine.pool.pool import PoolCore, guarded
+from vecenv._engine.pool.core import Part, guarded
 from vecenv._engine.pool.selection import Selection
 from vecenv._engine.pool.state import IDLE, TIMED_OUT
 
@@ -21,12 +22,12 @@ _STORED_NAMES = {"next_autoreset": "once", "autoreset_options": "standing"}
 """Of the memo's fields that the format knows by other names."""
 
 
-class Checkpoints(PoolCore, InPlace):
+class Checkpoints(Part):
     """A state holds each env's capture, and the *progress*: all that the engine knows besides."""
 
     @guarded
     def save_state(self, saving: Saving, chosen: Selection | None = None) -> dict[str, Any]:
-        chosen, machine = chosen or self.everyone, self._machine
+        chosen, machine = chosen or self.core.everyone, self.machine
         machine.require_idle("save_state")
         if not machine.needs_reset.isdisjoint(chosen.members):
             raise ResetRequired(
@@ -41,17 +42,33 @@ class Checkpoints(PoolCore, InPlace):
             memo["settings"] = {k: v for k, v in memo["settings"].items() if _is_storable(v)}
         try:
             # A new `Saving`, or an array in a memo would count as shared between envs.
-            progress = _capture.pack(state["progress"], Saving(True, saving.chunks))
+            progress = capture.pack(state["progress"], Saving(True, saving.chunks))
         except Exception as error:
             problem = "The last observations or the options of `set_autoreset` do not pickle"
             raise Uncapturable(f"{problem}: {error}") from error
         return {**state, "progress": progress}
 
+    def for_copy(self, envs: list[Any]) -> tuple[Any, dict[str, Any] | None]:
+        """The envs copy themselves. Those that would forget their state get a checkpoint too."""
+        state = None if self.machine.closed_because else self._state_for_copy(envs)
+        return capture.copy_without_displays(list(envs)), state
+
+    @guarded
+    def _state_for_copy(self, envs: list[Any]) -> dict[str, Any]:
+        self.machine.require_idle("copy")
+        everyone = self.core.everyone
+        complete = {at for at, env in enumerate(envs) if not capture.forgets_when_pickled(env)}
+        try:
+            return self._gather_state(Saving(exact=True), everyone, complete)
+        except Uncapturable as error:
+            warnings.warn(f"The copy's envs will start afresh. {error}", stacklevel=2)
+            return self._gather_state(Saving(exact=True), everyone, everyone.members)
+
     def _gather_state(
         self, saving: Saving, chosen: Selection, skipped: Collection[int]
     ) -> dict[str, Any]:
-        self.require_not_underway(chosen.members)
-        is_local = not self.backend.isolates
+        self.core.require_not_underway(chosen.members)
+        is_local = not self.core.backend.isolates
 
         def request(members: Sequence[int]) -> Request:
             own = [member for member in members if member in skipped]
@@ -59,19 +76,20 @@ class Checkpoints(PoolCore, InPlace):
                 exact=saving.exact, skipped=own, saving=saving if is_local else None
             )
 
-        results = self._ask("save_state", self._maker.orders(chosen.members, request))
+        results = self.core.ask("save_state", self.core.maker.orders(chosen.members, request))
         envs = [results[member][0] for member in chosen.members]
         if is_local:
-            others = (m for m in range(self.num_members) if m not in results)
-            _capture.note_sharing(saving, (self.envs[member] for member in others))
+            envs_here = (env for shard in self.core.shards for env in shard.roster.envs)
+            others = (env for member, env in enumerate(envs_here) if member not in results)
+            capture.note_sharing(saving, others)
         for env in () if is_local else envs:
-            _capture.intern_again(env, saving)
-        memos = (vars(self._recovery.memos[member]) for member in chosen.members)
-        stale = self._machine.needs_reset
+            capture.intern_again(env, saving)
+        memos = (vars(self.core.recovery.memos[member]) for member in chosen.members)
+        stale = self.machine.needs_reset
         progress = {
             "members": [results[member][1] for member in chosen.members],
             "memos": [{_STORED_NAMES.get(k, k): v for k, v in memo.items()} for memo in memos],
-            "rows": self._buffers.export(self.plan.rows_of(chosen.members), arrays=True),
+            "rows": self.core.buffers.export(self.core.plan.rows_of(chosen.members), arrays=True),
             "needs_reset": [at for at, member in enumerate(chosen.members) if member in stale],
         }
         return {"traits": self._traits(chosen.members), "envs": envs, "progress": progress}
@@ -81,20 +99,20 @@ class Checkpoints(PoolCore, InPlace):
         self, state: dict[str, Any], loading: Loading, chosen: Selection | None = None
     ) -> Change:
         """The state of one member may fill any number of `chosen` ones."""
-        if self._machine.phase is TIMED_OUT:
-            self._abandon()
-        self._machine.require_idle("load_state")
-        members = (chosen or self.everyone).members
-        self.require_not_underway(members)
+        if self.machine.phase is TIMED_OUT:
+            self.core.abandon()
+        self.machine.require_idle("load_state")
+        members = (chosen or self.core.everyone).members
+        self.core.require_not_underway(members)
         envs, progress = _opened(state)
         is_branching = chosen is not None and len(envs) == 1
         for group in [[member] for member in members] if is_branching else [members]:
             self._require_traits(state["traits"], group)
         place = {member: 0 if is_branching else at for at, member in enumerate(members)}
 
-        sizes = [len(self.plan.row_list([member])) for member in members[: len(envs)]]
+        sizes = [len(self.core.plan.row_list([member])) for member in members[: len(envs)]]
         starts = list(itertools.accumulate(sizes, initial=0))
-        saved = self.plan.buffers(state["traits"]["number of envs"], None)
+        saved = self.core.plan.buffers(state["traits"]["number of envs"], None)
         saved.absorb(slice(None), progress["rows"])
         memos = {member: _memo(progress["memos"][place[member]]) for member in members}
 
@@ -108,38 +126,38 @@ class Checkpoints(PoolCore, InPlace):
                 progress=[progress["members"][place[member]] for member in some],
                 memos=[memos[member] for member in some],
                 rows=rows_for(some),
-                loading=None if self.backend.isolates else loading,
+                loading=None if self.core.backend.isolates else loading,
             )
 
         try:
             # One at a time: each worker's message may hold a copy of the same large array.
-            self._ask("load_state", self._maker.orders(members, request, encode_now=False))
+            self.core.ask("load_state", self.core.maker.orders(members, request, encode_now=False))
         except Exception:
-            if self._machine.phase is IDLE:
+            if self.machine.phase is IDLE:
                 self._cancel_load(members)
             raise
         stale = [member for member in members if place[member] in progress["needs_reset"]]
         return Change(
             commit=lambda: self.load_state(memos, rows_for(members), stale),
             cancel=lambda: self._cancel_load(members),
-            fail=lambda: self._machine.note_lost(members),
+            fail=lambda: self.machine.note_lost(members),
         )
 
     def _cancel_load(self, members: Sequence[int]) -> None:
-        orders = self._maker.orders(members, lambda _: messages.FinishLoad(commits=False))
-        self._ask("load_state", orders)
+        orders = self.core.maker.orders(members, lambda _: messages.FinishLoad(commits=False))
+        self.core.ask("load_state", orders)
 
     @guarded
     def load_state(self, memos: dict[int, Memo], rows: list[Any], stale: list[int]) -> None:
         """Commit what `prepare_load` has left in the workers of these memos' members."""
-        machine, own_rows = self._machine, self.plan.row_list(list(memos))
+        machine, own_rows = self.machine, self.core.plan.row_list(list(memos))
         machine.require_idle("load_state")
         machine.note_lost(memos)
-        self._batches.prepare(for_lending=False)
-        orders = self._maker.orders(memos, lambda _: messages.FinishLoad(commits=True))
-        self._finish_asking(call := self._begin_asking("load_state", orders), None)
-        self._buffers.absorb(own_rows, rows)
-        self._recovery.restore(memos, self._buffers, own_rows)
+        self.core.batches.prepare(for_lending=False)
+        orders = self.core.maker.orders(memos, lambda _: messages.FinishLoad(commits=True))
+        self.core.finish_asking(call := self.core.begin_asking("load_state", orders), None)
+        self.core.buffers.absorb(own_rows, rows)
+        self.core.recovery.restore(memos, self.core.buffers, own_rows)
         machine.note_halted(
             own_rows, (row for each in call.replies.values() for row in each.halted)
         )
@@ -147,7 +165,7 @@ class Checkpoints(PoolCore, InPlace):
 
     def _traits(self, members: Sequence[int]) -> dict[str, Any]:
         """What must be the same in the envs that are to take a state."""
-        plan = self.plan
+        plan = self.core.plan
         sizes = (plan.row_starts[member + 1] - plan.row_starts[member] for member in members)
         starts = list(itertools.accumulate(sizes, initial=0))
         return {
@@ -176,7 +194,7 @@ def _opened(state: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     if "contents" not in state["progress"]:  # From a copy of the pool, which packs nothing.
         return state["envs"], state["progress"]
     try:
-        return state["envs"], _capture.Unpacker(None, state["progress"], Loading()).load()
+        return state["envs"], capture.Unpacker(None, state["progress"], Loading()).load()
     except Exception as error:
         raise ValueError(
             f"The state is for other envs: it does not unpickle ({error!r})."
@@ -190,7 +208,7 @@ def _memo(stored: dict[str, Any]) -> Memo:
 
 
 def _is_storable(value: Any) -> bool:
-    return is_plain(value) or _capture.can_pack(value)
+    return is_plain(value) or capture.can_pack(value)
 
 
 def _outline(space: Any) -> str:

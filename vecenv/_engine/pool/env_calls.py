@@ -9,33 +9,33 @@ from vecenv._data.values import Copier
 from vecenv._engine import messages
 from vecenv._engine.messages import Keywords, Request
 from vecenv._engine.pool.calls import Order
-from vecenv._engine.pool.pool import PoolCore, guarded
+from vecenv._engine.pool.core import Part, guarded
 from vecenv._engine.pool.state import AsyncState
 
 
-class EnvCalls(PoolCore):
+class EnvCalls(Part):
     """Arguments and results are dicts by member, and only the members in them are asked."""
 
     @guarded
     def call(self, function: Callable[..., Any], arguments: Mapping[int, Any]) -> dict[int, Any]:
         """Run `function(env, *arguments[member])` for each of these members."""
-        return self._ask("call", self._call_orders(function, arguments))
+        return self.core.ask("call", self._call_orders(function, arguments))
 
     def call_all(
         self, function: Callable[..., Any], *arguments: Any, members: Iterable[int] | None = None
     ) -> list[Any]:
-        chosen = range(self.num_members) if members is None else list(members)
+        chosen = range(self.core.num_members) if members is None else list(members)
         results = self.call(function, dict.fromkeys(chosen, arguments))
         return [results[member] for member in chosen]
 
     @guarded
     def call_async(self, function: Callable[..., Any], arguments: Mapping[int, Any]) -> None:
-        self._begin_asking("call_async", self._call_orders(function, arguments))
-        self._machine.hand_back()
+        self.core.begin_asking("call_async", self._call_orders(function, arguments))
+        self.machine.hand_back()
 
     @guarded
     def call_wait(self, timeout: float | None = None) -> dict[int, Any]:
-        return self._finish_asking(self._machine.resume(AsyncState.WAITING_CALL), timeout)
+        return self.core.finish_asking(self.machine.resume(AsyncState.WAITING_CALL), timeout)
 
     def _call_orders(
         self, function: Callable[..., Any], arguments: Mapping[int, Any]
@@ -43,7 +43,7 @@ class EnvCalls(PoolCore):
         def request(members: Sequence[int]) -> Request:
             return messages.Call(function=function, arguments=[arguments[m] for m in members])
 
-        return self._maker.orders(arguments, request)
+        return self.core.maker.orders(arguments, request)
 
     @guarded
     def set_attr(self, name: str, values: Mapping[int, Any]) -> None:
@@ -52,12 +52,12 @@ class EnvCalls(PoolCore):
         def request(members: Sequence[int]) -> Request:
             return messages.SetAttribute(attribute=name, values=[values[m] for m in members])
 
-        self._ask("set_attr", self._maker.orders(values, request))
+        self.core.ask("set_attr", self.core.maker.orders(values, request))
 
     @guarded
     def set_autoreset(self, keywords: Mapping[int, Keywords], options: Mapping[int, Any]) -> None:
         """Keywords for these members' next autoreset, and options for all their later ones."""
-        if not self.backend.isolates:
+        if not self.core.backend.isolates:
             copy = Copier()  # Members may share a copy, because each autoreset gets its own.
             options = {member: copy(given) for member, given in options.items()}
 
@@ -67,7 +67,7 @@ class EnvCalls(PoolCore):
                 autoreset_options=[options.get(member) for member in members],
             )
 
-        self._ask("set_autoreset", self._maker.orders(keywords, request))
+        self.core.ask("set_autoreset", self.core.maker.orders(keywords, request))
 
     @guarded
     def set_next_reset(self, keywords: Mapping[int, Keywords]) -> None:
@@ -76,9 +76,9 @@ class EnvCalls(PoolCore):
         def request(members: Sequence[int]) -> Request:
             return messages.SetNextReset(keywords=[keywords[member] for member in members])
 
-        self._ask("collect", self._maker.orders(keywords, request))
+        self.core.ask("collect", self.core.maker.orders(keywords, request))
 
     def note_seeds(self, seeds: Sequence[int | None]) -> None:
         """For a front that seeds its envs by a call: a restart derives its seed from these."""
         for member, seed in enumerate(seeds):
-            self._recovery.memos[member].seed = seed
+            self.core.recovery.memos[member].seed = seed

@@ -10,7 +10,7 @@ from typing import Any
 from vecenv._engine.exceptions import ResetRequired
 from vecenv._engine.messages import QUIET, Keywords, Reply
 from vecenv._engine.pool.calls import Order, PendingCall
-from vecenv._engine.pool.pool import Planner, PoolCore, guarded
+from vecenv._engine.pool.core import Part, guarded
 from vecenv._engine.pool.results import StepResult, split_by_row
 from vecenv._engine.pool.selection import Selection
 from vecenv._engine.pool.state import WORKING, AsyncState
@@ -24,7 +24,9 @@ class _ReadyEnvs:
     Envs that one worker finished together stay together, so most batches need no work per env.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, abandonments: int) -> None:
+        self.abandonments = abandonments
+        """How often the pool had dropped all that was under way when this was made."""
         self.finished: collections.deque[tuple[Order, Reply]] = collections.deque()
         """The scheduler's input, not yet looked at for failures."""
         self.count = 0
@@ -49,40 +51,39 @@ class _ReadyEnvs:
         return members, news
 
 
-class FirstReady(PoolCore):
+class FirstReady(Part):
     """For members of one row each, with infos by row. Idle envs still take any other call."""
 
-    def _open(self, planner: Planner) -> None:
-        self._ready = _ReadyEnvs()
-        super()._open(planner)
+    _known = _ReadyEnvs(-1)
 
-    def _abandon(self) -> None:
-        self._machine.abandon()
-        self._ready = _ReadyEnvs()
-        super()._abandon()
+    @property
+    def _ready(self) -> _ReadyEnvs:
+        if self._known.abandonments != self.machine.abandonments:
+            self._known = _ReadyEnvs(self.machine.abandonments)
+        return self._known
 
     @property
     def underway(self) -> list[int]:
-        return [] if self._machine.phase is WORKING else list(self._machine.underway)
+        return [] if self.machine.phase is WORKING else list(self.machine.underway)
 
     @guarded
     def send_reset(self, keywords: Mapping[int, Keywords], drops_all: bool) -> None:
         if not drops_all:
-            self.require_not_underway(keywords)
-        orders = self._reset_orders(keywords, is_partial=not drops_all)
+            self.core.require_not_underway(keywords)
+        orders = self.core.reset_orders(keywords, is_partial=not drops_all)
         if drops_all:
-            self._abandon()
+            self.core.abandon()
         self._send(AsyncState.WAITING_RESET, orders, list(keywords))
-        self._machine.note_reset(keywords)
-        self._machine.finish()
+        self.machine.note_reset(keywords)
+        self.machine.finish()
 
     @guarded
     def send(self, actions: Any, chosen: Selection) -> None:
-        if self._machine.needs_reset:
-            self.require_not_underway(chosen.members)
+        if self.machine.needs_reset:
+            self.core.require_not_underway(chosen.members)
             self._require_sound()
         self._send_step(actions, chosen)
-        self._machine.finish()
+        self.machine.finish()
 
     @guarded
     def receive(self, least: int | None, most: int | None, timeout: float | None) -> StepResult:
@@ -91,7 +92,7 @@ class FirstReady(PoolCore):
         Those that have been ready longest come first, so that none starves.
         """
         self._require_sound()
-        underway = len(self._machine.underway)
+        underway = len(self.machine.underway)
         least = underway if least is None else least
         if underway < least:
             raise NoAsyncCallError(
@@ -99,10 +100,10 @@ class FirstReady(PoolCore):
                 "Call `async_reset` or `send` first, or `drain` for the rest.",
                 "step",
             )
-        self._machine.require_idle("recv")
-        self._machine.begin()
+        self.machine.require_idle("recv")
+        self.machine.begin()
         if not self._gather(least, timeout):
-            self._machine.finish()
+            self.machine.finish()
             raise multiprocessing.TimeoutError(f"The wait has timed out after {timeout} second(s).")
         return self._take(most)
 
@@ -117,34 +118,34 @@ class FirstReady(PoolCore):
         if chosen:
             self._send_step(actions, chosen)
         else:
-            self._machine.require_idle("step")
-            self._machine.begin()
-        if not (underway := len(self._machine.underway)):
-            self._machine.finish()
+            self.machine.require_idle("step")
+            self.machine.begin()
+        if not (underway := len(self.machine.underway)):
+            self.machine.finish()
             raise NoAsyncCallError("No env is stepping, so there is nothing to wait for.", "step")
         if not self._gather(min(count, underway), timeout):
             self._gather(1, None)
         return self._take(None)
 
     def _send_step(self, actions: Any, chosen: Selection) -> None:
-        self._require_steppable(chosen)
-        orders = self._maker.step_orders(self.plan, self._buffers, actions, chosen)
+        self.core.require_steppable(chosen)
+        orders = self.core.maker.step_orders(self.core.plan, self.core.buffers, actions, chosen)
         self._send(AsyncState.WAITING_STEP, orders, chosen.members)
 
     def _send(self, state: AsyncState, orders: list[Order], members: Sequence[int]) -> None:
-        self._machine.require_idle("send")
-        self._machine.begin()
-        self._batches.prepare(for_lending=False)
+        self.machine.require_idle("send")
+        self.machine.begin()
+        self.core.batches.prepare(for_lending=False)
         call = PendingCall(state, orders)
         if state is AsyncState.WAITING_RESET:
-            self._recovery.copy_arguments(call)
+            self.core.recovery.copy_arguments(call)
         call.finished = self._ready.finished
-        self._machine.note_started(members)
-        self._scheduler.submit(orders, call)
+        self.machine.note_started(members)
+        self.core.scheduler.submit(orders, call)
 
     def _gather(self, count: int, timeout: float | None) -> bool:
         """Returns whether `count` members were ready in time."""
-        scheduler, ready = self._scheduler, self._ready
+        scheduler, ready = self.core.scheduler, self._ready
         deadline, in_time = scheduler.deadline(timeout), True
         try:
             # Even with enough in hand, look once: a worker that has finished may have a queue.
@@ -156,11 +157,11 @@ class FirstReady(PoolCore):
                     break
                 in_time = scheduler.advance(deadline)
         except multiprocessing.TimeoutError as error:
-            self._note_overrun(error)
+            self.core.note_overrun(error)
             raise
         if failure:
-            self._machine.finish()
-            raise self._supervisor.blamed(*failure)
+            self.machine.finish()
+            raise self.core.supervisor.blamed(*failure)
         return ready.count >= count
 
     def _sort_finished(self) -> tuple[int | None, BaseException] | None:
@@ -174,8 +175,8 @@ class FirstReady(PoolCore):
             first = first or next(iter(failures.items()))
             for members, own in split_by_row(order.members, reply):
                 if members[0] in failures or None in failures:  # None: the whole worker failed.
-                    self._machine.note_lost(members)
-                    self._machine.note_received(members)
+                    self.machine.note_lost(members)
+                    self.machine.note_received(members)
                 else:
                     ready.add(members, own)
         return first
@@ -183,15 +184,15 @@ class FirstReady(PoolCore):
     def _take(self, most: int | None) -> StepResult:
         count = self._ready.count
         members, news = self._ready.take(count if most is None else min(most, count))
-        self._machine.note_received(members)
-        result = self._batches.result(self._selector.of_rows(members), news, copy=True)
+        self.machine.note_received(members)
+        result = self.core.batches.result(self.core.selector.of_rows(members), news, copy=True)
         result.is_in_order = True
-        self._machine.finish()
+        self.machine.finish()
         return result
 
     def _require_sound(self) -> None:
-        if self._machine.needs_reset:
+        if self.machine.needs_reset:
             raise ResetRequired(
-                f"The last call to {name_envs(sorted(self._machine.needs_reset))} failed or was "
+                f"The last call to {name_envs(sorted(self.machine.needs_reset))} failed or was "
                 "interrupted. Call `async_reset` before going on."
             )

@@ -41,6 +41,7 @@ class Lifetime:
             raise self._supervisor.blamed(*min(failures.items(), key=lambda item: item[0] or 0))
 
     def discard(self) -> None:
+        """Close quickly and quietly, because the front's construction has failed."""
         self.let_go("after its construction failed")
         shutdown.shut_down_quietly(self.backend, hurry=True)
 

@@ -8,7 +8,7 @@ from typing import Any
 from vecenv._engine.exceptions import ResetRequired
 from vecenv._engine.messages import Keywords
 from vecenv._engine.pool.calls import PendingCall
-from vecenv._engine.pool.pool import PoolCore, guarded
+from vecenv._engine.pool.core import Part, guarded
 from vecenv._engine.pool.results import StepResult
 from vecenv._engine.pool.selection import Selection
 from vecenv._engine.pool.state import TIMED_OUT, AsyncState
@@ -16,7 +16,7 @@ from vecenv._engine.pool.state import TIMED_OUT, AsyncState
 _RESET, _STEP = AsyncState.WAITING_RESET, AsyncState.WAITING_STEP
 
 
-class LockStep(PoolCore):
+class LockStep(Part):
     """Each call can be made whole, or as an `_async` half and then `wait`."""
 
     @guarded
@@ -26,7 +26,7 @@ class LockStep(PoolCore):
     @guarded
     def reset_async(self, /, keywords: Mapping[int, Keywords], **how: Any) -> None:
         self._begin_reset(keywords, **how)
-        self._machine.hand_back()
+        self.machine.hand_back()
 
     @guarded
     def step(self, actions: Any, chosen: Selection | None = None, copy: bool = True) -> StepResult:
@@ -35,14 +35,14 @@ class LockStep(PoolCore):
     @guarded
     def step_async(self, actions: Any, copy: bool = True) -> None:
         self._begin_step(actions, None, copy)
-        self._machine.hand_back()
+        self.machine.hand_back()
 
     @guarded
     def wait(
         self, state: AsyncState, timeout: float | None = None, copy: bool = True
     ) -> StepResult:
         """Finish the pending reset or step."""
-        return self._finish_rows(self._machine.resume(state), timeout, copy)
+        return self._finish_rows(self.machine.resume(state), timeout, copy)
 
     def _begin_reset(
         self,
@@ -59,7 +59,7 @@ class LockStep(PoolCore):
         `keeps_rows` says that some of the rows to report are not reset. `cancel` drops a pending
         call, as any reset does with one that has timed out.
         """
-        machine = self._machine
+        machine = self.machine
         has_timed_out = machine.phase is TIMED_OUT
         if keeps_rows and (machine.needs_reset or has_timed_out):
             raise ResetRequired(
@@ -68,27 +68,27 @@ class LockStep(PoolCore):
             )
         if not (cancel or has_timed_out):
             machine.require_idle("reset_async")
-        self.require_not_underway(keywords)
-        orders = self._reset_orders(keywords, is_partial=masked or chosen is not None)
+        self.core.require_not_underway(keywords)
+        orders = self.core.reset_orders(keywords, is_partial=masked or chosen is not None)
         if machine.call:
-            self._abandon()
-        chosen = chosen or self.everyone
+            self.core.abandon()
+        chosen = chosen or self.core.everyone
         lend = copy and chosen.is_everyone and not keeps_rows
-        self._recovery.copy_arguments(call := PendingCall(_RESET, orders, chosen))
-        self._begin(call, lend)
+        self.core.recovery.copy_arguments(call := PendingCall(_RESET, orders, chosen))
+        self.core.begin(call, lend)
         machine.note_reset(keywords)
         return call
 
     def _begin_step(self, actions: Any, chosen: Selection | None, copy: bool) -> PendingCall:
-        machine, chosen = self._machine, chosen or self.everyone
+        machine, chosen = self.machine, chosen or self.core.everyone
         if machine.call or machine.needs_reset or machine.halted or machine.underway:
             machine.require_idle("step_async")
-            self._require_steppable(chosen)
-        orders = self._maker.step_orders(self.plan, self._buffers, actions, chosen)
-        return self._begin(PendingCall(_STEP, orders, chosen), copy and chosen.is_everyone)
+            self.core.require_steppable(chosen)
+        orders = self.core.maker.step_orders(self.core.plan, self.core.buffers, actions, chosen)
+        return self.core.begin(PendingCall(_STEP, orders, chosen), copy and chosen.is_everyone)
 
     def _finish_rows(self, call: PendingCall, timeout: float | None, copy: bool) -> StepResult:
-        news = self._wait_for_rows(call, timeout)
-        result = self._batches.result(call.chosen or self.everyone, news, copy)
-        self._machine.finish()
+        news = self.core.wait_for_rows(call, timeout)
+        result = self.core.batches.result(call.chosen or self.core.everyone, news, copy)
+        self.machine.finish()
         return result

@@ -1,99 +1,26 @@
-"""What all of the pool's features share: construction, the guard, and starting and ending a call.
-
-feature -> orders -> begin -> scheduler -> workers
-result <- finish <- wait  <- replies <-------+
-"""
+"""What a front holds: the core of a pool, and a part for each way to use it."""
 
 from __future__ import annotations
 
-import functools
 import itertools
-import multiprocessing
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
-from gymnasium import logger
-
-from vecenv._data.values import is_count
-from vecenv._engine import messages
-from vecenv._engine.exceptions import ResetRequired
-from vecenv._engine.messages import QUIET, Description, EnvFn, Keywords, Plan, Reply
-from vecenv._engine.pool.batches import Batches
-from vecenv._engine.pool.calls import Order, PendingCall, split_evenly
-from vecenv._engine.pool.factories import Factories, checked_factories
-from vecenv._engine.pool.lifetime import Lifetime
-from vecenv._engine.pool.orders import MakeRequest, OrderMaker
-from vecenv._engine.pool.preimport import import_simulators
-from vecenv._engine.pool.recovery import DEFAULT_MAX_RESTARTS, Recovery
-from vecenv._engine.pool.scheduler import Scheduler
-from vecenv._engine.pool.selection import Selection, Selector
-from vecenv._engine.pool.state import (
-    PENDING,
-    TIMED_OUT,
-    WORKING,
-    AsyncState,
-    ErrorClass,
-    StateMachine,
-)
-from vecenv._engine.pool.supervisor import Supervisor
-from vecenv._engine.shard.roster import Dialect
+from vecenv._checkpoint.capture import Change, InPlace, Loading, Saving
+from vecenv._engine.messages import EnvFn, Plan
+from vecenv._engine.pool.checkpoint import Checkpoints
+from vecenv._engine.pool.core import Config, Core, Planner
+from vecenv._engine.pool.env_calls import EnvCalls
+from vecenv._engine.pool.first_ready import FirstReady
+from vecenv._engine.pool.lockstep import LockStep
+from vecenv._engine.pool.selection import Selection
+from vecenv._engine.pool.state import AsyncState
 from vecenv._engine.workers.base import Backend
-from vecenv._engine.workers.resources import fill_standard_descriptors
-from vecenv._interrupts import pass_on_interrupt
-from vecenv._wording import name_envs
-from vecenv.errors import AlreadyPendingCallError
-
-_own_frame = sys._getframe
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
-_Pool = TypeVar("_Pool", bound="PoolCore")
-
-Planner = Callable[[list[Description]], Plan]
-"""The front's part in building a pool: it checks the members, and chooses the layouts."""
+from vecenv._engine.workers.local import LocalBackend
 
 
-class Config(NamedTuple):
-    """A front's choices. Those from `num_workers` to `max_restarts` are the user's keywords."""
-
-    dialect: Dialect = Dialect()
-    num_workers: int | None = None
-    max_concurrency: int | None = None
-    on_failure: str = "raise"
-    step_timeout: float | None = None
-    max_restarts: int | None = DEFAULT_MAX_RESTARTS
-    error_class: ErrorClass | None = None
-
-
-def guarded(method: Callable[Concatenate[_Pool, _P], _T]) -> Callable[Concatenate[_Pool, _P], _T]:
-    """The way in for every call: one at a time, on an open pool, after clearing up an interrupt."""
-    name = method.__name__
-    # A `*_wait` gives other calls a moment to leave: another thread's may be about to be refused.
-    is_wait = name.endswith("wait")
-
-    @functools.wraps(method)
-    def guard(pool: _Pool, /, *arguments: _P.args, **keywords: _P.kwargs) -> _T:
-        machine = pool._machine
-        inside = machine.inside
-        inside.append(_own_frame())  # Not kept in a local, which would make a reference cycle.
-        try:
-            if len(inside) > 1 and not machine.is_free(_own_frame(), patient=is_wait):
-                machine.refuse(name)
-            if machine.phase is WORKING or machine.closed_because:
-                pool._recover()
-            return method(pool, *arguments, **keywords)
-        except Exception as error:
-            pass_on_interrupt(error)
-            machine.require_open()  # If a handler has closed the pool meanwhile, that is the cause.
-            raise
-        finally:
-            inside.remove(_own_frame())
-
-    return guard
-
-
-class PoolCore:
-    """Starts the workers and has them build their envs. `owner` names the front in errors."""
+class Pool(InPlace):
+    """Resets, steps and calls envs that are split among workers. `owner` names the front."""
 
     def __init__(
         self,
@@ -103,265 +30,62 @@ class PoolCore:
         planner: Planner,
         config: Config,
     ) -> None:
-        given = checked_factories(env_fns)
-        self.num_members = len(given)
-        _check_counts(config, self.num_members)
-        self._recovery = Recovery(config.on_failure, config.step_timeout, config.max_restarts)
-        self.owner, self.backend, self.config = owner, backend, config
+        self.core = core = Core(owner, env_fns, backend, planner, config)
+        self.lockstep, self.first_ready = LockStep(core), FirstReady(core)
+        self.calls, self.checkpoints = EnvCalls(core), Checkpoints(core)
+        self.backend, self.config, self.plan = backend, config, core.plan
+        self.num_members, self.num_rows = core.num_members, core.num_rows
+        self.num_workers, self.everyone = core.num_workers, core.everyone
         self.has_single_envs = config.dialect.kind.has_one_row
-        self._machine = StateMachine(owner, self.num_members, config.error_class)
-        factories = Factories(given, keeps_copy=self._recovery.restarts)
-        self._supervisor = Supervisor(backend, factories, config.dialect, self._recovery)
-        self._lifetime = Lifetime(backend, self._machine, self._supervisor)
-        try:
-            if backend.forks:
-                import_simulators(given)
-            self._open(planner)
-        except BaseException:
-            self.discard()
-            raise
-
-    def _open(self, planner: Planner) -> None:
-        backend, config = self.backend, self.config
-        fill_standard_descriptors()
-        wanted = config.num_workers and int(config.num_workers)
-        self.num_workers = backend.prepare(self.num_members, wanted)
-        lanes = split_evenly(self.num_members, self.num_workers)
-        self._maker = OrderMaker(backend, lanes)
-        self._scheduler = Scheduler(
-            backend, lanes, self._supervisor, self._machine, config.max_concurrency
-        )
-        greetings = self._scheduler.launch()
-        launched_at = backend.clock()
-        descriptions = self._set_up(lambda _: messages.Build(), greetings)
-
-        starts = list(itertools.accumulate((each.num_rows for each in descriptions), initial=0))
-        plan = planner(descriptions)._replace(row_starts=starts)
-        self.num_rows, self._selector = starts[-1], Selector(starts)
-        self.everyone = self._selector.everyone
-        self._batches = Batches(plan, backend)
-        self._buffers, lends = self._batches.buffers, bool(self._batches.lender)
-        self.plan = plan._replace(step_timeout=config.step_timeout, lends=lends)
-        self._set_up(lambda _: messages.Open(plan=self.plan))
-        self.has_normalisers = any(each.is_normalised for each in descriptions)
-        is_async = any(each.is_async for each in descriptions)
-        self._supervisor.open(self.plan, self._buffers, backend.clock() - launched_at, is_async)
-
-    def _set_up(self, make_request: MakeRequest, *earlier: PendingCall) -> list[Any]:
-        """Run a request on every worker, and raise at the first failure: others may never end."""
-        call = PendingCall(AsyncState.DEFAULT, self._maker.orders(None, make_request))
-        self._scheduler.submit(call.orders, call)
-        while True:
-            for each in (*earlier, call):
-                self._raise_failure(each)
-            if call.is_done:
-                return list(call.results().values())
-            self._scheduler.advance(self._scheduler.deadline(None))
-
-    # What a front may read
+        self.in_halves, self.require_not_underway = core.in_halves, core.require_not_underway
+        self.close, self.discard = core.close, core.lifetime.discard
 
     @property
     def state(self) -> AsyncState:
-        return self._machine.state
+        return self.core.machine.state
 
     @property
     def closed(self) -> bool:
-        return self._machine.closed_because is not None
+        return self.core.machine.closed_because is not None
 
     @property
     def members(self) -> list[Any]:
         """Only for a pool in the caller's process, as is `envs`."""
-        return [member for shard in self._shards for member in shard.members]
+        return [member for shard in self.core.shards for member in shard.roster.members]
 
     @property
     def envs(self) -> list[Any]:
         """With no workers it is the shard's own list, to whose items the caller may assign."""
-        lists = [shard.envs for shard in self._shards]
+        lists = [shard.roster.envs for shard in self.core.shards]
         return list(itertools.chain(*lists)) if self.backend.has_workers else lists[0]
 
-    @property
-    def _shards(self) -> list[Any]:
-        if self.backend.isolates:
-            raise AttributeError("The envs live in worker processes, so there is no `envs`.")
-        return [worker.shard for worker in self.backend.workers.values()]
-
     def select(self, env_ids: Any) -> Selection:
-        self._machine.require_open()
-        return self._selector.select(env_ids)
+        self.core.machine.require_open()
+        return self.core.selector.select(env_ids)
 
     def observations(self) -> Any:
         """The latest. They are copied only if a batch that the caller holds shares their memory."""
-        return self._buffers.batch(copy=bool(self._buffers.block[0]))
+        return self.core.buffers.batch(copy=bool(self.core.buffers.block[0]))
 
-    # Which envs may be asked
+    def save_state(self, saving: Saving) -> dict[str, Any]:
+        return self.checkpoints.save_state(saving)
 
-    def require_not_underway(self, members: Iterable[int]) -> None:
-        machine = self._machine
-        if machine.phase is not WORKING and not machine.underway.keys().isdisjoint(members):
-            busy = [member for member in members if member in machine.underway]
-            raise machine.error(
-                AlreadyPendingCallError,
-                f"Still busy: {name_envs(busy)}. An env takes nothing new until its last result "
-                "has been received.",
-                "step",
-            )
+    def prepare_load(self, state: dict[str, Any], loading: Loading) -> Change:
+        return self.checkpoints.prepare_load(state, loading)
 
-    def _require_steppable(self, chosen: Selection) -> None:
-        machine = self._machine
-        if machine.underway:
-            self.require_not_underway(chosen.members)
-        if machine.needs_reset and (stale := machine.needs_reset.intersection(chosen.members)):
-            raise ResetRequired(
-                f"The last call to {name_envs(self.plan.row_list(sorted(stale)))} failed or was "
-                "interrupted, and its result is lost. Call `reset()` before stepping on."
-            )
-        if machine.halted and (halted := machine.halted.intersection(chosen.rows)):
-            raise ResetRequired(
-                f"The episode of {name_envs(sorted(halted))} has ended, and autoreset is "
-                "disabled. Call `reset(options={'reset_mask': terminated | truncated})` first."
-            )
-
-    # Starting and finishing a call
-
-    def in_halves(self, start: Callable[[], Any], finish: Callable[[], _T]) -> _T:
-        """Make one call of a front's own two halves, which a subclass may have overridden.
-
-        An exception between them must not leave a call pending that the caller knows nothing of.
-        """
-        machine = self._machine
-        was_idle = not machine.call or machine.phase is TIMED_OUT
-        try:
-            start()
-            return finish()
-        except BaseException as error:
-            is_ours = was_idle and not isinstance(error, AlreadyPendingCallError)
-            if is_ours and machine.phase is PENDING:
-                machine.give_up()
-            raise
-
-    def _reset_orders(self, keywords: Mapping[int, Keywords], is_partial: bool) -> list[Order]:
-        def request(members: Sequence[int]) -> messages.Reset:
-            own = {member: keywords[member] for member in members}
-            return messages.Reset(keywords=own, is_partial=is_partial)
-
-        return self._maker.orders(keywords, request)
-
-    def _begin(self, call: PendingCall, lend: bool | None = None) -> PendingCall:
-        """`lend` says whether the batch that the call writes may be lent. None: it writes none."""
-        self._machine.begin(call)
-        if lend is not None and self._batches.lender:
-            self._batches.prepare(for_lending=lend)
-        self._scheduler.submit(call.orders, call)
-        return call
-
-    def _wait(self, call: PendingCall, timeout: float | None) -> None:
-        try:
-            if self._scheduler.wait(call, timeout):
-                return
-        except multiprocessing.TimeoutError as error:
-            self._note_overrun(error)
-            raise
-        self._machine.time_out()
-        raise multiprocessing.TimeoutError(
-            f"The call to `{call.state.value}_wait` has timed out after {timeout} second(s)."
-        )
-
-    def _note_overrun(self, error: Exception) -> None:
-        """An overrun of `step_timeout` acts as a wait that has timed out."""
-        pass_on_interrupt(error)
-        machine = self._machine
-        if self._supervisor.fatal:
-            return
-        if machine.call and not machine.underway:
-            return machine.time_out()
-        if machine.call:  # A first-ready front has no `call_wait` to come back with.
-            self._scheduler.withdraw(machine.call)
-            if any(order.request.writes_rows for order in machine.call.orders):
-                machine.note_lost(machine.call.members)
-        machine.finish()
-
-    def _wait_for_rows(self, call: PendingCall, timeout: float | None) -> list[Reply]:
-        """For a call that resets or steps. Returns the replies that say anything, in order."""
-        self._wait(call, timeout)
-        machine, news = self._machine, []
-        if machine.halted:
-            machine.note_halted(self.plan.row_list(call.members), ())
-        for order in call.orders:
-            reply = call.replies[order.lane]
-            if reply is not QUIET:
-                news.append(reply)
-                if reply.halted:
-                    machine.note_halted((), reply.halted)
-                if reply.failures:
-                    machine.note_lost(call.members)
-                    machine.finish()
-                    self._raise_failure(call)
-        if self._recovery.restarts:
-            self._recovery.keep(self._buffers, (call.chosen or self.everyone).index)
-        return news
-
-    def _ask(self, method: str, orders: list[Order]) -> dict[int, Any]:
-        """A whole call that writes no row. Returns each member's result."""
-        return self._finish_asking(self._begin_asking(method, orders), None)
-
-    def _begin_asking(self, method: str, orders: list[Order]) -> PendingCall:
-        self._machine.require_idle(method)
-        call = PendingCall(AsyncState.WAITING_CALL, orders)
-        self._recovery.copy_arguments(call)
-        self._machine.begin(call)
-        if self.config.step_timeout:
-            self._scheduler.submit([Order(order.lane, messages.Ping()) for order in orders], None)
-        self._scheduler.submit(orders, call)
-        return call
-
-    def _finish_asking(self, call: PendingCall, timeout: float | None) -> dict[int, Any]:
-        self._wait(call, timeout)
-        self._machine.finish()
-        self._raise_failure(call)
-        return call.results()
-
-    def _raise_failure(self, call: PendingCall) -> None:
-        """That of the first env, whichever worker was faster."""
-        for order in call.orders:
-            for member, error in call.replies.get(order.lane, QUIET).failures.items():
-                raise self._supervisor.blamed(member, error)
-
-    def _recover(self) -> None:
-        """Raise if the pool is of no more use, and else clear up after an interrupt."""
-        self._machine.require_open()
-        if self._supervisor.fatal:
-            raise self._supervisor.fatal
-        self._abandon()
-
-    def _abandon(self) -> None:
-        self._machine.abandon()
-        self._scheduler.abandon()
-        self._machine.finish()
-
-    # The end
-
-    def close(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """Not guarded, so that a signal handler or another thread can end a call with it."""
-        if self.closed:
-            return
-        pending = self.state.value if self._machine.phase in (PENDING, TIMED_OUT) else None
-        self._lifetime.close(timeout, terminate)
-        if pending:
-            logger.warn(
-                f"Calling `close` while waiting for a pending call to `{pending}` to complete."
-            )
-
-    def discard(self) -> None:
-        """Close quickly and quietly, because the front's construction has failed."""
-        self._lifetime.discard()
+    def __reduce__(self) -> tuple[Callable[..., Pool], tuple[Any, ...]]:
+        owner = self.core.owner
+        if self.backend.has_workers:
+            raise TypeError(f"A {owner} cannot be pickled or copied. Use `vecenv.save_state`.")
+        envs, state = self.checkpoints.for_copy(self.envs)
+        return _revive, (owner, envs, self.plan, self.config, state)
 
 
-def _check_counts(config: Config, num_members: int) -> None:
-    for name in ("num_workers", "max_concurrency"):
-        if (value := getattr(config, name)) is not None and not is_count(value):
-            raise ValueError(f"`{name}` must be a positive integer or None, got {value!r}.")
-    if config.num_workers and config.num_workers > num_members:
-        raise ValueError(
-            f"`num_workers` is {config.num_workers}, but there are only {num_members} envs to "
-            f"share out. Pass at most {num_members}."
-        )
+def _revive(owner: str, envs: list[Any], plan: Plan, config: Config, state: Any) -> Pool:
+    env_fns = [lambda env=env: env for env in envs]
+    pool = Pool(owner, env_fns, LocalBackend(), lambda _: plan, config)
+    if state:
+        pool.prepare_load(state, Loading()).commit()
+    else:
+        pool.core.lifetime.let_go("after a call to `close()`")
+    return pool

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from vecenv._data.values import as_numpy
-from vecenv._engine.pool.calls import Order
 from vecenv._wording import name_envs
 
 _MOST_REMEMBERED = 256
@@ -27,7 +26,7 @@ class Selection:
         is_span = self.is_ascending and rows and rows[-1] - rows[0] == len(rows) - 1
         self.index: Any = slice(rows[0], rows[-1] + 1) if is_span else np.array(rows, np.intp)
         """Picks the rows from an array."""
-        self.step_orders: dict[Any, tuple[Any, list[Order]]] = {}
+        self.step_orders: dict[Any, Any] = {}
         """By the form of the actions: where those go, and the orders of such a step."""
 
 

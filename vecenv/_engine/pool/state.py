@@ -68,6 +68,7 @@ class StateMachine:
         """Rows whose episode has ended while autoreset is disabled."""
         self.underway: dict[int, None] = {}
         """Members that a first-ready caller has started, and has not received yet."""
+        self.abandonments = 0
         self.closed_because: str | None = None
         """Closed is not a phase: a signal handler or a thread may close the pool in any phase."""
         self.inside: list[FrameType] = []
@@ -113,6 +114,7 @@ class StateMachine:
 
     def abandon(self) -> None:
         self.phase = ABANDON[self.phase]
+        self.abandonments += 1
         self.call, self.needs_reset, self.underway = None, set(range(self._num_members)), {}
 
     def close(self, reason: str) -> None:

@@ -30,38 +30,22 @@ class _Deferred:
         self.coroutine = coroutine
 
 
-class Episodes(Roster):
+class Episodes:
     """The episode logic of a shard: resets, steps, autoresets, and episodes lost in a restart."""
 
-    plan: Plan
-    output: Output
-    upcoming: list[int]
-    """For each member, what its next step will do."""
-    _is_open = _is_plain = _is_revoked = False
-
-    def open(self, plan: Plan) -> Reply:
-        """Map the buffers, and give each member its rows in them."""
-        self.plan, self.output = plan, Output(plan, self.host, self.member_ids)
+    def __init__(self, roster: Roster, plan: Plan) -> None:
+        self.roster, self.plan, self.runner = roster, plan, roster.runner
+        self.all, self.members, self.apis = roster.all, roster.members, roster.apis
+        self.output = Output(plan, roster.host, roster.member_ids)
         self.upcoming = [STEP] * len(self.all)
-        starts = plan.row_starts[self._first : self._first + len(self.all) + 1]
+        """For each member, what its next step will do."""
+        starts = plan.row_starts[roster.first : roster.first + len(self.all) + 1]
         self._rows = [range(a - starts[0], b - starts[0]) for a, b in itertools.pairwise(starts)]
-        self._is_plain = self.dialect.kind.has_one_row and not plan.reward_shape
-        self._is_open = True
+        self.is_plain = roster.dialect.kind.has_one_row and not plan.reward_shape
+        self.is_revoked = False
         self._is_timed = self.runner.shows_progress = plan.step_timeout is not None
         self._resets_next_step = plan.autoreset_mode is _NEXT_STEP
-        for member, rows in zip(self.members, self._rows, strict=True):
-            if member:  # A worker that replaces another is opened first, and then built.
-                member.take_rows(self.output, rows)
-        return QUIET
-
-    def _adopt(self, index: int, env: Any) -> None:
-        predecessor = self.members[index]
-        super()._adopt(index, env)
-        if self._is_open:
-            self.members[index].take_rows(self.output, self._rows[index])
-        if predecessor:
-            self.members[index].next_autoreset = predecessor.next_autoreset
-            self.members[index].autoreset_options = predecessor.autoreset_options
+        roster.take_rows(self.output, self._rows)
 
     def rows_of(self, indices: Sequence[int]) -> list[int] | None:
         """The shard's rows that these members fill. None stands for all of them."""
@@ -74,7 +58,9 @@ class Episodes(Roster):
         self.output.forget_infos(rows)
         for index in indices:
             self.members[index].write_no_reward()
-            self.runner.start(index, self._reset(index, request.keywords[self._first + index]))
+            self.runner.start(
+                index, self._reset(index, request.keywords[self.roster.first + index])
+            )
         return self._reply(indices, exports=True)
 
     def step(self, indices: Sequence[int], actions: Iterable[Any], exports: bool = True) -> Reply:
@@ -87,11 +73,11 @@ class Episodes(Roster):
             output.clear_flags(None if indices is self.all else self.rows_of(indices))
         if output.latest_infos:
             output.forget_infos(self.rows_of(indices))
-        if not self._is_plain:
+        if not self.is_plain:
             for index, action in zip(indices, actions, strict=True):
                 self.runner.start(index, self._advance(index, action))
             return self._reply(indices, exports)
-        envs, infos, rewards = self._apis, output.infos, output.rewards
+        envs, infos, rewards = self.apis, output.infos, output.rewards
         vectors, has_news = output.writer.vectors, False
         board = self.runner.board if self._is_timed else None
         for index, action in zip(indices, actions):  # noqa: B905 - ending an array's iterator is slow
@@ -146,7 +132,7 @@ class Episodes(Roster):
         if has_keywords or member.spare_info or self.upcoming[index] != AUTORESET:
             return _Deferred(self._advance(index, None))
         self.upcoming[index] = STEP
-        result = self._apis[index].reset()
+        result = self.apis[index].reset()
         if type(result) is tuple and len(result) == 2:
             self.output.mark_start(index)
             return result[0], 0.0, False, False, result[1]
@@ -171,7 +157,7 @@ class Episodes(Roster):
                 await self._reset(index, None)
 
     async def _conclude(self, index: int, result: Any) -> None:
-        if type(result) is not tuple or self._is_revoked:
+        if type(result) is not tuple or self.is_revoked:
             result = await self.runner.result(result)
         if self.members[index].write_step(result) and self._end(index):
             await self._reset(index, None)
@@ -197,7 +183,7 @@ class Episodes(Roster):
             member.next_reset = {}
 
     async def _finish_reset(self, index: int, result: Any, keywords: Keywords) -> None:
-        if type(result) is not tuple or self._is_revoked:
+        if type(result) is not tuple or self.is_revoked:
             result = await self.runner.result(result)
         self.members[index].write_reset(result, keywords)
         self.members[index].spare_info = {}
@@ -221,7 +207,7 @@ class Episodes(Roster):
 
     def split_actions(self, indices: Sequence[int], columns: list[Array]) -> Any:
         """An action for each of these members."""
-        if self.dialect.kind.has_one_row:
+        if self.roster.dialect.kind.has_one_row:
             return self.plan.actions.samples(columns, len(indices))
         bounds = itertools.accumulate((len(self._rows[index]) for index in indices), initial=0)
         return [
@@ -250,19 +236,19 @@ class Episodes(Roster):
         """Replace these members with new ones, whose next step reports the lost episode."""
 
         async def rebuild_one(index: int, memo: Memo, seed: int, rows: slice) -> None:
-            await self._build(index)
+            await self.roster.build_one(index)
             await self.start_afresh(index, memo, seed)
             saved = request.observations
             self.members[index].stand_in(saved and [column[rows] for column in saved])
 
         for index in indices:
-            self.runner.start(index, self._close(index))
+            self.runner.start(index, self.roster.close_one(index))
         self.runner.finish()  # The env has failed already, so its `close` may fail too.
         self.runner.retire(indices)
         start = 0
         for place, index in enumerate(indices):
             if request.env_fns:
-                self._env_fns[index] = request.env_fns[place]
+                self.roster.env_fns[index] = request.env_fns[place]
             rows = slice(start, start := start + len(self._rows[index]))
             memo, seed = request.memos[place], request.seeds[place]
             self.runner.start(index, rebuild_one(index, memo, seed, rows))
@@ -285,4 +271,4 @@ class Episodes(Roster):
 
     def replay_settings(self, index: int, memo: Memo) -> None:
         for name, value in memo.settings.items():
-            self.dialect.setter(self.envs[index], name, snapshot(value))
+            self.roster.dialect.setter(self.roster.envs[index], name, snapshot(value))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._capture import wrapped_layers
+from vecenv._checkpoint.capture import wrapped_layers
 from vecenv._data import infos as info_columns
 from vecenv._data.values import Array, fit, snapshot_info
 from vecenv._engine.messages import Description, Keywords

@@ -14,7 +14,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from vecenv._capture import wrapped_layers
+from vecenv._checkpoint.capture import wrapped_layers
 from vecenv._data.values import Array, as_reward, fit, snapshot, snapshot_info
 from vecenv._engine.messages import Description, Keywords
 from vecenv._engine.shard.output import Output

@@ -12,6 +12,7 @@ from vecenv._data.values import snapshot
 from vecenv._engine.host import Host
 from vecenv._engine.messages import Call, EnvFn, Reply, SetAttribute
 from vecenv._engine.shard.member import Adapter, Member
+from vecenv._engine.shard.output import Output
 from vecenv._engine.shard.runner import Runner
 
 
@@ -28,24 +29,26 @@ class Dialect(NamedTuple):
 class Roster:
     """Holds one member for each factory, numbered from `first`. An *index* counts from 0 here."""
 
-    host: Host
-    runner: Runner
-
-    def __init__(self, env_fns: Sequence[EnvFn], first: int, dialect: Dialect) -> None:
-        self._env_fns = list(env_fns)
-        self._first, self.dialect = first, dialect
+    def __init__(self, env_fns: Sequence[EnvFn], first: int, dialect: Dialect, host: Host) -> None:
+        self.env_fns, self.host, self.runner = list(env_fns), host, Runner(host, first)
+        self.first, self.dialect = first, dialect
         self.member_ids = range(first, first + len(env_fns))
         self.all = range(len(env_fns))
         self.members: list[Any] = [None] * len(env_fns)
         self.envs: list[Any] = [None] * len(env_fns)
-        self.adopted, self._apis = list(self.envs), list(self.envs)
+        self.adopted, self.apis = list(self.envs), list(self.envs)
         self.closed = self._has_warned = False
+        self._places: tuple[Output, list[range]] | None = None
 
-    def settle_in(self, host: Host) -> None:
-        self.host, self.runner = host, Runner(host, self._first)
+    def take_rows(self, output: Output, rows: list[range]) -> None:
+        """Tell each member, and each that replaces it later, where to write."""
+        self._places = output, rows
+        for member, own in zip(self.members, rows, strict=True):
+            if member:  # A worker that replaces another is opened first, and then built.
+                member.take_rows(output, own)
 
     def indices(self, members: Sequence[int] | None) -> Sequence[int]:
-        return self.all if members is None else [member - self._first for member in members]
+        return self.all if members is None else [member - self.first for member in members]
 
     def follow_replaced_envs(self, indices: Sequence[int]) -> None:
         """The user of a SyncVectorEnv may have assigned another env to an item of `envs`."""
@@ -56,9 +59,9 @@ class Roster:
     def build(self) -> Reply:
         descriptions: list[Any] = [None] * len(self.all)
 
-        async def build_one(index: int) -> None:
-            env = await self._build(index)
-            number = self._first + index
+        async def build_and_describe(index: int) -> None:
+            env = await self.build_one(index)
+            number = self.first + index
             owner = self.host.commons.owners.setdefault(id(getattr(env, "unwrapped", env)), number)
             if owner != number:
                 problem = (
@@ -76,23 +79,28 @@ class Roster:
 
         for index in self.all:
             if not self.runner.failures:
-                self.runner.start(index, build_one(index))
+                self.runner.start(index, build_and_describe(index))
         failures = self.runner.finish()
         return Reply(results=None if failures else descriptions, failures=failures)
 
-    async def _build(self, index: int) -> Any:
-        env = await self.runner.result(self._env_fns[index]())
+    async def build_one(self, index: int) -> Any:
+        env = await self.runner.result(self.env_fns[index]())
         if not hasattr(env, "step") or not hasattr(env, "reset"):
             raise TypeError(
-                f"The factory of env {self._first + index} returned {env!r}, not an env."
+                f"The factory of env {self.first + index} returned {env!r}, not an env."
             )
         self._adopt(index, env)
         return env
 
     def _adopt(self, index: int, env: Any) -> None:
         self.envs[index] = self.adopted[index] = env
-        member = self.dialect.kind(env, self.dialect.adapter, self._first + index)
-        self.members[index], self._apis[index] = member, member.api
+        member = self.dialect.kind(env, self.dialect.adapter, self.first + index)
+        if self._places:
+            member.take_rows(self._places[0], self._places[1][index])
+        if predecessor := self.members[index]:
+            member.next_autoreset = predecessor.next_autoreset
+            member.autoreset_options = predecessor.autoreset_options
+        self.members[index], self.apis[index] = member, member.api
 
     def call(self, indices: Sequence[int], request: Call) -> Reply:
         results: list[Any] = [None] * len(indices)
@@ -118,10 +126,10 @@ class Roster:
     def close(self) -> Reply:
         self.closed = True
         for index in self.all:
-            self.runner.start(index, self._close(index))
+            self.runner.start(index, self.close_one(index))
         with contextlib.closing(self.runner):
             return Reply(failures=self.runner.finish())
 
-    async def _close(self, index: int) -> None:
+    async def close_one(self, index: int) -> None:
         if close := getattr(self.envs[index], "close", None):
             await self.runner.result(close())

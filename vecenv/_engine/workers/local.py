@@ -21,10 +21,10 @@ class LocalWorker(Worker):
         return self._reply is not None
 
     def send(self, message: Request) -> None:
-        shard = self.shard
-        if message.members or shard.envs != shard.adopted:
-            shard.follow_replaced_envs(shard.indices(message.members))
-        self._reply = shard.handle(message)
+        roster = self.shard.roster
+        if message.members or roster.envs != roster.adopted:
+            roster.follow_replaced_envs(roster.indices(message.members))
+        self._reply = self.shard.handle(message)
 
     def receive(self, timeout: float) -> Reply | None:
         reply, self._reply = self._reply, None

@@ -50,7 +50,7 @@ class ThreadWorker(Worker):
 
     def _serve(self) -> None:
         shard, requests, spinner = self.shard, self._requests, Spinner(self._spins)
-        while not shard.closed:
+        while not shard.roster.closed:
             if spinner.spin(queue.SimpleQueue.empty, requests) and self._home:
                 self._home.go_back()
             exchange = requests.get()
@@ -149,7 +149,7 @@ class ThreadBackend(Backend):
 
     def stop(self, patience: float) -> None:
         for worker in self.workers.values():
-            if not worker.shard.closed:
+            if not worker.shard.roster.closed:
                 worker.retire()
         deadline = time.monotonic() + patience
         for worker in self.workers.values():

@@ -65,7 +65,7 @@ def serve(shared: Shared, setup: Setup, shard: Shard | None) -> None:
         batch, spare = (each.map if each else None for each in (shared.batch, shared.spare))
         map_shared = functools.partial(system.map_offered, setup.notes)
         shard.settle_in(Host(board, batch, spare, map_shared=map_shared))
-        while not shard.closed:
+        while not shard.roster.closed:
             reply = answer(shard, receive())
             if terminal and terminal.is_held:
                 terminal.release()

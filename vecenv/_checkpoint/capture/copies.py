@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from gymnasium.utils import EzPickle
 
-from vecenv._capture import mujoco
-from vecenv._capture.in_place import InPlace
-from vecenv._capture.layers import attributes_of, find_layers, is_for_display
-from vecenv._capture.views import Later
+from vecenv._checkpoint.capture import mujoco
+from vecenv._checkpoint.capture.in_place import InPlace
+from vecenv._checkpoint.capture.layers import attributes_of, find_layers, is_for_display
+from vecenv._checkpoint.capture.views import Later
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import Pickler, dumps_keeping_classes, loads_keeping_classes
 

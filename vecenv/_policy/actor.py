@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._collect.builder import Batch
 from vecenv._data.infos import Info, Joiner
-from vecenv._data.policy import Extras, Signature, memory_rows, with_memory_rows
 from vecenv._data.values import Array, itself
 from vecenv._engine import awaited
+from vecenv._policy.builder import Batch
+from vecenv._policy.signature import Extras, Signature, memory_rows, with_memory_rows
 from vecenv.envs._infos import FINAL_KEYS
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from vecenv._collect.actor import Actor
-from vecenv._collect.builder import Batch, EpisodeBuilder
-from vecenv._collect.goals import Quotas, Tasks
 from vecenv._data.values import Array
 from vecenv._engine import Keywords
+from vecenv._policy.actor import Actor
+from vecenv._policy.builder import Batch, EpisodeBuilder
+from vecenv._policy.goals import Quotas, Tasks
 from vecenv.envs._rows import autoreset_mode_of
 
 
@@ -98,7 +98,7 @@ class Run:
         """
         if env_ids and self._spare_options is not None:
             keywords = {"options": self._spare_options} if covered else {}
-            self._core._pool.set_next_reset(dict.fromkeys(env_ids, keywords))
+            self._core._pool.calls.set_next_reset(dict.fromkeys(env_ids, keywords))
 
     @property
     def _spare_options(self) -> Any:

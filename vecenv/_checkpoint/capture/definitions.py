@@ -16,8 +16,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from vecenv._capture.in_place import Saving
-from vecenv._capture.layers import attributes_of
+from vecenv._checkpoint.capture.in_place import Saving
+from vecenv._checkpoint.capture.layers import attributes_of
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import dumps_keeping_classes, loads_keeping_classes
 

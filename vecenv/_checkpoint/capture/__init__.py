@@ -5,13 +5,13 @@ of each *layer*, which is the env or one of its wrappers, and put them back into
 *target*. docs/checkpoints.rst has the rules and the format.
 """
 
-from vecenv._capture.copies import copy_without_displays, forgets_when_pickled
-from vecenv._capture.definitions import adopt_script, is_importable
-from vecenv._capture.in_place import Change, InPlace, Loading, Saving
-from vecenv._capture.large_arrays import note_sharing
-from vecenv._capture.layers import wrapped_layers
-from vecenv._capture.pickling import Unpacker, can_pack, pack
-from vecenv._capture.state import Restoration, Uncapturable, capture, intern_again
+from vecenv._checkpoint.capture.copies import copy_without_displays, forgets_when_pickled
+from vecenv._checkpoint.capture.definitions import adopt_script, is_importable
+from vecenv._checkpoint.capture.in_place import Change, InPlace, Loading, Saving
+from vecenv._checkpoint.capture.large_arrays import note_sharing
+from vecenv._checkpoint.capture.layers import wrapped_layers
+from vecenv._checkpoint.capture.pickling import Unpacker, can_pack, pack
+from vecenv._checkpoint.capture.state import Restoration, Uncapturable, capture, intern_again
 
 __all__ = [
     "Change",

@@ -3,20 +3,88 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv._data.frames import Frames
 from vecenv._data.infos import Info, Joiner
-from vecenv._data.policy import Extras, join_extras, memory_rows
 from vecenv._data.values import Array, as_numpy, snapshot
 from vecenv._engine.host import CANCELLED
-from vecenv._engine.messages import QUIET, Reply, Roll, RolloutPart
+from vecenv._engine.messages import QUIET, Errand, Reply, Request
 from vecenv._engine.randomness import Stream, unpickle_policy
 from vecenv._engine.shard.episodes import Episodes
+from vecenv._policy.frames import Frames
+from vecenv._policy.signature import Extras, Signature, join_extras, memory_rows
+
+
+@dataclass(kw_only=True)
+class Roll(Errand):
+    """Run a policy on all of a shard's envs for `num_steps`."""
+
+    policy: Callable[..., Any] | bytes
+    signature: Signature
+    hidden_keys: tuple[str, ...]
+    """Info keys that the policy does not get."""
+    num_steps: int
+    seed: int | None
+    memory: Any = None
+    """The policy's, for this shard's rows."""
+    frames: list[Array | None] | str | None = None
+    """The result's own arrays of observations, by leaf; or the name of the shared memory that
+    holds them. With None, observations go in the reply."""
+    may_resume: bool = False
+    """Whether an env that fails may be rebuilt, so that the shard should keep its steps."""
+    resumed: list[int] | None = None
+    """The members that failed in the step at which the shard has stopped."""
+    done: int | None = None
+    """After the loss of a worker, steps come one to a reply so that no crash undoes them again.
+    Then this counts them."""
+    name, writes_rows = "rollout", True
+
+    @property
+    def num_timeouts(self) -> int:
+        return self.num_steps
+
+    def again(self, members: list[int], worker_was_lost: bool) -> Request:
+        if worker_was_lost:
+            return dataclasses.replace(self, resumed=None, done=self.done or 0)
+        return dataclasses.replace(self, resumed=members)
+
+    def rest(self, reply: Reply) -> Roll | None:
+        if self.done is None or self.done + 1 == self.num_steps or not reply.results:
+            return None
+        memory = reply.results[0].memory  # For the next worker, should this one be lost too.
+        return dataclasses.replace(self, resumed=None, done=self.done + 1, memory=memory)
+
+    def run(self, shard: Any, unfinished: Any) -> Reply:
+        goes_on = (self.resumed or self.done) and isinstance(unfinished, ShardRollout)
+        run = unfinished if goes_on else ShardRollout(shard.episodes, self)
+        reply = run.run(self)
+        shard.unfinished = run if run.is_unfinished else None
+        return reply
+
+
+class RolloutPart(NamedTuple):
+    """Some steps of some rows, time first. Observations and actions are by leaf."""
+
+    observations: list[Any]
+    """With one step more than the actions. None for a leaf that is in the result already."""
+    starts: Array
+    """With one step more too."""
+    actions: list[Array]
+    rewards: Array
+    reward_vectors: Array
+    terminated: Array
+    truncated: Array
+    extras: Extras
+    replies: list[tuple[Reply, ...]]
+    """For each step, those that hold its infos."""
+    memory: Any
+    """The policy's, after the last step."""
 
 
 class StepLog:
@@ -84,10 +152,10 @@ class ShardRollout:
         self._shard, self._request = shard, request
         # A copy, as a tensor made under the caller's `inference_mode` is read-only in a thread.
         self._memory = memory_rows(request.memory, slice(None))
-        output, host = shard.output, shard.host
+        output, host = shard.output, shard.roster.host
         self._rows = range(output.first_row, output.first_row + output.num_rows)
         self._frames = self._own_frames()
-        key = (shard.member_ids.start, request.done or 0)
+        key = (shard.roster.member_ids.start, request.done or 0)
         self._policy: Any = request.policy
         if isinstance(self._policy, bytes):
             self._policy = unpickle_policy(self._policy, key, request.seed)
@@ -106,7 +174,9 @@ class ShardRollout:
             num_rows = plan.row_starts[-1]
             layout = Frames(plan.observations, self._request.num_steps, num_rows)
             share = [layout.size * row // num_rows for row in (self._rows.start, self._rows.stop)]
-            frames = layout.in_memory(self._shard.host.map_shared(frames, layout.size, *share))
+            frames = layout.in_memory(
+                self._shard.roster.host.map_shared(frames, layout.size, *share)
+            )
         span = slice(self._rows.start, self._rows.stop)
         return [
             None if each is None else each[:, span]
@@ -139,7 +209,7 @@ class ShardRollout:
         """Complete the step in which these members failed, now that they have been rebuilt."""
         if not members:
             return {}
-        shard, log, indices = self._shard, self._log, self._shard.indices(members)
+        shard, log, indices = self._shard, self._log, self._shard.roster.indices(members)
         for member in (shard.members[index] for index in indices):
             member.stand_in([kept[log.step, member.rows] for kept in log.observations])
         log.note(reply := shard.step(indices, [None] * len(indices), exports=False))
@@ -147,7 +217,7 @@ class ShardRollout:
 
     def _step_on(self) -> Mapping[int | None, BaseException]:
         shard, log = self._shard, self._log
-        board, everyone = shard.host.board, shard.all
+        board, everyone = shard.roster.host.board, shard.all
         while log.step < log.num_steps and not board[CANCELLED]:
             try:
                 columns = self._act_in_turn() if self._takes_turns else self._act()
@@ -162,7 +232,7 @@ class ShardRollout:
         return {}
 
     def _act_in_turn(self) -> list[Array]:
-        with self._shard.host.commons.turn, self._stream():
+        with self._shard.roster.host.commons.turn, self._stream():
             return self._act()
 
     def _act(self) -> list[Array]:

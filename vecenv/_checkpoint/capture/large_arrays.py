@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._capture.definitions import reachable
-from vecenv._capture.in_place import Loading, Saving
+from vecenv._checkpoint.capture.definitions import reachable
+from vecenv._checkpoint.capture.in_place import Loading, Saving
 from vecenv._data.values import Array, owner_of
 
 Entry = dict[str, Any]

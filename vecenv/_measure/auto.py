@@ -10,10 +10,10 @@ from typing import Any
 
 from vecenv._engine import has_gil, is_async, usable_cores
 from vecenv._interrupts import pass_on_interrupt
+from vecenv._measure.timing import Stepper, interleave, probe_pool, run_freely
 from vecenv.envs._async import SharedMemoryVectorEnv
 from vecenv.envs._sync import SyncVectorEnv
 from vecenv.envs._thread import ThreadVectorEnv
-from vecenv.envs._timing import Stepper, interleave, probe_pool, run_freely
 
 _PROBE_SECONDS = 0.1
 _MOSTLY_WAITS = 0.45
@@ -35,10 +35,10 @@ def choose_backend(env_fns: Sequence[Callable[[], Any]], keywords: dict[str, Any
     needs_processes = not keywords.keys() <= {*_SYNC_KEYWORDS, "autoreset_mode"}
     start: dict[str, Any] = {key: keywords[key] for key in ("context", "daemon") if key in keywords}
     with contextlib.closing(probe_pool([env_fns[0]], start)) as probe:
-        if probe.call_all(is_async)[0]:  # Such envs wait together, wherever they are.
+        if probe.calls.call_all(is_async)[0]:  # Such envs wait together, wherever they are.
             return "shared_memory" if needs_processes else "sync", keywords
-        probe.call_all(run_freely, 0)  # First steps pay for checks and lazy imports.
-        (pace,) = probe.call_all(run_freely, _PROBE_SECONDS)
+        probe.calls.call_all(run_freely, 0)  # First steps pay for checks and lazy imports.
+        (pace,) = probe.calls.call_all(run_freely, _PROBE_SECONDS)
         if num_envs > 1 and not _shares_a_process(probe, env_fns[1]):
             return "shared_memory", {**keywords, "num_workers": num_envs}
 
@@ -62,8 +62,8 @@ def choose_backend(env_fns: Sequence[Callable[[], Any]], keywords: dict[str, Any
 def _shares_a_process(probe: Any, env_fn: Callable[[], Any]) -> bool:
     """Some emulators allow one instance per process: a second raises, crashes or hangs."""
     try:
-        probe.call_async(_step_beside, {0: (env_fn,)})
-        probe.call_wait(_SECONDS_FOR_A_SECOND_ENV)
+        probe.calls.call_async(_step_beside, {0: (env_fn,)})
+        probe.calls.call_wait(_SECONDS_FOR_A_SECOND_ENV)
     except Exception as error:
         pass_on_interrupt(error)
         probe.discard()

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Coroutine
 from typing import Any
 
-from vecenv._capture import Loading, Restoration, Saving, capture
+from vecenv._checkpoint.capture import Loading, Restoration, Saving, capture
 from vecenv._engine import awaited
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._wording import not_a
@@ -42,7 +42,7 @@ def save_state(envs: Any, *, exact: bool = True) -> bytes:
             attribute. Give that class `state_dict()` and `load_state_dict(state)`.
     """
     if isinstance(envs, Selected):
-        state = {"selection": envs._pool.save_state(Saving(exact), envs._chosen)}
+        state = {"selection": envs._pool.checkpoints.save_state(Saving(exact), envs._chosen)}
     else:
         _require_ours(envs, "save_state")
         state = _run(capture(envs, _NAME, Saving(exact), _resolve, may_truncate=False))
@@ -73,11 +73,11 @@ def load_state(envs: Any, state: bytes) -> None:
         _require_ours(envs, "load_state")
     saved = _decoded(state)
     if isinstance(envs, Selected):
-        envs._pool.prepare_load(_of_the_envs(saved), Loading(), envs._chosen).commit()
+        envs._pool.checkpoints.prepare_load(_of_the_envs(saved), Loading(), envs._chosen).commit()
     elif "selection" not in saved:
         _run(Restoration(envs, _NAME, saved, Loading()).apply(_resolve))
     elif isinstance(envs, PoolVectorEnv):
-        envs._pool.prepare_load(saved["selection"], Loading()).commit()
+        envs._pool.checkpoints.prepare_load(saved["selection"], Loading()).commit()
     else:
         raise ValueError(
             "The state is for other envs: it is of a selection, and so lacks the state of "

@@ -20,12 +20,12 @@ from typing import Any
 import numpy as np
 from gymnasium.utils import EzPickle
 
-from vecenv._capture import definitions, mujoco, views
-from vecenv._capture.definitions import Finder, Namer, Namespace
-from vecenv._capture.in_place import InPlace, Loading, Saving
-from vecenv._capture.large_arrays import ArrayLoader, view_of
-from vecenv._capture.layers import Path, follow
-from vecenv._capture.views import Later, Views
+from vecenv._checkpoint.capture import definitions, mujoco, views
+from vecenv._checkpoint.capture.definitions import Finder, Namer, Namespace
+from vecenv._checkpoint.capture.in_place import InPlace, Loading, Saving
+from vecenv._checkpoint.capture.large_arrays import ArrayLoader, view_of
+from vecenv._checkpoint.capture.layers import Path, follow
+from vecenv._checkpoint.capture.views import Later, Views
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import Pickler, Unpickler, load_code, reduce_code
 

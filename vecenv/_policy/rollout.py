@@ -12,9 +12,11 @@ from gymnasium.vector import AutoresetMode, VectorWrapper
 
 from vecenv._data.infos import Info
 from vecenv._data.layout import Layout
-from vecenv._data.policy import checked_memory, is_async_policy, signature_of
 from vecenv._data.values import Array, is_count
-from vecenv._engine import Pool, Roll, StepResult, usable_memory
+from vecenv._engine import Pool, StepResult, usable_memory
+from vecenv._policy.rollout_in_caller import Rollouts
+from vecenv._policy.rollout_in_worker import Roll
+from vecenv._policy.signature import checked_memory, is_async_policy, signature_of
 from vecenv._wording import not_a
 from vecenv.envs._base import PoolVectorEnv
 from vecenv.envs._infos import FINAL_KEYS, InfoJoiner
@@ -126,7 +128,7 @@ def rollout(
         seed=seed and int(seed),
         memory=checked_memory(memory, pool.num_rows),
     )
-    steps = pool.rollout(request)
+    steps = Rollouts(pool.core).rollout(request)
     return Rollout(
         _time_first(pool.plan.observations, steps.observations),
         _time_first(pool.plan.actions, steps.actions),

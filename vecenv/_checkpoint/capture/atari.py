@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._capture.in_place import Change, InPlace, Loading, Saving
+from vecenv._checkpoint.capture.in_place import Change, InPlace, Loading, Saving
 from vecenv._data.values import Array
 
 TESTED_VERSIONS = ("0.12.1",)

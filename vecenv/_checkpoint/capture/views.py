@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._capture import large_arrays, mujoco
-from vecenv._capture.in_place import Saving
-from vecenv._capture.large_arrays import address, bytes_of, geometry_of, view_of
+from vecenv._checkpoint.capture import large_arrays, mujoco
+from vecenv._checkpoint.capture.in_place import Saving
+from vecenv._checkpoint.capture.large_arrays import address, bytes_of, geometry_of, view_of
 from vecenv._data.values import Array, owner_of
 
 _BUFFERS = (bytearray, array.array, ctypes.Array)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._collect.builder import Batch
-from vecenv._collect.goals import Tasks
-from vecenv._collect.run import Run
 from vecenv._data.values import Array, as_numpy
 from vecenv._engine import Keywords, StepResult
+from vecenv._policy.builder import Batch
+from vecenv._policy.goals import Tasks
+from vecenv._policy.run import Run
 from vecenv.envs._infos import row_infos
 
 
@@ -52,7 +52,9 @@ class InLockStep(_ChosenEnvs):
         keywords, how = self._envs._addressing.reset(
             **{"options": None, "seed": None, **self._first_reset(seed)}
         )
-        latest = [column.copy() for column in self._take_in(pool.reset(keywords, **how)).columns]
+        latest = [
+            column.copy() for column in self._take_in(pool.lockstep.reset(keywords, **how)).columns
+        ]
 
         def keep(result: StepResult) -> None:
             for column, new in zip(latest, self._take_in(result).columns, strict=True):
@@ -61,13 +63,13 @@ class InLockStep(_ChosenEnvs):
         stepping = list(self._everyone)
         while stepping := [env_id for env_id in stepping if goal.wants(env_id)]:
             actions = as_numpy(self._act(stepping, latest, self._everyone))
-            keep(pool.step(actions, pool.select(stepping)))
+            keep(pool.lockstep.step(actions, pool.select(stepping)))
             resets = self._next_tasks(stepping)
             if self._mode is AutoresetMode.DISABLED and not isinstance(goal, Tasks):
                 ended = (i for i in stepping if i not in running and goal.wants(i))
                 resets = {env_id: {"seed": None, "options": None} for env_id in ended}
             if resets:
-                keep(pool.reset(resets, chosen=pool.select(list(resets))))
+                keep(pool.lockstep.reset(resets, chosen=pool.select(list(resets))))
 
 
 class FirstReady(_ChosenEnvs):
@@ -77,10 +79,10 @@ class FirstReady(_ChosenEnvs):
         front, goal, pool = self._envs, self._goal, self._envs._pool
         front.async_reset(**self._first_reset(seed))
         while not goal.is_met:
-            batch = self._take_in(pool.receive(1, front.batch_size, None))
+            batch = self._take_in(pool.first_ready.receive(1, front.batch_size, None))
             stepping = [env_id for env_id in batch.ids if goal.wants(env_id)]
             if resets := self._next_tasks(batch.ids):
-                pool.send_reset(resets, drops_all=False)
+                pool.first_ready.send_reset(resets, drops_all=False)
             if stepping:
                 place = {env_id: at for at, env_id in enumerate(batch.ids)}
                 front.send(as_numpy(self._act(stepping, batch.columns, place)), stepping)

@@ -10,32 +10,33 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.frames import Frames
-from vecenv._data.policy import join_extras, join_memories, memory_rows
 from vecenv._data.values import Array
 from vecenv._engine import wire
-from vecenv._engine.messages import Reply, Roll, RolloutPart
+from vecenv._engine.messages import Reply
 from vecenv._engine.pool.calls import PendingCall
-from vecenv._engine.pool.pool import PoolCore, guarded
+from vecenv._engine.pool.core import Part, guarded
 from vecenv._engine.pool.state import TIMED_OUT, AsyncState
+from vecenv._policy.frames import Frames
+from vecenv._policy.rollout_in_worker import Roll, RolloutPart
+from vecenv._policy.signature import join_extras, join_memories, memory_rows
 
 _LEAST_BYTES_TO_SHARE = 1 << 20
 """Fewer observations are sent faster than memory is set up for them."""
 
 
-class Rollouts(PoolCore):
+class Rollouts(Part):
     """Local workers write their observations into the result itself."""
 
     @guarded
     def rollout(self, request: Roll) -> RolloutPart:
         """`request` is for the whole pool, and holds the caller's own policy and memory."""
-        self._machine.require_idle("rollout")
-        self._require_steppable(self.everyone)
+        self.machine.require_idle("rollout")
+        self.core.require_steppable(self.core.everyone)
         backend, frames = (
-            self.backend,
-            Frames(self.plan.observations, request.num_steps, self.num_rows),
+            self.core.backend,
+            Frames(self.core.plan.observations, request.num_steps, self.core.num_rows),
         )
-        request = dataclasses.replace(request, may_resume=self._recovery.restarts)
+        request = dataclasses.replace(request, may_resume=self.core.recovery.restarts)
         if backend.isolates:
             request.policy = wire.pickle_policy(request.policy, backend.forks)
         written: Any = None if backend.isolates else frames.allocate()
@@ -48,8 +49,8 @@ class Rollouts(PoolCore):
             if segment:  # A private map, so that a forked child's edits stay its own.
                 written = frames.in_memory(segment.map(frames.size, private=True))
         whole = _joined([_joined(reply.results or [], axis=0) for reply in replies], axis=1)
-        rewards = self._batches.choose_rewards(whole.rewards, whole.reward_vectors)
-        self._machine.finish()
+        rewards = self.core.batches.choose_rewards(whole.rewards, whole.reward_vectors)
+        self.machine.finish()
         observations = [
             written[at] if own is None else own for at, own in enumerate(whole.observations)
         ]
@@ -57,17 +58,19 @@ class Rollouts(PoolCore):
 
     def _run_workers(self, request: Roll) -> list[Reply]:
         def with_own_memory(members: Sequence[int]) -> Roll:
-            memory = memory_rows(request.memory, self.plan.rows_of(members))
+            memory = memory_rows(request.memory, self.core.plan.rows_of(members))
             return dataclasses.replace(request, memory=memory)
 
         # Each message holds the policy, so it is made late, unless it may fail to pickle.
-        orders = self._maker.orders(None, with_own_memory, encode_now=request.signature.has_memory)
-        call = self._begin(PendingCall(AsyncState.WAITING_STEP, orders), lend=False)
+        orders = self.core.maker.orders(
+            None, with_own_memory, encode_now=request.signature.has_memory
+        )
+        call = self.core.begin(PendingCall(AsyncState.WAITING_STEP, orders), lend=False)
         try:
-            return self._wait_for_rows(call, None)
+            return self.core.wait_for_rows(call, None)
         except multiprocessing.TimeoutError:
-            if self._machine.phase is TIMED_OUT:
-                self._machine.give_up()  # There is no `rollout_wait` to come back with.
+            if self.machine.phase is TIMED_OUT:
+                self.machine.give_up()  # There is no `rollout_wait` to come back with.
             raise
 
 

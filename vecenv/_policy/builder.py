@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv._collect.episodes import Episode
-from vecenv._collect.history import History, join_rows
 from vecenv._data import infos as info_columns
 from vecenv._data.infos import Info
 from vecenv._data.layout import Layout
-from vecenv._data.policy import Extras, require_same_keys, stack_ragged
 from vecenv._data.values import Array, as_numpy, snapshot
+from vecenv._policy.episodes import Episode
+from vecenv._policy.history import History, join_rows
+from vecenv._policy.signature import Extras, require_same_keys, stack_ragged
 from vecenv.envs._infos import FINAL_KEYS
 
 _Row = tuple[Any, ...]

@@ -7,12 +7,12 @@ import os
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from vecenv._capture import layers as finding
-from vecenv._capture import mujoco
-from vecenv._capture.atari import Atari
-from vecenv._capture.in_place import Change, InPlace, Loading, Saving
-from vecenv._capture.layers import Path
-from vecenv._capture.pickling import Anchors, Unpacker, pack, refuse_pybullet
+from vecenv._checkpoint.capture import layers as finding
+from vecenv._checkpoint.capture import mujoco
+from vecenv._checkpoint.capture.atari import Atari
+from vecenv._checkpoint.capture.in_place import Change, InPlace, Loading, Saving
+from vecenv._checkpoint.capture.layers import Path
+from vecenv._checkpoint.capture.pickling import Anchors, Unpacker, pack, refuse_pybullet
 from vecenv._interrupts import pass_on_interrupt
 
 Resolve = Callable[[Any], Awaitable[Any]]

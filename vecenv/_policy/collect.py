@@ -10,15 +10,15 @@ from typing import Any
 from gymnasium import Wrapper
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from vecenv._collect.actor import Actor
-from vecenv._collect.chosen_envs import FirstReady, InLockStep
-from vecenv._collect.episodes import Episode
-from vecenv._collect.goals import Quotas, Tasks
-from vecenv._collect.run import Run
-from vecenv._collect.whole_batches import WholeBatches
-from vecenv._data.policy import checked_memory, is_async_policy, signature_of
 from vecenv._data.values import as_numpy, itself
 from vecenv._engine import AsyncState
+from vecenv._policy.actor import Actor
+from vecenv._policy.chosen_envs import FirstReady, InLockStep
+from vecenv._policy.episodes import Episode
+from vecenv._policy.goals import Quotas, Tasks
+from vecenv._policy.run import Run
+from vecenv._policy.signature import checked_memory, is_async_policy, signature_of
+from vecenv._policy.whole_batches import WholeBatches
 from vecenv._wording import not_a
 from vecenv.envs._arguments import Options
 from vecenv.envs._async_pool import AsyncPool
@@ -131,8 +131,8 @@ def _warn_of_learning(vector: Any, given: Any) -> None:
     if id(given) in _warned_of:
         return
     pool, names = getattr(vector, "unwrapped", vector)._pool, learning_wrappers(vector)
-    if not names and pool.has_normalisers and pool.state is AsyncState.DEFAULT:
-        names = [name for own in pool.call_all(learning_wrappers) for name in own]
+    if not names and pool.core.has_normalisers and pool.state is AsyncState.DEFAULT:
+        names = [name for own in pool.calls.call_all(learning_wrappers) for name in own]
     if names:
         _warned_of[id(given)] = given
         warnings.warn(

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._capture.in_place import Change, InPlace, Loading, Saving
-from vecenv._capture.layers import Path
+from vecenv._checkpoint.capture.in_place import Change, InPlace, Loading, Saving
+from vecenv._checkpoint.capture.layers import Path
 
 _CHUNK_BYTES = 1 << 15
 """Most chunks of a model are the same in every env, and so are stored once."""

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._checkpoints import load_state, save_state
+from vecenv._checkpoint.api import load_state, save_state
+from vecenv._data.differences import Comparison
 from vecenv._data.values import is_count, snapshot
-from vecenv._differences import Comparison
-from vecenv.compat._drivers import Driver, driver_for
 from vecenv.envs._async import AsyncVectorEnv
+from vecenv.testing._drivers import Driver, driver_for
 
 __all__ = ["assert_resumes", "assert_venvs_equal"]
 

@@ -6,9 +6,9 @@ import collections
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from vecenv._collect.episodes import Episode
 from vecenv._data.values import as_numpy, is_count
 from vecenv._engine import Keywords
+from vecenv._policy.episodes import Episode
 from vecenv.envs._arguments import expand_options
 
 _MOST_LOSSES_OF_A_TASK = 10

@@ -16,9 +16,9 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
 from vecenv._engine import is_async
+from vecenv._measure.auto import choose_backend
 from vecenv._wording import OWN_FACTORIES
 from vecenv.envs._async import AsyncVectorEnv, SharedMemoryVectorEnv
-from vecenv.envs._auto import choose_backend
 from vecenv.envs._ray import RayVectorEnv
 from vecenv.envs._sync import SyncVectorEnv
 from vecenv.envs._thread import ThreadVectorEnv

@@ -84,7 +84,7 @@ class FreeLoops:
         self._pool = probe_pool([env_fn] * (count or usable_cores()), options)
 
     def paces(self, seconds: float) -> list[Pace]:
-        return self._pool.call_all(run_freely, seconds)
+        return self._pool.calls.call_all(run_freely, seconds)
 
     def steps_per_second(self, seconds: float) -> float:
         return sum(pace.steps_per_second for pace in self.paces(seconds))

@@ -10,7 +10,7 @@ from gymnasium import Env, Wrapper
 from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorWrapper
 
-from vecenv._capture.in_place import InPlace
+from vecenv._checkpoint.capture.in_place import InPlace
 
 Path = tuple[Any, ...]
 """Attribute names, and keys or indices each in a tuple of one, from the outermost layer."""

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._collect.builder import Batch
-from vecenv._collect.goals import Quotas, Tasks
-from vecenv._collect.run import Run
 from vecenv._data.values import Array, as_numpy
 from vecenv._engine import Keywords
+from vecenv._policy.builder import Batch
+from vecenv._policy.goals import Quotas, Tasks
+from vecenv._policy.run import Run
 from vecenv.envs._arguments import OPTIONS_PER_ENV
 from vecenv.envs._base import PoolVectorEnv
 from vecenv.envs._rows import RowTracker, lost_rows
@@ -72,7 +72,7 @@ class WholeBatches(Run):
         if self._mode is AutoresetMode.NEXT_STEP:
             self._cover_autoresets(spare)
             if tasks:
-                self._core._pool.set_next_reset(tasks)
+                self._core._pool.calls.set_next_reset(tasks)
             return observations
         if self._mode is AutoresetMode.DISABLED:
             tasks |= dict.fromkeys(spare, {"seed": None, "options": self._spare_options})  # noqa: RUF024

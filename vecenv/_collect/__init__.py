@@ -1,1 +1,0 @@
-"""Whole episodes: their classes, recording them, and running a policy for them."""

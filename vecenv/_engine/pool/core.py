@@ -1,0 +1,342 @@
+"""What all the parts of a pool share: construction, the guard, and starting and ending a call.
+
+part   -> orders -> begin -> scheduler -> workers
+result <- finish <- wait  <- replies <-------+
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import multiprocessing
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+
+from gymnasium import logger
+
+from vecenv._data.values import is_count
+from vecenv._engine import messages
+from vecenv._engine.exceptions import ResetRequired
+from vecenv._engine.messages import QUIET, Description, EnvFn, Keywords, Plan, Reply
+from vecenv._engine.pool.batches import Batches
+from vecenv._engine.pool.calls import Order, PendingCall, split_evenly
+from vecenv._engine.pool.factories import Factories, checked_factories
+from vecenv._engine.pool.lifetime import Lifetime
+from vecenv._engine.pool.orders import MakeRequest, OrderMaker
+from vecenv._engine.pool.preimport import import_simulators
+from vecenv._engine.pool.recovery import DEFAULT_MAX_RESTARTS, Recovery
+from vecenv._engine.pool.scheduler import Scheduler
+from vecenv._engine.pool.selection import Selection, Selector
+from vecenv._engine.pool.state import (
+    PENDING,
+    TIMED_OUT,
+    WORKING,
+    AsyncState,
+    ErrorClass,
+    StateMachine,
+)
+from vecenv._engine.pool.supervisor import Supervisor
+from vecenv._engine.shard.roster import Dialect
+from vecenv._engine.workers.base import Backend
+from vecenv._engine.workers.resources import fill_standard_descriptors
+from vecenv._interrupts import pass_on_interrupt
+from vecenv._wording import name_envs
+from vecenv.errors import AlreadyPendingCallError
+
+_own_frame = sys._getframe
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_Part = TypeVar("_Part", bound="Part")
+
+Planner = Callable[[list[Description]], Plan]
+"""The front's part in building a pool: it checks the members, and chooses the layouts."""
+
+
+class Config(NamedTuple):
+    """A front's choices. Those from `num_workers` to `max_restarts` are the user's keywords."""
+
+    dialect: Dialect = Dialect()
+    num_workers: int | None = None
+    max_concurrency: int | None = None
+    on_failure: str = "raise"
+    step_timeout: float | None = None
+    max_restarts: int | None = DEFAULT_MAX_RESTARTS
+    error_class: ErrorClass | None = None
+
+
+class Part:
+    """One way to use a pool. Its methods that reach the envs are `guarded`."""
+
+    def __init__(self, core: Core) -> None:
+        self.core, self.machine = core, core.machine
+
+
+def guarded(method: Callable[Concatenate[_Part, _P], _T]) -> Callable[Concatenate[_Part, _P], _T]:
+    """The way in for every call: one at a time, on an open pool, after clearing up an interrupt."""
+
+    @functools.wraps(method)
+    def guard(part: _Part, /, *arguments: _P.args, **keywords: _P.kwargs) -> _T:
+        machine = part.machine
+        inside = machine.inside
+        inside.append(_own_frame())  # Not kept in a local, which would make a reference cycle.
+        try:
+            # Between the halves of a call, another thread's call is about to be refused, and
+            # must not make us refuse the second half. So it gets a moment to leave.
+            if len(inside) > 1 and not machine.is_free(
+                _own_frame(), patient=machine.phase in (PENDING, TIMED_OUT)
+            ):
+                machine.refuse(method.__name__)
+            if machine.phase is WORKING or machine.closed_because:
+                part.core.recover()
+            return method(part, *arguments, **keywords)
+        except Exception as error:
+            pass_on_interrupt(error)
+            machine.require_open()  # If a handler has closed the pool meanwhile, that is the cause.
+            raise
+        finally:
+            inside.remove(_own_frame())
+
+    return guard
+
+
+class Core:
+    """Starts the workers and has them build their envs. `owner` names the front in errors."""
+
+    def __init__(
+        self,
+        owner: str,
+        env_fns: Iterable[EnvFn],
+        backend: Backend,
+        planner: Planner,
+        config: Config,
+    ) -> None:
+        given = checked_factories(env_fns)
+        self.num_members = len(given)
+        _check_counts(config, self.num_members)
+        self.recovery = Recovery(config.on_failure, config.step_timeout, config.max_restarts)
+        self.owner, self.backend, self.config = owner, backend, config
+        self.machine = StateMachine(owner, self.num_members, config.error_class)
+        factories = Factories(given, keeps_copy=self.recovery.restarts)
+        self.supervisor = Supervisor(backend, factories, config.dialect, self.recovery)
+        self.lifetime = Lifetime(backend, self.machine, self.supervisor)
+        try:
+            if backend.forks:
+                import_simulators(given)
+            self._open(planner)
+        except BaseException:
+            self.lifetime.discard()
+            raise
+
+    def _open(self, planner: Planner) -> None:
+        backend, config = self.backend, self.config
+        fill_standard_descriptors()
+        wanted = config.num_workers and int(config.num_workers)
+        self.num_workers = backend.prepare(self.num_members, wanted)
+        lanes = split_evenly(self.num_members, self.num_workers)
+        self.maker = OrderMaker(backend, lanes)
+        self.scheduler = Scheduler(
+            backend, lanes, self.supervisor, self.machine, config.max_concurrency
+        )
+        greetings = self.scheduler.launch()
+        launched_at = backend.clock()
+        descriptions = self._set_up(lambda _: messages.Build(), greetings)
+
+        starts = list(itertools.accumulate((each.num_rows for each in descriptions), initial=0))
+        plan = planner(descriptions)._replace(row_starts=starts)
+        self.num_rows, self.selector = starts[-1], Selector(starts)
+        self.everyone = self.selector.everyone
+        self.batches = Batches(plan, backend)
+        self.buffers, lends = self.batches.buffers, bool(self.batches.lender)
+        self.plan = plan._replace(step_timeout=config.step_timeout, lends=lends)
+        self._set_up(lambda _: messages.Open(plan=self.plan))
+        self.has_normalisers = any(each.is_normalised for each in descriptions)
+        is_async = any(each.is_async for each in descriptions)
+        self.supervisor.open(self.plan, self.buffers, backend.clock() - launched_at, is_async)
+
+    def _set_up(self, make_request: MakeRequest, *earlier: PendingCall) -> list[Any]:
+        """Run a request on every worker, and raise at the first failure: others may never end."""
+        call = PendingCall(AsyncState.DEFAULT, self.maker.orders(None, make_request))
+        self.scheduler.submit(call.orders, call)
+        while True:
+            for each in (*earlier, call):
+                self._raise_failure(each)
+            if call.is_done:
+                return list(call.results().values())
+            self.scheduler.advance(self.scheduler.deadline(None))
+
+    @property
+    def shards(self) -> list[Any]:
+        if self.backend.isolates:
+            raise AttributeError("The envs live in worker processes, so there is no `envs`.")
+        return [worker.shard for worker in self.backend.workers.values()]
+
+    # Which envs may be asked
+
+    def require_not_underway(self, members: Iterable[int]) -> None:
+        machine = self.machine
+        if machine.phase is not WORKING and not machine.underway.keys().isdisjoint(members):
+            busy = [member for member in members if member in machine.underway]
+            raise machine.error(
+                AlreadyPendingCallError,
+                f"Still busy: {name_envs(busy)}. An env takes nothing new until its last result "
+                "has been received.",
+                "step",
+            )
+
+    def require_steppable(self, chosen: Selection) -> None:
+        machine = self.machine
+        if machine.underway:
+            self.require_not_underway(chosen.members)
+        if machine.needs_reset and (stale := machine.needs_reset.intersection(chosen.members)):
+            raise ResetRequired(
+                f"The last call to {name_envs(self.plan.row_list(sorted(stale)))} failed or was "
+                "interrupted, and its result is lost. Call `reset()` before stepping on."
+            )
+        if machine.halted and (halted := machine.halted.intersection(chosen.rows)):
+            raise ResetRequired(
+                f"The episode of {name_envs(sorted(halted))} has ended, and autoreset is "
+                "disabled. Call `reset(options={'reset_mask': terminated | truncated})` first."
+            )
+
+    # Starting and finishing a call
+
+    def in_halves(self, start: Callable[[], Any], finish: Callable[[], _T]) -> _T:
+        """Make one call of a front's own two halves, which a subclass may have overridden.
+
+        An exception between them must not leave a call pending that the caller knows nothing of.
+        """
+        machine = self.machine
+        was_idle = not machine.call or machine.phase is TIMED_OUT
+        try:
+            start()
+            return finish()
+        except BaseException as error:
+            is_ours = was_idle and not isinstance(error, AlreadyPendingCallError)
+            if is_ours and machine.phase is PENDING:
+                machine.give_up()
+            raise
+
+    def reset_orders(self, keywords: Mapping[int, Keywords], is_partial: bool) -> list[Order]:
+        def request(members: Sequence[int]) -> messages.Reset:
+            own = {member: keywords[member] for member in members}
+            return messages.Reset(keywords=own, is_partial=is_partial)
+
+        return self.maker.orders(keywords, request)
+
+    def begin(self, call: PendingCall, lend: bool | None = None) -> PendingCall:
+        """`lend` says whether the batch that the call writes may be lent. None: it writes none."""
+        self.machine.begin(call)
+        if lend is not None and self.batches.lender:
+            self.batches.prepare(for_lending=lend)
+        self.scheduler.submit(call.orders, call)
+        return call
+
+    def wait(self, call: PendingCall, timeout: float | None) -> None:
+        try:
+            if self.scheduler.wait(call, timeout):
+                return
+        except multiprocessing.TimeoutError as error:
+            self.note_overrun(error)
+            raise
+        self.machine.time_out()
+        raise multiprocessing.TimeoutError(
+            f"The call to `{call.state.value}_wait` has timed out after {timeout} second(s)."
+        )
+
+    def note_overrun(self, error: Exception) -> None:
+        """An overrun of `step_timeout` acts as a wait that has timed out."""
+        pass_on_interrupt(error)
+        machine = self.machine
+        if self.supervisor.fatal:
+            return
+        if machine.call and not machine.underway:
+            return machine.time_out()
+        if machine.call:  # A first-ready front has no `call_wait` to come back with.
+            self.scheduler.withdraw(machine.call)
+            if any(order.request.writes_rows for order in machine.call.orders):
+                machine.note_lost(machine.call.members)
+        machine.finish()
+
+    def wait_for_rows(self, call: PendingCall, timeout: float | None) -> list[Reply]:
+        """For a call that resets or steps. Returns the replies that say anything, in order."""
+        self.wait(call, timeout)
+        machine, news = self.machine, []
+        if machine.halted:
+            machine.note_halted(self.plan.row_list(call.members), ())
+        for order in call.orders:
+            reply = call.replies[order.lane]
+            if reply is not QUIET:
+                news.append(reply)
+                if reply.halted:
+                    machine.note_halted((), reply.halted)
+                if reply.failures:
+                    machine.note_lost(call.members)
+                    machine.finish()
+                    self._raise_failure(call)
+        if self.recovery.restarts:
+            self.recovery.keep(self.buffers, (call.chosen or self.everyone).index)
+        return news
+
+    def ask(self, method: str, orders: list[Order]) -> dict[int, Any]:
+        """A whole call that writes no row. Returns each member's result."""
+        return self.finish_asking(self.begin_asking(method, orders), None)
+
+    def begin_asking(self, method: str, orders: list[Order]) -> PendingCall:
+        self.machine.require_idle(method)
+        call = PendingCall(AsyncState.WAITING_CALL, orders)
+        self.recovery.copy_arguments(call)
+        self.machine.begin(call)
+        if self.config.step_timeout:
+            self.scheduler.submit([Order(order.lane, messages.Ping()) for order in orders], None)
+        self.scheduler.submit(orders, call)
+        return call
+
+    def finish_asking(self, call: PendingCall, timeout: float | None) -> dict[int, Any]:
+        self.wait(call, timeout)
+        self.machine.finish()
+        self._raise_failure(call)
+        return call.results()
+
+    def _raise_failure(self, call: PendingCall) -> None:
+        """That of the first env, whichever worker was faster."""
+        for order in call.orders:
+            for member, error in call.replies.get(order.lane, QUIET).failures.items():
+                raise self.supervisor.blamed(member, error)
+
+    def recover(self) -> None:
+        """Raise if the pool is of no more use, and else clear up after an interrupt."""
+        self.machine.require_open()
+        if self.supervisor.fatal:
+            raise self.supervisor.fatal
+        self.abandon()
+
+    def abandon(self) -> None:
+        self.machine.abandon()
+        self.scheduler.abandon()
+        self.machine.finish()
+
+    # The end
+
+    def close(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """Not guarded, so that a signal handler or another thread can end a call with it."""
+        machine = self.machine
+        if machine.closed_because:
+            return
+        pending = machine.state.value if machine.phase in (PENDING, TIMED_OUT) else None
+        self.lifetime.close(timeout, terminate)
+        if pending:
+            logger.warn(
+                f"Calling `close` while waiting for a pending call to `{pending}` to complete."
+            )
+
+
+def _check_counts(config: Config, num_members: int) -> None:
+    for name in ("num_workers", "max_concurrency"):
+        if (value := getattr(config, name)) is not None and not is_count(value):
+            raise ValueError(f"`{name}` must be a positive integer or None, got {value!r}.")
+    if config.num_workers and config.num_workers > num_members:
+        raise ValueError(
+            f"`num_workers` is {config.num_workers}, but there are only {num_members} envs to "
+            f"share out. Pass at most {num_members}."
+        )

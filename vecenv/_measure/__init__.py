@@ -1,0 +1,1 @@
+"""Timing envs: for `profile`, for the choice of a backend, and for the benchmarks."""

@@ -1,0 +1,1 @@
+"""Running a policy: for a number of steps in the workers, or for whole episodes in the caller."""
