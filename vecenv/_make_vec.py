@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import importlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
+from vecenv._data.values import MOST_ITEMS, listed
 from vecenv._engine import is_async
 from vecenv._measure.auto import choose_backend
 from vecenv._wording import OWN_FACTORIES
@@ -80,7 +82,8 @@ def make_vec(
             f"leave out the mode, or {OWN_FACTORIES}"
         )
 
-    env_fns = [functools.partial(_make_env, spec, env_kwargs, wrappers)] * num_envs
+    factory = functools.partial(_make_env, spec, env_kwargs, wrappers)
+    env_fns = listed(itertools.repeat(factory, min(num_envs, MOST_ITEMS + 1)), "envs")
     if mode == "auto":
         mode, vector_kwargs = choose_backend(env_fns, vector_kwargs)
     envs: VectorEnv[Any, Any, Any] = _CLASSES[mode](env_fns, **vector_kwargs)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vecenv._data.layout import Layout, Leaf
-from vecenv._data.values import Array, fit, force, object_array, snapshot
+from vecenv._data.values import Array, fit, object_array, snapshot
 
 Rows = slice | list[int]
 Memory = Callable[[int], Any]
@@ -132,25 +132,15 @@ class Buffers:
             view = self._action_views[dtype] = room.reshape(len(room), *self.action_shape)
         return view
 
-    def store(self, row: int, observation: Any, env_id: Any) -> None:
+    def store(self, row: int, observation: Any, env_id: Any, broadcasts: bool = False) -> None:
         """Check one env's observation and write it to its row."""
         for leaf, column in zip(self.layout.leaves, self.observations, strict=True):
             value = leaf.pick(observation, "observation", env_id) if leaf.path else observation
             if not leaf.is_array:
                 column[row] = snapshot(value)
             else:
-                column[row] = fit(value, column.shape[1:], column.dtype, _title(leaf, env_id))
-
-    def store_anyhow(self, row: int, observation: Any, env_id: Any) -> str | None:
-        """Broadcast and cast, as the libraries that we replace do. Returns what that lost."""
-        loss = None
-        for leaf, column in zip(self.layout.leaves, self.observations, strict=True):
-            value = leaf.pick(observation, "observation", env_id)
-            if not leaf.is_array:
-                column[row] = snapshot(value)
-            elif not force(value, column[row, ...], _title(leaf, env_id)):
-                loss = f"{_title(leaf, env_id)} loses data as its space's dtype, {column.dtype}."
-        return loss
+                shape, title = column.shape[1:], _title(leaf, env_id)
+                column[row] = fit(value, shape, column.dtype, title, broadcasts)
 
     def store_batch(self, rows: slice, batch: Any, owner: str) -> None:
         """Check an inner vector env's observations and write them to its rows."""

@@ -5,7 +5,8 @@ The list is made once, so that no step has to walk the space.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,16 +41,20 @@ class Leaf(NamedTuple):
         return concatenate(self.space, samples, create_empty_array(self.space, n=len(samples)))
 
     def unbatch(self, batch: Any, count: int) -> list[Any]:
+        """More than `count` rows may be cut to one more, as they could be endless."""
+        return list(itertools.islice(self._samples(batch, count), count + 1))
+
+    def _samples(self, batch: Any, count: int) -> Any:
         if self.is_array or not is_customised(iterate, self.space):
             if not self.has_own_batched_space:
-                return list(batch)
+                return batch
         elif not self.has_own_batched_space:
             # The batched space is then a Tuple of copies, and its samples are plain tuples.
             is_plain = type(batch) is tuple and len(batch) == count
             if is_plain and not isinstance(create_empty_array(self.space, n=count), tuple):
-                return list(batch)
-            return list(iterate(self.space, batch))
-        return list(iterate(batch_space(self.space, count), batch))
+                return batch
+            return iterate(self.space, batch)
+        return iterate(batch_space(self.space, count), batch)
 
 
 def _has_own_batched_space(space: Space[Any]) -> bool:
@@ -90,13 +95,15 @@ class Layout:
         """Take a batch apart into a private array per leaf, each with `count` rows."""
         columns = []
         for leaf in self.leaves:
-            column = leaf.pick(batch, what, "the batch")
+            column = given = leaf.pick(batch, what, "the batch")
             if leaf.is_array and type(column) is np.ndarray and column.ndim:
                 column = snapshot(column)
             else:
                 column = object_array([snapshot(row) for row in _rows(leaf, column, count, what)])
             if len(column) != count:
-                raise ValueError(f"Expected {leaf.name(what)} for {count} envs, got {len(column)}.")
+                is_cut = len(column) > count and not isinstance(given, Sized)
+                got = "more" if is_cut else len(given if len(column) > count else column)
+                raise ValueError(f"Expected {leaf.name(what)} for {count} envs, got {got}.")
             columns.append(column)
         return columns
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import itertools
 import math
+import numbers
+from collections.abc import Iterable, Sized
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,8 @@ from vecenv._interrupts import pass_on_interrupt
 
 Array = np.ndarray[Any, np.dtype[Any]]
 
+MOST_ITEMS = 1_000_000
+"""Of a list of factories or of tasks."""
 _IMMUTABLE = frozenset(
     {type(None), bool, int, float, complex, str, bytes, *np.sctypeDict.values()} - {np.void}
 )
@@ -34,6 +39,10 @@ class Copier:
         if id(value) not in self._copies:
             self._copies[id(value)] = snapshot(value, self)
         return self._copies[id(value)]
+
+    def keep(self, objects: dict[int, Any]) -> None:
+        """These, by `id`, are their own copies."""
+        self._copies.update(objects)
 
     def of_array(self, array: Array) -> Any:
         if id(array) not in self._copies:
@@ -71,6 +80,8 @@ def _copy_tree(value: Any, copier: Copier | None = None) -> Any:
     if kind is collections.deque:
         return kind(_copy_tree(list(value), copier), value.maxlen)
     _descend(value)
+    if copier and copier._copies.get(id(value)) is value:
+        return value
     try:
         if kind.__name__ == "Tensor" and hasattr(value, "detach"):
             return value.detach().clone()  # A deep copy of one row would take its whole storage.
@@ -141,17 +152,39 @@ def is_count(value: Any, least: int = 1) -> bool:
     return isinstance(value, int | np.integer) and bool(value >= least)
 
 
+def check_seconds(timeout: Any) -> None:
+    if not (timeout is None or (isinstance(timeout, numbers.Real) and timeout == timeout)):
+        raise TypeError(f"`timeout` must be a number of seconds or None, got {timeout!r}.")
+
+
+def listed(values: Iterable[Any], what: str, most: int = MOST_ITEMS) -> list[Any]:
+    """As `list`, but it refuses at once what is endless or longer than `most`."""
+    try:
+        is_short = not isinstance(values, Sized) or len(values) <= most
+    except OverflowError:
+        is_short = False
+    if is_short and len(items := list(itertools.islice(values, most + 1))) <= most:
+        return items
+    raise ValueError(f"There are too many {what}: at most {most:,} are taken here.")
+
+
 def object_array(values: Any) -> Array:
     """One element per value, even where the values are themselves sequences."""
     return np.fromiter(values, object, len(values))
 
 
-def fit(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], what: str) -> Array:
+def fit(
+    value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], what: str, broadcasts: bool = False
+) -> Array:
     """`value` as an array that can be stored as `dtype` with nothing lost but float precision."""
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{what} is not an array: {error}") from None
+    if broadcasts and array.shape != shape:
+        is_alike = array.squeeze().shape == tuple(length for length in shape if length != 1)
+        with contextlib.suppress(ValueError):
+            array = array.reshape(shape) if is_alike else np.broadcast_to(array, shape)
     if array.shape != shape:
         raise ValueError(
             f"{what} has shape {array.shape}, but its space has shape {shape}. Correct the env's "
@@ -171,20 +204,6 @@ def fit(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], what: str) -> 
         f"{what} does not fit its space's dtype, {dtype}: {array!r}. Give the env's space a dtype "
         "that holds it, or cast it in the env."
     )
-
-
-def force(value: Any, target: Array, what: str) -> bool:
-    """Assign as NumPy does. Returns whether nothing was lost but float precision."""
-    try:
-        array = np.asarray(value)
-        if array.squeeze().shape == target.squeeze().shape:
-            array = array.reshape(target.shape)
-        with np.errstate(all="ignore"):
-            target[...] = array
-    except (TypeError, ValueError, OverflowError) as error:
-        raise ValueError(f"{what} does not fit its space: {error}") from None
-    is_float = target.dtype.kind == "f" and array.dtype.kind in "biuf"
-    return is_float or array.dtype == target.dtype or bool((target == array).all())
 
 
 def as_reward(value: Any, who: str) -> float:

@@ -115,9 +115,13 @@ def _remedy(error: BaseException) -> str:
             '`__main__` guard. Register it at the top of a module and use "module:id", register it '
             "in the factory, or use `vecenv.make_vec`."
         )
-    if "in forked subprocess" in text:
+    if is_cuda_after_fork(error):
         return 'CUDA does not survive a fork, so pass the vector env `context="spawn"`.'
     return ""
+
+
+def is_cuda_after_fork(error: BaseException) -> bool:
+    return "in forked subprocess" in _describe(error)[1]
 
 
 def blame(error: BaseException, who: str) -> BaseException:

@@ -6,6 +6,9 @@ import dataclasses
 import threading
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from vecenv._surroundings.bullet import DefaultWorld
+from vecenv._surroundings.streams import Origin, Streams, derived_origin
+
 if TYPE_CHECKING:
     from vecenv._data.buffers import Memory
     from vecenv._data.lending import Spare
@@ -25,6 +28,8 @@ PAUSED = 3
 """Set by the worker: it is at a debugger's prompt, or waits for its turn there."""
 PARENT = 4
 """Set by a worker process as soon as it is up: the id of its parent."""
+CLOSING = 5
+"""Set by the worker: it has begun to close its envs."""
 
 
 def new_board() -> Board:
@@ -41,6 +46,7 @@ class Commons:
     def __init__(self) -> None:
         self.owners: dict[int, int] = {}
         """Which member each env object is, by its `id`, to catch a factory that repeats one."""
+        self.bullet_world = DefaultWorld()
         self.turn = threading.Lock()
         """Held by the thread that is using a rollout's policy and the global generators."""
 
@@ -57,5 +63,16 @@ class Host:
     """Whether this is another process than the caller's."""
     is_callers_thread: bool = False
     commons: Commons = dataclasses.field(default_factory=Commons)
+    streams: Streams | None = None
+    """Only in a process of the shard's own."""
+    origin: Origin | None = None
+    """That of the vector env, from which each env's streams follow."""
+    worker_key: tuple[int, ...] = ()
+    """The worker's index, and how many were started before it."""
     map_shared: Any = None
     """Maps the memory that the caller has shared for one request: see `map_offered`."""
+
+    def take_generators(self, origin: Origin, worker_key: tuple[int, ...], num_envs: int) -> Host:
+        self.origin, self.worker_key = origin, worker_key
+        self.streams = Streams(num_envs, derived_origin(origin, "worker", worker_key))
+        return self

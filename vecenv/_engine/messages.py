@@ -53,8 +53,8 @@ class Plan(NamedTuple):
     """Info keys whose values are never stacked."""
     reward_shape: tuple[int, ...] | None = None
     """The shape of one env's reward, if that is a vector."""
-    lenient: bool = False
-    """Cast an observation that does not fit its space, with a warning if that loses data."""
+    broadcasts: bool = False
+    """Whether an observation may have any shape that NumPy can assign to its space's."""
     # The pool fills in the rest.
     row_starts: Sequence[int] = ()
     """Each member's first row, then the number of rows."""
@@ -304,7 +304,6 @@ class Reply(NamedTuple):
     """Those of the request's rows that wait for a reset, because autoreset is disabled."""
     reseeded: Sequence[int] = ()
     """Members that have used up the keywords for their next autoreset."""
-    warning: str | None = None
 
 
 QUIET = Reply()

@@ -7,11 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import itertools
 import operator
 import os
 import pickle
 import sys
+import threading
+import traceback
 import types
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -20,14 +23,31 @@ import cloudpickle
 import numpy as np
 from gymnasium import Env
 
-from vecenv._checkpoint.capture import adopt_script, is_importable
+from vecenv._checkpoint.capture import is_importable
 from vecenv._data.infos import infos_by_row
 from vecenv._engine.exceptions import pack_exception, transfer_error, unpack_exception
-from vecenv._engine.messages import PLAIN_STEP, QUIET, Build, Ending, Errand, Reply, Request, Step
-from vecenv._engine.randomness import global_source, is_generator
+from vecenv._engine.messages import (
+    PLAIN_STEP,
+    QUIET,
+    Build,
+    Call,
+    Ending,
+    Errand,
+    Rebuild,
+    Reply,
+    Request,
+    Reset,
+    SetAttribute,
+    SetAutoreset,
+    Step,
+)
 from vecenv._engine.shard.shard import Shard
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import Pickler, dumps_keeping_classes, loads_keeping_classes
+from vecenv._surroundings.generators import global_source, is_generator
+from vecenv._surroundings.modules import adopt_script
+from vecenv._surroundings.objects import is_shared_on_purpose, is_tensor
+from vecenv._surroundings.sharing import reduce_shared
 
 _TABLE = b"t"
 """Starts a reply that is only a table of infos. No pickle starts like this."""
@@ -50,7 +70,10 @@ def dumps(value: Any) -> bytes:
 
 
 def _code_pickler(
-    generators: list[Any], scripts_globals: dict[str, Any], keeps_env_classes: bool = False
+    generators: list[Any],
+    scripts_globals: dict[str, Any],
+    keeps_env_classes: bool = False,
+    share: Any = None,
 ) -> Pickler:
     """For factories and policies. They draw from the worker's global generators, not from copies.
 
@@ -68,7 +91,7 @@ def _code_pickler(
             generators.append(value)
         elif keeps_env_classes and _is_env_class(value):
             return loads_keeping_classes, (dumps_keeping_classes(value),)
-        return None
+        return share and share(value)
 
     pickler = Pickler(reduce=reduce)
     functions_globals = pickler.globals_ref
@@ -84,10 +107,19 @@ def _is_env_class(value: Any) -> bool:
     return is_game or issubclass(value, Env)
 
 
-def pickle_shard(shard: Shard) -> bytes:
+def _refuse_shared(value: Any) -> None:
+    if is_tensor(value) and is_shared_on_purpose(value):
+        raise TypeError(
+            "a tensor under `share_memory()` cannot follow its original to a Ray actor. Pass a "
+            "clone, and send it again with `set_attr` when it changes"
+        )
+
+
+def pickle_shard(shard: Shard, is_local: bool) -> bytes:
     scripts_globals: dict[str, Any] = {}
     try:
-        return _code_pickler([], scripts_globals).dumps((shard, scripts_globals))
+        share = reduce_shared if is_local else _refuse_shared
+        return _code_pickler([], scripts_globals, share=share).dumps((shard, scripts_globals))
     except Exception as error:
         problem = (
             "A factory cannot be pickled for its worker. Let it create what it needs itself, or "
@@ -124,16 +156,45 @@ def unpickle_shard(pickled: bytes) -> tuple[Shard | None, bytes]:
     return shard, b""
 
 
-def encode_request(request: Request, forked: bool) -> bytes:
+def encode_request(request: Request, forked: bool, is_local: bool) -> bytes:
     """Only a forked worker has the caller's `__main__`; any other needs its classes by value."""
     if request is PLAIN_STEP:
         return b""
     if type(request) is Step and request.columns is None:
         return _SHORT_STEP + dumps(request)
     try:
-        return dumps(request) if forked or _is_plain_data(request) else cloudpickle.dumps(request)
+        if _is_plain_data(request):
+            return dumps(request)
+        share = reduce_shared if is_local else _refuse_shared
+        if not isinstance(request, Call | SetAttribute | Rebuild | Reset | SetAutoreset):
+            share = _copy
+        if forked:
+            try:
+                return _ByName(share).dumps(request)
+            except Exception as error:
+                pass_on_interrupt(error)
+        return Pickler(reduce=share).dumps(request)
     except Exception as error:
         raise transfer_error("An argument cannot be pickled for the workers", error) from error
+
+
+def _copy(value: Any) -> None:
+    """Nothing is shared: actions and states are the worker's own."""
+
+
+class _ByName(pickle.Pickler):
+    """Sends the script's classes and functions by name, which keeps them the worker's own."""
+
+    def __init__(self, reduce: Any) -> None:
+        self._file, self._reduce = io.BytesIO(), reduce
+        super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
+
+    def reducer_override(self, value: Any) -> Any:
+        return self._reduce(value) or NotImplemented
+
+    def dumps(self, value: Any) -> bytes:
+        self.dump(value)
+        return self._file.getvalue()
 
 
 def _is_plain_data(request: Request) -> bool:
@@ -170,7 +231,7 @@ def answer(shard: Shard, message: bytes) -> bytes:
     if failures:
         for raised in failures.values():
             if isinstance(raised, SystemExit):
-                _exit(raised)
+                _exit(shard, raised)
         failures = {member: pack_exception(error) for member, error in failures.items()}
         reply = reply._replace(failures=failures)
     try:
@@ -202,11 +263,26 @@ def _from_builtins(fields: tuple[Any, ...]) -> Reply:
     return Reply._make((*fields[:_ENDINGS], endings, *fields[_ENDINGS + 1 :]))
 
 
-def _exit(request: SystemExit) -> NoReturn:
-    """At once: an orderly exit would first wait for the env's threads, perhaps for ever."""
-    if not isinstance(request.code, int | None):
-        print(request.code, file=sys.stderr, flush=True)
-    os._exit(request.code if isinstance(request.code, int) else int(request.code is not None))
+def _exit(shard: Shard, request: SystemExit) -> NoReturn:
+    """Within a second: an orderly exit would first wait for the env's threads, perhaps for ever."""
+    status = request.code if isinstance(request.code, int) else int(request.code is not None)
+    threading.Timer(1, os._exit, [status]).start()
+    try:
+        if not isinstance(request.code, int | None):
+            print(request.code, file=sys.stderr)
+        _flush_output()
+        traceback.clear_frames(request.__traceback__)
+        shard.roster.close()
+        shard.roster.drop_envs()
+        _flush_output()
+    finally:
+        os._exit(status)
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # It is None, or closed.
+            stream.flush()
 
 
 def _encode_failure(error: BaseException) -> bytes:

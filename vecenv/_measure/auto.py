@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from vecenv._engine import has_gil, is_async, usable_cores
-from vecenv._interrupts import pass_on_interrupt
+from vecenv._measure.neighbours import faithful_modes
 from vecenv._measure.timing import Stepper, interleave, probe_pool, run_freely
+from vecenv._surroundings import generators
 from vecenv.envs._async import SharedMemoryVectorEnv
 from vecenv.envs._sync import SyncVectorEnv
 from vecenv.envs._thread import ThreadVectorEnv
@@ -22,7 +23,6 @@ _MOST_WORKERS_PER_CORE = 64
 _CLEARLY_PARALLEL = 0.002
 """Seconds per batch above which messages cost too little to need a race."""
 _SYNC_KEYWORDS = {"copy", "observation_mode"}
-_SECONDS_FOR_A_SECOND_ENV = 10.0
 
 _Choice = tuple[str, dict[str, Any]]
 
@@ -35,12 +35,18 @@ def choose_backend(env_fns: Sequence[Callable[[], Any]], keywords: dict[str, Any
     needs_processes = not keywords.keys() <= {*_SYNC_KEYWORDS, "autoreset_mode"}
     start: dict[str, Any] = {key: keywords[key] for key in ("context", "daemon") if key in keywords}
     with contextlib.closing(probe_pool([env_fns[0]], start)) as probe:
-        if probe.calls.call_all(is_async)[0]:  # Such envs wait together, wherever they are.
-            return "shared_memory" if needs_processes else "sync", keywords
-        probe.calls.call_all(run_freely, 0)  # First steps pay for checks and lazy imports.
-        (pace,) = probe.calls.call_all(run_freely, _PROBE_SECONDS)
-        if num_envs > 1 and not _shares_a_process(probe, env_fns[1]):
-            return "shared_memory", {**keywords, "num_workers": num_envs}
+        if not (awaits := probe.calls.call_all(is_async)[0]):
+            probe.calls.call_all(run_freely, 0)  # First steps pay for checks and lazy imports.
+            (pace,) = probe.calls.call_all(run_freely, _PROBE_SECONDS)
+    allowed = {"shared_memory", "sync"} | (set() if has_gil() else {"thread"})
+    if num_envs > 1:
+        allowed = faithful_modes(env_fns[0], allowed, start)
+    if "shared_memory" not in allowed:
+        return "shared_memory", {**keywords, "num_workers": num_envs}
+    if needs_processes:  # Only workers offer what was asked for.
+        allowed = {"shared_memory"}
+    if awaits:  # Such envs wait together, wherever they are.
+        return "sync" if "sync" in allowed else "shared_memory", keywords
 
     waits = pace.busy_share < _MOSTLY_WAITS
     per_core = min(_MOST_WORKERS_PER_CORE, 2 / max(pace.busy_share, 1e-6)) if waits else 1
@@ -48,33 +54,14 @@ def choose_backend(env_fns: Sequence[Callable[[], Any]], keywords: dict[str, Any
     envs_per_worker = math.ceil(num_envs / (cores * per_core))
     parallel = {**keywords, "num_workers": math.ceil(num_envs / envs_per_worker)}
 
-    if needs_processes:
-        return "shared_memory", parallel  # Only workers offer what was asked for.
-    if parallel["num_workers"] == 1:
+    if parallel["num_workers"] == 1 and "sync" in allowed:
         return "sync", keywords
-    rivals: dict[str, Any] = {} if has_gil() else {"thread": ThreadVectorEnv}
-    if not waits and num_envs / pace.steps_per_second <= _CLEARLY_PARALLEL:
+    rivals: dict[str, Any] = {"thread": ThreadVectorEnv} if "thread" in allowed else {}
+    if "sync" in allowed and not waits and num_envs / pace.steps_per_second <= _CLEARLY_PARALLEL:
         rivals["sync"] = SyncVectorEnv
-    mode = _race(env_fns, rivals, parallel) if rivals else "shared_memory"
+    with generators.Replacement(generators.loaded(), 0).installed():
+        mode = _race(env_fns, rivals, parallel) if rivals else "shared_memory"
     return mode, keywords if mode == "sync" else parallel
-
-
-def _shares_a_process(probe: Any, env_fn: Callable[[], Any]) -> bool:
-    """Some emulators allow one instance per process: a second raises, crashes or hangs."""
-    try:
-        probe.calls.call_async(_step_beside, {0: (env_fn,)})
-        probe.calls.call_wait(_SECONDS_FOR_A_SECOND_ENV)
-    except Exception as error:
-        pass_on_interrupt(error)
-        probe.discard()
-        return False
-    return True
-
-
-def _step_beside(first: Any, env_fn: Callable[[], Any]) -> None:
-    with contextlib.closing(env_fn()) as second:
-        run_freely(second, 0)
-        run_freely(first, 0)
 
 
 def _race(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,10 +16,10 @@ from vecenv._data.infos import Info, Joiner
 from vecenv._data.values import Array, as_numpy, snapshot
 from vecenv._engine.host import CANCELLED
 from vecenv._engine.messages import QUIET, Errand, Reply, Request
-from vecenv._engine.randomness import Stream, unpickle_policy
 from vecenv._engine.shard.episodes import Episodes
 from vecenv._policy.frames import Frames
 from vecenv._policy.signature import Extras, Signature, join_extras, memory_rows
+from vecenv._surroundings import generators
 
 
 @dataclass(kw_only=True)
@@ -158,9 +159,15 @@ class ShardRollout:
         key = (shard.roster.member_ids.start, request.done or 0)
         self._policy: Any = request.policy
         if isinstance(self._policy, bytes):
-            self._policy = unpickle_policy(self._policy, key, request.seed)
+            self._policy, held, serial = pickle.loads(self._policy)
+            for generator in held:
+                generators.branch(
+                    generator, key, -1 - serial if request.seed is None else request.seed
+                )
         self._stream = (
-            contextlib.nullcontext if request.seed is None else Stream(request.seed, key).installed
+            contextlib.nullcontext
+            if request.seed is None
+            else generators.Replacement(generators.loaded(), request.seed, key).installed
         )
         # Threads share the policy and the global generators, so each has them only for its turn.
         self._takes_turns = not host.isolated and not host.is_callers_thread

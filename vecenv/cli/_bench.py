@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 import vecenv
 from vecenv._engine import usable_cores
+from vecenv._measure.neighbours import faithful_modes
 from vecenv._measure.timing import FreeLoops, Stepper, interleave
 from vecenv._wording import import_extra
 from vecenv.cli._options import env_factory, positive
@@ -26,6 +27,7 @@ _MOST_ENVS = 65_536
 _MOST_PROCESSES = 256
 """Classes that need a process per env are left out above this many envs."""
 LIMIT = "limit"
+_UNFAITHFUL = "These modes are left out, because there the env does not do what it does alone"
 
 
 class _Backend(NamedTuple):
@@ -74,9 +76,12 @@ def run(arguments: argparse.Namespace) -> int:
     turns = sum(len(_backends(count, None)) + 1 for count in counts) * _ROUNDS
     with _envs_print_to_stderr():
         env_fn = env_factory(arguments.env_id)
-        env_fn().close()  # A bad env fails here, before the progress bar.
+        modes = {"shared_memory", "sync", "thread"}
+        # A bad env fails here, before the progress bar.
+        if left_out := modes - faithful_modes(env_fn, modes, {}):
+            print(f"{_UNFAITHFUL}: {', '.join(sorted(left_out))}.", file=sys.stderr)
         with tqdm(total=turns, unit="run", leave=False, disable=None) as bar:
-            curve = {count: _measure(env_fn, count, arguments, bar.update) for count in counts}
+            curve = {n: _measure(env_fn, n, left_out, arguments, bar.update) for n in counts}
 
     rates = curve[num_envs]
     fastest = max(_backends(num_envs, num_workers), key=lambda backend: rates.get(backend.name, 0))
@@ -124,13 +129,19 @@ def _backends(num_envs: int, num_workers: int | None) -> list[_Backend]:
 
 
 def _measure(
-    env_fn: Callable[[], Any], num_envs: int, arguments: argparse.Namespace, progress: Any
+    env_fn: Callable[[], Any],
+    num_envs: int,
+    left_out: set[str],
+    arguments: argparse.Namespace,
+    progress: Any,
 ) -> dict[str, float]:
     with contextlib.ExitStack() as stack:
         contenders: dict[str, Any] = {
             LIMIT: stack.enter_context(contextlib.closing(FreeLoops(env_fn)))
         }
         for backend in _backends(num_envs, arguments.num_workers):
+            if backend.mode in left_out:
+                continue
             try:
                 envs = backend.library.make_vec(
                     arguments.env_id, num_envs, backend.mode, backend.keywords

@@ -70,7 +70,7 @@ class GymVectorEnv(CallsInHalves, _Base):  # type: ignore[misc]
             return same_step_plan(first.observation_space, actions)
 
         self.env_fns = env_fns
-        dialect = Dialect(adapter=AnyApi, setter=write_attribute, may_repeat_envs=True)
+        dialect = Dialect(adapter=AnyApi, setter=write_attribute)
         self._pool = workers.open(self, env_fns, plan, dialect=dialect, error_class=_gym_error)
         self._deferred_seeds: list[int | None] = [None] * self.num_envs
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vecenv._data.values import Array
-from vecenv._engine import AsyncState, Description, Dialect, Plan
+from vecenv._engine import AsyncState, Description, Dialect, Plan, checked_factories
 from vecenv.compat._any_api import AnyApi, render_frame
 from vecenv.compat._same_step import one_action_per_env, same_step_plan, step_infos
 from vecenv.envs import _pools
@@ -151,7 +151,7 @@ class _PoolVecEnv(VecEnv):
             VecEnv.__init__(self, len(envs), *(spaces or (observation_space, action_space)))
             return same_step_plan(observation_space, one_action_per_env(action_space))
 
-        dialect = Dialect(adapter=AnyApi, may_repeat_envs=True)
+        dialect = Dialect(adapter=AnyApi)
         self._pool = workers.open(self, env_fns, plan, dialect=dialect)
         try:
             self.spec = self._pool.calls.call_all(getattr, "spec", None, members=[0])[0]
@@ -212,7 +212,7 @@ class SubprocVecEnv(_PoolVecEnv):
         num_workers: int | None = None,
         **options: Any,
     ) -> None:
-        env_fns = list(env_fns)
+        env_fns = checked_factories(env_fns)
         if in_series != 1:
             if num_workers is not None:
                 raise ValueError("Pass `in_series` or `num_workers`, not both.")

@@ -22,7 +22,7 @@ from vecenv._data import infos as info_columns
 from vecenv._data.infos import Info
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array, itself
-from vecenv._engine import AsyncState, Description, Dialect, Plan, StepResult
+from vecenv._engine import AsyncState, Description, Dialect, Plan, StepResult, checked_factories
 from vecenv.compat._any_api import as_gymnasium_space
 from vecenv.compat._same_step import same_step_plan
 from vecenv.envs import _markov, _pools
@@ -234,7 +234,7 @@ class ProcConcatVec(ConcatVecEnv):
         num_workers: int | None = None,
         **options: Any,
     ) -> None:
-        constructors = list(vec_env_constrs)
+        constructors = checked_factories(vec_env_constrs)
         super().__init__(constructors, num_workers=num_workers or len(constructors), **options)
         given = (observation_space, action_space, tot_num_envs)
         actual = (self.observation_space, self.action_space, self.num_envs)

@@ -11,7 +11,7 @@ import numpy as np
 from vecenv._data.infos import Info
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array, as_numpy, object_array
-from vecenv._engine import Description, Dialect, Plan, Selection, StepResult
+from vecenv._engine import Description, Dialect, Plan, Selection, StepResult, checked_factories
 from vecenv.compat import _tianshou_envs as envs
 from vecenv.compat._same_step import also, one_action_per_env
 from vecenv.envs import _pools
@@ -94,10 +94,10 @@ class BaseVectorEnv:
         share_memory: bool = False,
         **options: Any,
     ) -> None:
-        env_fns = list(env_fns)
+        env_fns = checked_factories(env_fns)
         self.worker_class = _worker_class(worker_fn)
         self.env_num, self.wait_num, self.timeout = len(env_fns), wait_num or len(env_fns), timeout
-        if env_fns and not 1 <= self.wait_num <= self.env_num:
+        if not 1 <= self.wait_num <= self.env_num:
             raise _assertion(ValueError)(
                 f"`wait_num` must be from 1 to {self.env_num}, got {wait_num}."
             )
@@ -126,9 +126,9 @@ class BaseVectorEnv:
             if not share_memory and not (are_alike and observations.is_one_array):
                 observations = Layout.opaque()
             actions = one_action_per_env(first.action_space)
-            return Plan(observations, actions, None, infos_by_row=True, lenient=True)
+            return Plan(observations, actions, None, infos_by_row=True, broadcasts=True)
 
-        dialect = Dialect(adapter=adapter, setter=envs.set_unwrapped, may_repeat_envs=True)
+        dialect = Dialect(adapter=adapter, setter=envs.set_unwrapped)
         self._pool = workers.open(self, env_fns, plan, dialect=dialect, error_class=_assertion)
         self._everyone = list(range(self.env_num))
 

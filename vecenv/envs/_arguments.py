@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ def expand_seeds(seed: Seeds, num_envs: int) -> list[int | None]:
     if isinstance(given, numbers.Integral):
         return list(range(int(given), int(given) + num_envs))
     if not isinstance(given, Sequence) or not all(
-        one is None or isinstance(one, numbers.Integral) for one in given
+        one is None or isinstance(one, numbers.Integral) for one in islice(given, num_envs + 1)
     ):
         raise TypeError(f"`seed` must be an integer, a list of one per env, or None, got {seed!r}.")
     if len(given) != num_envs:

@@ -6,7 +6,7 @@ of each *layer*, which is the env or one of its wrappers, and put them back into
 """
 
 from vecenv._checkpoint.capture.copies import copy_without_displays, forgets_when_pickled
-from vecenv._checkpoint.capture.definitions import adopt_script, is_importable
+from vecenv._checkpoint.capture.definitions import is_importable
 from vecenv._checkpoint.capture.in_place import Change, InPlace, Loading, Saving
 from vecenv._checkpoint.capture.large_arrays import note_sharing
 from vecenv._checkpoint.capture.layers import wrapped_layers
@@ -21,7 +21,6 @@ __all__ = [
     "Saving",
     "Uncapturable",
     "Unpacker",
-    "adopt_script",
     "can_pack",
     "capture",
     "copy_without_displays",

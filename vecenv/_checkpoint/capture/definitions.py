@@ -20,24 +20,11 @@ from vecenv._checkpoint.capture.in_place import Saving
 from vecenv._checkpoint.capture.layers import attributes_of
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import dumps_keeping_classes, loads_keeping_classes
+from vecenv._surroundings.modules import SCRIPT, Namespace, script_namespaces
 
-Namespace = dict[str, Any]
-
-SCRIPT = ("__main__", "__mp_main__")
 _MOST_SPARE_BYTES = 1 << 20
 _HEAP_TYPE = 1 << 9
 _NOT_STATE = (type(None), int, float, str, bytes, tuple, type, types.FunctionType, types.ModuleType)
-_worker_scripts: list[Namespace] = []
-
-
-def adopt_script(namespace: Namespace) -> None:
-    """In a worker that was not forked, the script's globals are the copy that its envs use."""
-    _worker_scripts.append(namespace)
-
-
-def script_namespaces() -> list[Namespace]:
-    """The first is the one that this process's envs see."""
-    return [*_worker_scripts, vars(sys.modules["__main__"])]
 
 
 def home_of(namespace: Namespace) -> str | None:

@@ -21,13 +21,14 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 from vecenv._checkpoint.capture import definitions, mujoco, views
-from vecenv._checkpoint.capture.definitions import Finder, Namer, Namespace
+from vecenv._checkpoint.capture.definitions import Finder, Namer
 from vecenv._checkpoint.capture.in_place import InPlace, Loading, Saving
 from vecenv._checkpoint.capture.large_arrays import ArrayLoader, view_of
 from vecenv._checkpoint.capture.layers import Path, follow
 from vecenv._checkpoint.capture.views import Later, Views
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import Pickler, Unpickler, load_code, reduce_code
+from vecenv._surroundings.modules import Namespace
 
 Anchors = Mapping[int, tuple[Path, Any]]
 """By `id`, the objects that the target has too, such as layers. Each is stored as its path."""

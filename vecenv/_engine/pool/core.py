@@ -15,7 +15,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from gymnasium import logger
 
-from vecenv._data.values import is_count
+from vecenv._data.values import check_seconds, is_count
 from vecenv._engine import messages
 from vecenv._engine.exceptions import ResetRequired
 from vecenv._engine.messages import QUIET, Description, EnvFn, Keywords, Plan, Reply
@@ -323,6 +323,7 @@ class Core:
         machine = self.machine
         if machine.closed_because:
             return
+        check_seconds(timeout)
         pending = machine.state.value if machine.phase in (PENDING, TIMED_OUT) else None
         self.lifetime.close(timeout, terminate)
         if pending:

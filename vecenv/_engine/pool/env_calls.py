@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from vecenv._data.values import Copier
+from vecenv._data.values import Copier, check_seconds
 from vecenv._engine import messages
 from vecenv._engine.messages import Keywords, Request
 from vecenv._engine.pool.calls import Order
@@ -35,6 +35,7 @@ class EnvCalls(Part):
 
     @guarded
     def call_wait(self, timeout: float | None = None) -> dict[int, Any]:
+        check_seconds(timeout)
         return self.core.finish_asking(self.machine.resume(AsyncState.WAITING_CALL), timeout)
 
     def _call_orders(

@@ -16,11 +16,12 @@ from typing import Any
 import numpy as np
 from gymnasium.utils import EzPickle
 
-from vecenv._data.values import owner_of
+from vecenv._data.values import listed, owner_of
 from vecenv._engine.messages import EnvFn
-from vecenv._engine.randomness import global_source
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import Pickler, Unpickler
+from vecenv._surroundings.generators import global_source
+from vecenv._surroundings.modules import is_inline_function
 
 _SMALL_BYTES, _MOST_BYTES_TO_COPY = 1 << 12, 1 << 24
 """Small objects are always copied. Larger ones past the second limit are taken for a data set."""
@@ -36,7 +37,7 @@ _CONTAINERS = frozenset({tuple, list, dict, set})
 def checked_factories(env_fns: Iterable[EnvFn]) -> list[EnvFn]:
     if isinstance(env_fns, str) or not isinstance(env_fns, Iterable):
         raise TypeError(f"Expected a list of functions that each build an env, got {env_fns!r}.")
-    factories = list(env_fns)
+    factories = listed(env_fns, "factories")
     if not factories:
         raise ValueError("A vector env needs at least one env, but the list of factories is empty.")
     for index, factory in enumerate(factories):
@@ -112,13 +113,6 @@ class Factories:
             return True
         self._copied_bytes[id(value)] = size
         return False
-
-
-def is_inline_function(value: Any) -> bool:
-    """Whether it is a lambda, a nested function or one of the script: no import gives those."""
-    return type(value) is types.FunctionType and (
-        value.__module__ == "__main__" or "<" in value.__qualname__
-    )
 
 
 def _stays_shared(value: Any) -> bool:

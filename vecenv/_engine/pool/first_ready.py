@@ -7,6 +7,7 @@ import multiprocessing
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from vecenv._data.values import check_seconds
 from vecenv._engine.exceptions import ResetRequired
 from vecenv._engine.messages import QUIET, Keywords, Reply
 from vecenv._engine.pool.calls import Order, PendingCall
@@ -91,6 +92,7 @@ class FirstReady(Part):
 
         Those that have been ready longest come first, so that none starves.
         """
+        check_seconds(timeout)
         self._require_sound()
         underway = len(self.machine.underway)
         least = underway if least is None else least

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import multiprocessing.util
 import weakref
 
 from vecenv._data import lending
 from vecenv._engine.pool import shutdown
-from vecenv._engine.pool.state import StateMachine
+from vecenv._engine.pool.recovery import logger
+from vecenv._engine.pool.state import TIMED_OUT, WORKING, StateMachine
 from vecenv._engine.pool.supervisor import Supervisor
 from vecenv._engine.workers.base import Backend
 from vecenv._engine.workers.platform import system
@@ -29,21 +31,32 @@ class Lifetime:
 
     def close(self, timeout: float | None, terminate: bool) -> None:
         backend = self.backend
+        had_trouble = self._supervisor.fatal or self._machine.phase in (WORKING, TIMED_OUT)
         self.let_go("after a call to `close()`")
         self._machine.is_free(patient=True)  # Another thread's call now ends by itself.
-        timeout = shutdown.CLOSE_GRACE if timeout is None else timeout
-        if terminate and backend.isolates:
-            timeout = None
-        elif terminate:  # Nothing else would release what a thread's envs hold.
-            timeout = min(timeout, shutdown.HURRIED_GRACE)
-        hurry = self._supervisor.fatal is not None or not backend.isolates
-        if failures := shutdown.shut_down(backend, timeout, hurry):
+        limits: shutdown.Limits | None
+        if timeout is None:
+            limits = shutdown.Limits(math.inf, shutdown.CLOSE_GRACE, shutdown.CLOSE_GRACE)
+        else:
+            limits = shutdown.Limits(in_all=timeout)
+        if self._supervisor.fatal or not backend.isolates:
+            limits = limits._replace(for_a_call=shutdown.HURRIED_GRACE)
+        if terminate:  # Nothing but their `close` would release what a thread's envs hold.
+            hurried = shutdown.Limits(min(limits.in_all, shutdown.HURRIED_GRACE))
+            limits = None if backend.isolates else hurried
+        failures, losses = shutdown.shut_down(backend, limits)
+        if failures:
             raise self._supervisor.blamed(*min(failures.items(), key=lambda item: item[0] or 0))
+        if losses and not had_trouble:
+            raise losses[0]
+        for loss in losses:
+            logger.warning("%s", loss)
 
     def discard(self) -> None:
         """Close quickly and quietly, because the front's construction has failed."""
         self.let_go("after its construction failed")
-        shutdown.shut_down_quietly(self.backend, hurry=True)
+        limits = shutdown.Limits(shutdown.DROP_GRACE, for_a_call=shutdown.HURRIED_GRACE)
+        shutdown.shut_down_quietly(self.backend, limits)
 
     def let_go(self, reason: str) -> None:
         """Mark the pool as closed, without touching its workers."""

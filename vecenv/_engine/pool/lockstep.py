@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from vecenv._data.values import check_seconds
 from vecenv._engine.exceptions import ResetRequired
 from vecenv._engine.messages import Keywords
 from vecenv._engine.pool.calls import PendingCall
@@ -42,6 +43,8 @@ class LockStep(Part):
         self, state: AsyncState, timeout: float | None = None, copy: bool = True
     ) -> StepResult:
         """Finish the pending reset or step."""
+        if timeout is not None:
+            check_seconds(timeout)
         return self._finish_rows(self.machine.resume(state), timeout, copy)
 
     def _begin_reset(

@@ -17,7 +17,7 @@ from typing import Any
 import gymnasium
 
 from vecenv._engine.messages import EnvFn
-from vecenv._engine.pool.factories import is_inline_function
+from vecenv._surroundings.modules import is_inline_function
 
 _IMPORT = opcode.opmap["IMPORT_NAME"]
 _MOST_OBJECTS_PER_FACTORY = 500

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from vecenv._data.buffers import Buffers, Rows
-from vecenv._data.values import Copier, is_count
+from vecenv._data.values import Copier, is_count, is_plain
 from vecenv._engine.messages import (
     EnvFn,
     Memo,
@@ -23,6 +23,7 @@ from vecenv._engine.messages import (
     SetAutoreset,
 )
 from vecenv._engine.pool.calls import Order, PendingCall
+from vecenv._surroundings.sharing import shared_parts
 
 logger = logging.getLogger("vecenv")
 
@@ -79,8 +80,14 @@ class Recovery:
         """Before the caller can change them. They reach the memos once the envs have accepted."""
         # Without restarts a memo is seldom used, and is not worth a copy of a data set.
         call.copier = Copier() if self.restarts else Copier(_LARGE_BYTES)
+        searched: set[int] = set()
         for order in (order for order in call.orders if order.request.is_remembered):
             for place, member in enumerate(order.members):
+                if isinstance(order.request, SetAttribute):
+                    value = order.request.values[place]
+                    if id(value) not in searched and not is_plain(value):
+                        searched.add(id(value))
+                        call.copier.keep(shared_parts(value))
                 _remember(Memo(), order.request, member, place, call.copier)
 
     def note(self, order: Order, reply: Reply, call: PendingCall) -> None:

@@ -57,6 +57,7 @@ class Scheduler:
             for order, shard in zip(greetings, shards, strict=True):
                 lane = order.lane
                 lane.worker = self._backend.start(lane.index, shard)
+                lane.worker.members = lane.members
                 lane.order, lane.waiting_since, self._busy[lane] = order, None, call
             self._lane_of = {lane.worker: lane for lane in self.lanes}
 
@@ -138,7 +139,7 @@ class Scheduler:
     def _finish(self, order: Order, reply: Reply) -> None:
         lane = order.lane
         lane.order, call = None, self._busy.pop(lane)
-        if call and (reply.rows or reply.reseeded or reply.warning or order.request.is_remembered):
+        if call and (reply.rows or reply.reseeded or order.request.is_remembered):
             self._supervisor.take_note(order, reply, call)
         if order.role or reply.failures:
             self._finish_after_trouble(order, reply, call)

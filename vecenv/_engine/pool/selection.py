@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.values import as_numpy
+from vecenv._data.values import as_numpy, listed
 from vecenv._wording import name_envs
 
 _MOST_REMEMBERED = 256
@@ -41,6 +41,10 @@ class Selector:
     def select(self, env_ids: Any) -> Selection:
         if type(env_ids) is np.ndarray and env_ids.ndim == 1 and env_ids.dtype.kind in "iu":
             return self.of_rows(env_ids.tolist())
+        if isinstance(env_ids, Iterable) and not hasattr(env_ids, "shape"):
+            # With room to spare, so that a repeated or unknown id gets its own message.
+            given = listed(env_ids, "env ids", 2 * self._row_starts[-1] + 1000)
+            env_ids = env_ids if isinstance(env_ids, str | tuple) else given
         if type(env_ids) in (list, range) and {int}.issuperset(map(type, env_ids)):
             return self.of_rows(list(env_ids))
         return self.of_rows(_as_ints(env_ids))

@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import math
 import multiprocessing
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from vecenv._data.buffers import Buffers
-from vecenv._engine.exceptions import blame
+from vecenv._engine.exceptions import blame, is_cuda_after_fork
 from vecenv._engine.host import PAUSED, RUNNING
 from vecenv._engine.messages import Call, Open, Ping, Plan, Reply, Request, Reset
 from vecenv._engine.pool.calls import Lane, Order, PendingCall, Role
@@ -25,7 +24,7 @@ from vecenv._wording import name_envs
 from vecenv.errors import WorkerDiedError
 
 ABANDONED_GRACE = 10.0
-"""Seconds to wait for an abandoned call. Then a reset replaces the worker, and a call gives up."""
+"""Seconds to wait for an abandoned call. Then a call gives up, or a reset restarts the worker."""
 SLOW_START = 30.0
 """Seconds of silence before the warning that a worker may have deadlocked."""
 _REBUILD_GRACE = 60.0
@@ -93,8 +92,6 @@ class Supervisor:
         if reply.rows:
             self.buffers.absorb(self.plan.rows_of(order.members), reply.rows)
         self.recovery.note(order, reply, call)
-        if reply.warning and self._is_first("lossy cast"):
-            warnings.warn(reply.warning, stacklevel=2)
 
     def keep_rows(self, order: Order, reply: Reply) -> None:
         """Note the observations of the members that have finished, as their last good ones."""
@@ -110,6 +107,9 @@ class Supervisor:
         """No decision means that the failures go to the caller."""
         failures, request = reply.failures, order.request
         is_repair = order.role is Role.REPAIR
+        for member, error in failures.items() if is_repair else ():
+            if is_cuda_after_fork(error):  # No later attempt would do better.
+                return self._give_up(self.blamed(member, error))
         if is_repair or (self._is_open and request.writes_rows and _deserves_restart(order, reply)):
             failed = [member for member in failures if member is not None]
             if None not in failures and all(self._grant(order, [m], failures[m]) for m in failed):
@@ -158,7 +158,8 @@ class Supervisor:
         if isinstance(death, WorkerDiedError) and len(lane.members) > 1 and self._running(lane):
             detail = f"It was running {self._name(self._running(lane))}. {death._detail}"
             death = WorkerDiedError(death.env_ids, death.exitcode, detail)
-        if not (self._is_open and self._grant(order, lane.members, death)):
+        can_restart = self._is_open and self._backend.can_start
+        if not (can_restart and self._grant(order, lane.members, death)):
             return self._give_up(death)
         # A call that has now killed two workers is itself the cause.
         is_cause = isinstance(order.request, Call) and order.role is Role.RETRY
@@ -166,9 +167,14 @@ class Supervisor:
 
     def _judge_abandoned(self, lane: Lane) -> Decision:
         who = self._name(lane.members)
-        if not any(isinstance(order.request, Reset) for order, _ in lane.queue):
-            problem = f"An interrupted call is still running in {who}. Call `reset()` or `close()`."
-            return Decision(error=multiprocessing.TimeoutError(problem), restarts_clock=True)
+        is_reset = any(isinstance(order.request, Reset) for order, _ in lane.queue)
+        if not (is_reset and self.recovery.restarts):
+            problem = (
+                f"An interrupted call is still running in {who}. Call `reset()` to wait for it "
+                'again, or `close()`. With on_failure="restart", a reset rebuilds such envs.'
+            )
+            error = multiprocessing.TimeoutError(problem + _shown(lane.worker.stack()))
+            return Decision(error=error, restarts_clock=True)
         logger.warning(
             "Rebuilding %s for the reset: an abandoned call is still running there.%s",
             *(who, _shown(lane.worker.stack())),

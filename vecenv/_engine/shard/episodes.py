@@ -16,9 +16,14 @@ from vecenv._engine.messages import QUIET, Keywords, Memo, Plan, Reply
 from vecenv._engine.shard.output import Output
 from vecenv._engine.shard.roster import Roster
 from vecenv._engine.shard.runner import EnvCoroutine
+from vecenv._engine.shard.turns import RESETTING, STEPPING
+from vecenv._surroundings.sharing import copy_of
 
 # What a member's next step will do.
 STEP, AUTORESET, REPORT_LOSS = range(3)
+_ACTIVITY = (STEPPING, RESETTING, RESETTING)
+"""Of a turn, by what the member's next step will do."""
+_STEPS_BETWEEN_LOOKS = 256
 _WHOLE = slice(None)
 _NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
 
@@ -42,7 +47,7 @@ class Episodes:
         starts = plan.row_starts[roster.first : roster.first + len(self.all) + 1]
         self._rows = [range(a - starts[0], b - starts[0]) for a, b in itertools.pairwise(starts)]
         self.is_plain = roster.dialect.kind.has_one_row and not plan.reward_shape
-        self.is_revoked = False
+        self.is_revoked, self.turns, self._steps = False, self.runner.turns, 0
         self._is_timed = self.runner.shows_progress = plan.step_timeout is not None
         self._resets_next_step = plan.autoreset_mode is _NEXT_STEP
         roster.take_rows(self.output, self._rows)
@@ -58,9 +63,8 @@ class Episodes:
         self.output.forget_infos(rows)
         for index in indices:
             self.members[index].write_no_reward()
-            self.runner.start(
-                index, self._reset(index, request.keywords[self.roster.first + index])
-            )
+            keywords = request.keywords[self.roster.first + index]
+            self.runner.start(index, self._reset(index, keywords), RESETTING)
         return self._reply(indices, exports=True)
 
     def step(self, indices: Sequence[int], actions: Iterable[Any], exports: bool = True) -> Reply:
@@ -73,17 +77,23 @@ class Episodes:
             output.clear_flags(None if indices is self.all else self.rows_of(indices))
         if output.latest_infos:
             output.forget_infos(self.rows_of(indices))
+        self._steps += 1
+        if not self._steps % _STEPS_BETWEEN_LOOKS:
+            self.turns.look()
         if not self.is_plain:
             for index, action in zip(indices, actions, strict=True):
-                self.runner.start(index, self._advance(index, action))
+                self.runner.start(index, self._advance(index, action), _ACTIVITY[upcoming[index]])
             return self._reply(indices, exports)
         envs, infos, rewards = self.apis, output.infos, output.rewards
-        vectors, has_news = output.writer.vectors, False
+        vectors, begin_turn = output.writer.vectors, self.turns.begin
+        has_news = begin_turn is not None
         board = self.runner.board if self._is_timed else None
         for index, action in zip(indices, actions):  # noqa: B905 - ending an array's iterator is slow
             try:
                 if board is not None:
                     board[RUNNING] = index + 1
+                if begin_turn:
+                    begin_turn(index, _ACTIVITY[upcoming[index]])
                 result = (
                     self._step_without_action(index)
                     if upcoming[index]
@@ -93,6 +103,7 @@ class Episodes:
                     observation, reward, terminated, truncated, info = result
                 except (TypeError, ValueError, RuntimeError):  # Most likely a coroutine or future.
                     has_news = self._finish_by_coroutine(index, result)
+                    begin_turn = self.turns.begin
                     continue
                 if isinstance(reward, float):
                     rewards[index] = reward
@@ -101,6 +112,7 @@ class Episodes:
                 if terminated or truncated:
                     if not self._resets_next_step:
                         has_news = self._finish_by_coroutine(index, result)
+                        begin_turn = self.turns.begin  # A seeded reset is watched.
                         continue
                     output.flag(index, bool(terminated), bool(truncated))
                     upcoming[index] = AUTORESET
@@ -111,7 +123,6 @@ class Episodes:
                         vectors = []  # This env's neighbours are likely to need a cast too.
                 if not vectors and not output.writer.write(index, observation):
                     output.cast(index, observation, self.members[index].name)
-                    has_news = True
                 if info:  # Copied now: the next env may reuse what is in it.
                     infos[index] = snapshot_info(info, output.names[index])
             except BaseException as error:
@@ -141,7 +152,7 @@ class Episodes:
 
     def _finish_by_coroutine(self, index: int, result: Any) -> bool:
         is_deferred = type(result) is _Deferred
-        self.runner.start(index, result.coroutine if is_deferred else self._conclude(index, result))
+        self.runner.go_on(index, result.coroutine if is_deferred else self._conclude(index, result))
         return True
 
     async def _advance(self, index: int, action: Any) -> None:
@@ -175,6 +186,10 @@ class Episodes:
         member = self.members[index]
         self.upcoming[index] = STEP
         given = member.autoreset_keywords() if keywords is None else keywords
+        if self.turns.stopwatch:
+            self.turns.stopwatch.begin(index, RESETTING)
+        if given.get("seed") is not None and self.roster.host.isolated:
+            self.turns.watch(index)
         await self._finish_reset(index, member.reset(given), given)
         if keywords is None and member.next_autoreset and "seed" not in member.next_reset:
             member.next_autoreset = {}
@@ -236,7 +251,7 @@ class Episodes:
         """Replace these members with new ones, whose next step reports the lost episode."""
 
         async def rebuild_one(index: int, memo: Memo, seed: int, rows: slice) -> None:
-            await self.roster.build_one(index)
+            await self.roster.build_one(index, memo.rebuilds)
             await self.start_afresh(index, memo, seed)
             saved = request.observations
             self.members[index].stand_in(saved and [column[rows] for column in saved])
@@ -253,6 +268,7 @@ class Episodes:
             memo, seed = request.memos[place], request.seeds[place]
             self.runner.start(index, rebuild_one(index, memo, seed, rows))
         failures = self.runner.finish()
+        self.roster.separate_generators()
         self.output.forget_news()
         return Reply(failures=failures)
 
@@ -271,4 +287,4 @@ class Episodes:
 
     def replay_settings(self, index: int, memo: Memo) -> None:
         for name, value in memo.settings.items():
-            self.roster.dialect.setter(self.roster.envs[index], name, snapshot(value))
+            self.roster.dialect.setter(self.roster.envs[index], name, copy_of(value))

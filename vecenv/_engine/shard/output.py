@@ -55,7 +55,6 @@ class Output:
         # Dicts by row are the fastest form for a caller who wants those, unless they are pickled.
         wants_tables = host.isolated or not plan.infos_by_row
         self._tables = TableWriter(self.first_row, plan.whole_keys) if wants_tables else None
-        self._has_warned = False
         self.forget_news()
 
     def forget_news(self) -> None:
@@ -64,7 +63,6 @@ class Output:
         self._endings: dict[int, Ending] = {}
         self.restarted: list[int] = []
         self.reseeded: list[int] = []
-        self._warning: str | None = None
 
     def follow_block(self) -> None:
         """Write observations to the block that the caller has chosen: see `_data/lending.py`."""
@@ -87,10 +85,7 @@ class Output:
             self.cast(row, observation, owner)
 
     def cast(self, row: int, observation: Any, owner: str) -> None:
-        if not self.plan.lenient:
-            self.buffers.store(row, observation, owner)
-        elif (loss := self.buffers.store_anyhow(row, observation, owner)) and not self._has_warned:
-            self._warning, self._has_warned = loss, True
+        self.buffers.store(row, observation, owner, self.plan.broadcasts)
 
     def flag(self, row: int, terminated: bool, truncated: bool) -> None:
         self.flags_are_clear = False
@@ -139,7 +134,7 @@ class Output:
         """All that has been noted since the last reply, for a request to `rows` or to all."""
         infos = self.packed_infos() if self.infos else None
         halted = self.halted if rows is None else self.halted.intersection(rows)
-        if not (self._endings or self.restarted or self.reseeded or self._warning or halted):
+        if not (self._endings or self.restarted or self.reseeded or halted):
             is_quiet = not (infos or exported or failures)
             return QUIET if is_quiet else Reply(infos, None, exported, failures)
         first = self.first_row
@@ -152,7 +147,6 @@ class Output:
             [first + row for row in self.restarted],
             [first + row for row in halted],
             self.reseeded,
-            self._warning,
         )
         self.forget_news()
         return reply

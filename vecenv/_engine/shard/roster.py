@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import inspect
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from vecenv._data.values import snapshot
-from vecenv._engine.host import Host
+from vecenv._engine.host import CLOSING, Host
 from vecenv._engine.messages import Call, EnvFn, Reply, SetAttribute
 from vecenv._engine.shard.member import Adapter, Member
 from vecenv._engine.shard.output import Output
 from vecenv._engine.shard.runner import Runner
+from vecenv._engine.shard.turns import RESETTING
+from vecenv._surroundings import generators
+from vecenv._surroundings.sharing import copy_of, separate_generators
 
 
 class Dialect(NamedTuple):
@@ -22,22 +24,20 @@ class Dialect(NamedTuple):
     kind: type[Member] = Member
     adapter: Adapter | None = None
     setter: Callable[[Any, str, Any], Any] = setattr
-    may_repeat_envs: bool = False
-    """Whether one object may serve as several envs in the caller's thread, with a warning."""
 
 
 class Roster:
     """Holds one member for each factory, numbered from `first`. An *index* counts from 0 here."""
 
     def __init__(self, env_fns: Sequence[EnvFn], first: int, dialect: Dialect, host: Host) -> None:
-        self.env_fns, self.host, self.runner = list(env_fns), host, Runner(host, first)
+        self.env_fns, self.host = list(env_fns), host
         self.first, self.dialect = first, dialect
         self.member_ids = range(first, first + len(env_fns))
-        self.all = range(len(env_fns))
+        self.all, self.runner = range(len(env_fns)), Runner(host, self.member_ids)
         self.members: list[Any] = [None] * len(env_fns)
         self.envs: list[Any] = [None] * len(env_fns)
         self.adopted, self.apis = list(self.envs), list(self.envs)
-        self.closed = self._has_warned = False
+        self.closed = False
         self._places: tuple[Output, list[range]] | None = None
 
     def take_rows(self, output: Output, rows: list[range]) -> None:
@@ -60,30 +60,32 @@ class Roster:
         descriptions: list[Any] = [None] * len(self.all)
 
         async def build_and_describe(index: int) -> None:
-            env = await self.build_one(index)
+            env = await self.build_one(index, rebuilds=0)
             number = self.first + index
             owner = self.host.commons.owners.setdefault(id(getattr(env, "unwrapped", env)), number)
             if owner != number:
-                problem = (
+                self.envs[index] = self.adopted[index] = None
+                raise ValueError(
                     f"The factories of envs {min(owner, number)} and {max(owner, number)} "
                     "returned the same object. Each must build an env of its own, as "
                     '`lambda: gymnasium.make("CartPole-v1")` does.'
                 )
-                if not (self.dialect.may_repeat_envs and self.host.is_callers_thread):
-                    self.envs[index] = self.adopted[index] = None
-                    raise ValueError(problem)
-                if not self._has_warned:
-                    self._has_warned = True
-                    warnings.warn(problem, stacklevel=1)
             descriptions[index] = self.members[index].describe()
 
         for index in self.all:
             if not self.runner.failures:
-                self.runner.start(index, build_and_describe(index))
+                self.runner.start(index, build_and_describe(index), RESETTING)
         failures = self.runner.finish()
+        self.separate_generators()
         return Reply(results=None if failures else descriptions, failures=failures)
 
-    async def build_one(self, index: int) -> Any:
+    def separate_generators(self) -> None:
+        """Only after the factories, which may rely on drawing alike, as for a common map."""
+        if self.host.isolated:
+            separate_generators(self.env_fns, self.envs, self.host.origin, self.host.worker_key)
+
+    async def build_one(self, index: int, rebuilds: int) -> Any:
+        self.runner.turns.start_life(index, rebuilds)
         env = await self.runner.result(self.env_fns[index]())
         if not hasattr(env, "step") or not hasattr(env, "reset"):
             raise TypeError(
@@ -108,7 +110,7 @@ class Roster:
         async def call_one(place: int, index: int, arguments: tuple[Any, ...]) -> None:
             if self.host.isolated and len(indices) > 1:
                 # As in a process of its own, no env shares a mutable argument with another.
-                arguments = snapshot(arguments)
+                arguments = copy_of(arguments)
             result = request.function(self.envs[index], *arguments)
             # Only a coroutine is awaited. An attribute that is a task is returned as it is.
             is_async = inspect.iscoroutine(result)
@@ -121,14 +123,31 @@ class Roster:
     def set_attribute(self, indices: Sequence[int], request: SetAttribute) -> Reply:
         arguments: list[tuple[Any, ...]] = [(request.attribute, value) for value in request.values]
         reply = self.call(indices, Call(function=self.dialect.setter, arguments=arguments))
+        for index, value in zip(indices, request.values, strict=True):
+            if request.attribute == "np_random" and generators.is_generator(value):
+                # This is how copies of one env are made to differ, whatever they draw from.
+                seed = generators.derived_seed(generators.state_of(value))
+                if self.host.isolated:
+                    self.runner.turns.follow_seed(index, seed)
         return Reply(failures=reply.failures)
 
     def close(self) -> Reply:
-        self.closed = True
+        self.closed = self.runner.shows_progress = True
+        self.runner.board[CLOSING] = 1
         for index in self.all:
             self.runner.start(index, self.close_one(index))
         with contextlib.closing(self.runner):
-            return Reply(failures=self.runner.finish())
+            failures = self.runner.finish()
+        return Reply(failures={who: error for who, error in failures.items() if who is not None})
+
+    def drop_envs(self) -> None:
+        """A worker exits without finalizers, so this is what flushes an env's open files.
+
+        What came with a fork is still referred to, or frozen, and so is never finalised twice.
+        """
+        for objects in (self.members, self.envs, self.adopted, self.apis):
+            objects.clear()
+        gc.collect()
 
     async def close_one(self, index: int) -> None:
         if close := getattr(self.envs[index], "close", None):

@@ -7,6 +7,7 @@ stops at the first thing to await, and `finish` awaits all of those together.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import types
 import warnings
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from vecenv._engine.host import RUNNING, Host
 from vecenv._engine.messages import Failures
+from vecenv._engine.shard.turns import OTHER, Turns
 from vecenv._interrupts import pass_on_interrupt
 
 if TYPE_CHECKING:
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 EnvCoroutine = Coroutine[Any, Any, None]
 
 # Ctrl-C can land between the making of a coroutine and its start.
-warnings.filterwarnings("ignore", r"coroutine '(Shard|Roster|Episodes|Runner)\.\S+' was never awa")
+warnings.filterwarnings("ignore", r"coroutine '(Roster|Episodes|Runner)\.\S+' was never awa")
 
 
 @types.coroutine
@@ -35,7 +37,8 @@ def _hand_over(awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
 class Runner:
     """One env's exception goes into `failures`, and does not stop the others."""
 
-    def __init__(self, host: Host, first: int) -> None:
+    def __init__(self, host: Host, members: range) -> None:
+        self.turns, first = Turns(host, members), members.start
         self.failures: Failures = {}
         self.shows_progress = True
         """Whether the board says which env is running. It costs time, and serves `step_timeout`."""
@@ -50,10 +53,17 @@ class Runner:
         if self._tasks:
             self._tasks.cancel()
         self.failures, self._suspended = {}, {}
+        self.turns.end()
 
-    def start(self, index: int, coroutine: EnvCoroutine) -> None:
+    def start(self, index: int, coroutine: EnvCoroutine, activity: int = OTHER) -> None:
         if self.shows_progress:
             self.board[RUNNING] = index + 1
+        if self.turns.begin:
+            self.turns.begin(index, activity)
+        self.go_on(index, coroutine)
+
+    def go_on(self, index: int, coroutine: EnvCoroutine) -> None:
+        """As `start`, for an env whose turn has begun."""
         try:
             awaitable = coroutine.send(None)
         except StopIteration:
@@ -64,7 +74,13 @@ class Runner:
             from vecenv._engine.shard import tasks  # Only now, as asyncio is slow to import.
 
             self._tasks = self._tasks or tasks.EnvTasks(self._host.is_callers_thread)
-            self._suspended[self._first + index] = tasks.SuspendedCall(coroutine, awaitable)
+            on_resume = functools.partial(self._resume, index)
+            call = tasks.SuspendedCall(coroutine, awaitable, self.turns.streams and on_resume)
+            self._suspended[self._first + index] = call
+
+    def _resume(self, index: int) -> None:
+        if (streams := self.turns.streams) and streams.is_needed:
+            streams.turn_to(index)
 
     def raise_if_callers(self, error: BaseException) -> None:
         """In the caller's thread, Ctrl-C and its like are no env's failure, and go straight on."""
@@ -88,10 +104,15 @@ class Runner:
         """Wait for the async envs, and cancel those that take longer than `timeout`."""
         self.board[RUNNING] = 0
         if self._suspended and self._tasks:
+            self.turns.end()
             suspended, self._suspended = self._suspended, {}
             for member, error in self._tasks.run(suspended, timeout).items():
                 self.failures[member] = _as_raised(error)
             self.failures = dict(sorted(self.failures.items()))
+        if self.turns.begin:
+            self.turns.end()
+            if refusal := self.turns.refusal():
+                self.failures[None] = refusal
         failures, self.failures = self.failures, {}
         return failures
 

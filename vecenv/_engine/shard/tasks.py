@@ -10,7 +10,8 @@ import asyncio
 import contextlib
 import multiprocessing
 import traceback
-from collections.abc import Awaitable, Coroutine, Iterable
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from typing import Any
 
 from vecenv._engine.event_loop import SECONDS_TO_UNWIND, EventLoop
@@ -21,13 +22,21 @@ _TASK_NAME = "vecenv-env"
 class SuspendedCall:
     """A coroutine of the shard, which has stopped at `awaitable` because an env returned that."""
 
-    def __init__(self, coroutine: Coroutine[Any, Any, None], awaitable: Awaitable[Any]) -> None:
-        self.coroutine, self.awaitable = coroutine, awaitable
+    def __init__(
+        self,
+        coroutine: Coroutine[Any, Any, None],
+        awaitable: Awaitable[Any],
+        on_resume: Callable[[], None] | None,
+    ) -> None:
+        self.coroutine, self.awaitable, self._on_resume = coroutine, awaitable, on_resume
         self.has_begun = False
         self.is_wanted = True
         """Once false, the coroutine is never resumed, so a late result reaches no row."""
 
-    async def finish(self) -> None:
+    def finish(self) -> Awaitable[None]:
+        return _announced(self._finish(), self._on_resume) if self._on_resume else self._finish()
+
+    async def _finish(self) -> None:
         self.has_begun = True
         with contextlib.suppress(StopIteration):
             while self.is_wanted:
@@ -52,6 +61,25 @@ class SuspendedCall:
             frames.append((frame, frame.f_lineno))
             waiting = waiting.cr_await  # type: ignore[attr-defined]
         return "".join(traceback.StackSummary.extract(frames).format())
+
+
+@types.coroutine
+def _announced(
+    coroutine: Coroutine[Any, Any, None], on_resume: Callable[[], None]
+) -> Generator[Any, Any, None]:
+    """Awaits it, and calls `on_resume` each time before it goes on, as other envs ran meanwhile."""
+    resume: Any = coroutine.send
+    outcome = None
+    while True:
+        on_resume()
+        try:
+            waited_for = resume(outcome)
+        except StopIteration:
+            return
+        try:
+            resume, outcome = coroutine.send, (yield waited_for)
+        except BaseException as error:
+            resume, outcome = coroutine.throw, error
 
 
 class EnvTasks:

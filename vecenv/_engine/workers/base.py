@@ -24,7 +24,9 @@ class Worker(ABC):
     """
 
     board: Board
-    """The same board as the shard's, except on Ray, where no memory is shared."""
+    """The same board as the shard's, if the backend `shares_boards`."""
+    members: range = range(0)
+    """Those of its shard. The scheduler sets this."""
 
     @property
     @abstractmethod
@@ -75,6 +77,12 @@ class Backend(ABC):
     """Whether envs run outside the caller's thread, so that they can be left behind and rebuilt."""
     forks = False
     """Whether workers start as copies of the caller."""
+    shares_boards = True
+
+    @property
+    def can_start(self) -> bool:
+        """Whether a worker that is lost can still be replaced."""
+        return True
 
     @functools.cached_property
     def spare(self) -> system.Segment | _LazySegment:

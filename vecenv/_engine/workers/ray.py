@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import multiprocessing
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
-from vecenv._engine import randomness, wire
+from vecenv._engine import wire
 from vecenv._engine.host import Host, new_board
 from vecenv._engine.messages import Reply, Request
 from vecenv._engine.shard.shard import Shard
 from vecenv._engine.workers.base import Backend, Worker
+from vecenv._surroundings.streams import Origin, Source
 from vecenv._wording import import_extra, name_envs
 from vecenv.errors import WorkerDiedError
 
@@ -27,16 +29,28 @@ _FIXED_OPTIONS = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 1
 class ShardActor:
     """Takes and gives bytes, which also keeps Ray from handing out read-only arrays."""
 
-    def load(self, pickled: bytes, entropy: list[int], random_stream: tuple[int, ...]) -> bytes:
+    def load(self, pickled: bytes, origin: Origin, worker_key: tuple[int, ...]) -> bytes:
         self._shard, greeting = wire.unpickle_shard(pickled)
-        randomness.seed_globals(entropy, random_stream)
         if self._shard:
-            self._shard.settle_in(Host(new_board()))
+            count = len(self._shard.member_ids)
+            self._shard.settle_in(Host(new_board()).take_generators(origin, worker_key, count))
         return greeting
 
     def answer(self, message: bytes) -> bytes:
         assert self._shard
-        return wire.answer(self._shard, message)
+        reply = wire.answer(self._shard, message)
+        if self._shard.roster.closed:
+            self._shard.roster.drop_envs()
+        return reply
+
+
+def _session(ray: Any) -> tuple[str, str] | None:
+    """Tells the connections of one process apart: an actor's handle is good only in its own."""
+    # After `ray.shutdown()`, almost any other call would quietly start a new Ray.
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
 
 
 class RayWorker(Worker):
@@ -47,7 +61,7 @@ class RayWorker(Worker):
     ) -> None:
         self.actor, self.board = actor, new_board()
         self.pending = greeting
-        self._ray = ray
+        self._ray, self._session = ray, _session(ray)
         self._startup_timeout = startup_timeout
         self._startup_deadline: float | None = monotonic() + startup_timeout
         self._needs = needs
@@ -59,8 +73,7 @@ class RayWorker(Worker):
 
     @property
     def connected(self) -> bool:
-        # After `ray.shutdown()`, almost any call would quietly start a new Ray.
-        return bool(self._ray.is_initialized())
+        return _session(self._ray) == self._session
 
     def send(self, message: bytes) -> None:
         self.pending = self.actor.answer.remote(message) if self.connected else False
@@ -98,6 +111,8 @@ class RayWorker(Worker):
 class RayBackend(Backend):
     """Connects to Ray, or starts it, and places the actors on its nodes."""
 
+    shares_boards = False
+
     def __init__(
         self,
         actor_options: Mapping[str, Any] | None = None,
@@ -119,6 +134,13 @@ class RayBackend(Backend):
         self._per_core = per_core
         self.workers: dict[int, RayWorker] = {}
         self._started = 0
+        self._nodes: dict[int, str] = {}
+        """Where each worker was placed."""
+        self._source = Source()
+
+    @property
+    def can_start(self) -> bool:
+        return _session(self._ray) == self._session
 
     def prepare(self, num_members: int, num_workers: int | None) -> int:
         ray = self._ray
@@ -137,7 +159,7 @@ class RayBackend(Backend):
         self._options: dict[str, Any] = {"num_cpus": 0, **placement, **self._given}
         self._deals_out = not group and self._given.keys() <= {"runtime_env"}
         self._actor_class = ray.remote(**self._options, **_FIXED_OPTIONS)(ShardActor)
-        self._entropy = randomness.global_entropy()
+        self._session = _session(ray)
         if num_workers or not self._per_core:
             return num_workers or num_members
         bundles = group.bundle_specs if group else [ray.cluster_resources()]
@@ -145,37 +167,37 @@ class RayBackend(Backend):
         return max(1, min(num_members, int(places)))
 
     def start(self, index: int, shard: Shard) -> Worker:
-        pickled = wire.pickle_shard(shard)
+        pickled = wire.pickle_shard(shard, is_local=False)
         if index in self.workers:
             self.workers[index].kill()
         self._started += 1
-        actor = self._placed_actor_class().remote()
-        greeting = actor.load.remote(pickled, self._entropy, (index, self._started))
+        actor = self._placed_actor_class(index).remote()
+        greeting = actor.load.remote(pickled, self._source.origin, (index, self._started))
         needs = str({key: value for key, value in self._options.items() if key != "runtime_env"})
         self.workers[index] = RayWorker(self._ray, actor, greeting, self._startup_timeout, needs)
         return self.workers[index]
 
-    def _placed_actor_class(self) -> Any:
+    def _placed_actor_class(self, index: int) -> Any:
         """SPREAD takes no account of a node's size when actors reserve no CPU, so deal them out."""
         if not self._deals_out:
             return self._actor_class
         cpus = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in self._ray.nodes() if n["Alive"]}
-        turns = sorted(
-            (at / count, node) for node, count in cpus.items() for at in range(int(count))
-        )
-        if not turns:
+        loads = collections.Counter(node for other, node in self._nodes.items() if other != index)
+        shares = [(loads[node] / count, node) for node, count in cpus.items() if count >= 1]
+        if not shares:
             return self._actor_class
-        _, node = turns[(self._started - 1) % len(turns)]
+        _, node = min(shares)
+        self._nodes[index] = node
         strategy = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
             node, soft=True
         )
         return self._actor_class.options(scheduling_strategy=strategy)
 
     def encode(self, request: Request) -> bytes:
-        return wire.encode_request(request, forked=False)
+        return wire.encode_request(request, forked=False, is_local=False)
 
     def wait(self, workers: Iterable[Any], timeout: float) -> Iterable[Worker]:
-        if not self._ray.is_initialized():
+        if not self.can_start:
             return list(workers)
         by_reference = {worker.pending: worker for worker in workers}
         references = list(by_reference)
@@ -187,4 +209,5 @@ class RayBackend(Backend):
     def stop(self, patience: float) -> None:
         for worker in self.workers.values():
             worker.kill()
+        self._source.close()
         super().stop(patience)

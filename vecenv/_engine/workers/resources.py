@@ -22,41 +22,59 @@ _THREAD_VARIABLES = (
     "VECLIB_MAXIMUM_THREADS",
 )
 _CGROUP = Path("/sys/fs/cgroup")
-_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
-_MEMORY_FILES = (
-    ["memory.max", "memory.current"],
-    ["memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"],
-)
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
+"""By controller. Version 2 of cgroups has one tree for all, with no name."""
+_MEMORY_FILES = {
+    "": ["memory.max", "memory.current"],
+    "memory": ["memory.limit_in_bytes", "memory.usage_in_bytes"],
+}
+
+
+def _limits(files: dict[str, list[str]]) -> Iterator[tuple[Path, int, int]]:
+    """The two numbers in these files, for this process's cgroup and each that it is nested in."""
+    own = dict.fromkeys(files, "")
+    with contextlib.suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            own |= {name: path.lstrip("/") for name in controllers.split(",") if name in files}
+    for controller, path in own.items():
+        for level in (Path(path), *Path(path).parents):
+            folder = _CGROUP / controller / level
+            with contextlib.suppress(OSError):
+                limit, other = " ".join((folder / n).read_text() for n in files[controller]).split()
+                if limit.isdigit():
+                    yield folder, int(limit), int(other)
+
+
+def _quota() -> float:
+    """In cores."""
+    return min((quota / period for _, quota, period in _limits(_QUOTA_FILES)), default=math.inf)
 
 
 def usable_cores() -> int:
     """The cores that affinity and a container's quota leave to this process."""
+    return math.ceil(min(len(system.allowed_cores()), _quota()))
+
+
+def may_spin(num_workers: int) -> bool:
+    """Each worker needs a core for that, and a quota must be enough for all who spin."""
     cores = len(system.allowed_cores())
-    for names in _QUOTA_FILES:
-        with contextlib.suppress(FileNotFoundError, PermissionError):
-            quota, period = " ".join((_CGROUP / name).read_text() for name in names).split()
-            if quota.isdigit():
-                return min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+    return num_workers <= cores and min(num_workers + 1, cores) <= _quota()
 
 
 def usable_memory() -> int:
     """The bytes that are available on this machine, and within a container's limit."""
     import psutil
 
-    available = int(psutil.virtual_memory().available)
-    for names in _MEMORY_FILES:
-        with contextlib.suppress(FileNotFoundError, PermissionError):
-            limit, used = ((_CGROUP / name).read_text().strip() for name in names)
-            if limit.isdigit():
-                return min(available, int(limit) - int(used) + _reclaimable(_CGROUP / names[0]))
-    return available
+    left = (limit - used + _reclaimable(folder) for folder, limit, used in _limits(_MEMORY_FILES))
+    return min([int(psutil.virtual_memory().available), *left])
 
 
-def _reclaimable(limit_file: Path) -> int:
+def _reclaimable(folder: Path) -> int:
     """A container's use includes cached files, which the kernel drops when memory is short."""
     with contextlib.suppress(FileNotFoundError):
-        lines = limit_file.with_name("memory.stat").read_text().splitlines()
+        lines = (folder / "memory.stat").read_text().splitlines()
         return max((int(line.split()[1]) for line in lines if "inactive_file " in line), default=0)
     return 0
 

@@ -123,7 +123,7 @@ class ThreadBackend(Backend):
     def prepare(self, num_members: int, num_workers: int | None) -> int:
         self._count = count = num_workers or num_members
         # With the GIL, a spinner would only keep it from the threads that it is waiting for.
-        self._spins = count <= resources.usable_cores() and not resources.has_gil()
+        self._spins = not resources.has_gil() and resources.may_spin(count)
         return count
 
     def start(self, index: int, shard: Shard) -> Worker:

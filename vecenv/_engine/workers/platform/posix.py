@@ -194,14 +194,10 @@ def reserve_descriptors(count: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY:
         return
-    missing = count
-    for descriptor in reversed(range(soft)):  # Some sandboxes have no /dev/fd to list.
-        try:
-            fcntl.fcntl(descriptor, fcntl.F_GETFD)
-        except OSError:
-            missing -= 1
-        if not missing:
-            return
+    import psutil
+
+    if (missing := psutil.Process().num_fds() + count - soft) <= 0:
+        return
     most = sys.maxsize if hard == resource.RLIM_INFINITY else hard
     if soft + missing > most:
         raise OSError(
@@ -370,6 +366,21 @@ def _is_running(pid: int | None) -> bool:
         return bool(status != psutil.STATUS_ZOMBIE and os.getsid(pid or 0) == os.getsid(0))
     except (psutil.Error, ProcessLookupError):
         return False
+
+
+def has_group(process: BaseProcess) -> bool:
+    """Whether anything that this worker's envs have started is still running."""
+    try:
+        os.killpg(process.pid or 0, 0)
+    except (ProcessLookupError, PermissionError):
+        return False
+    import psutil
+
+    for other in psutil.process_iter():  # In a container, nobody may reap the dead.
+        with contextlib.suppress(psutil.Error, OSError):
+            if os.getpgid(other.pid) == process.pid and other.status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False
 
 
 def end_group(process: BaseProcess, kill: bool) -> None:

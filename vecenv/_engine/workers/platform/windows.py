@@ -86,7 +86,8 @@ class EditCounter:
 def allowed_cores() -> list[int]:
     import psutil
 
-    return list(psutil.Process().cpu_affinity())
+    # The list is empty for a process that spans groups of 64 processors.
+    return list(psutil.Process().cpu_affinity() or range(os.cpu_count() or 1))
 
 
 def reserve_descriptors(count: int) -> None:
@@ -140,6 +141,10 @@ def has_ended(process: BaseProcess) -> bool:
 
 def exit_status(process: BaseProcess, parent: int) -> int | None:
     return process.exitcode
+
+
+def has_group(process: BaseProcess) -> bool:
+    return False
 
 
 def end_group(process: BaseProcess, kill: bool) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from vecenv._engine import randomness, wire
+from vecenv._engine import wire
 from vecenv._engine.host import clear_board
 from vecenv._engine.messages import Request
 from vecenv._engine.shard.shard import Shard
@@ -24,9 +24,12 @@ from vecenv._engine.workers.process.worker import (
     MAIN_GUARD_HINT,
     TERMINATE_GRACE,
     ProcessWorker,
+    await_children,
     await_exit,
 )
 from vecenv._interrupts import pass_on_interrupt
+from vecenv._surroundings.modules import own_modules
+from vecenv._surroundings.streams import Source
 from vecenv.errors import WorkerDiedError
 from vecenv.utils import clear_mpi_env_vars
 
@@ -47,7 +50,7 @@ class _Parcel:
         self.pickled = b""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self.pickled = wire.pickle_shard(self._shard)
+        self.pickled = wire.pickle_shard(self._shard, is_local=True)
         return bytes, ()
 
 
@@ -75,6 +78,7 @@ class ProcessBackend(Backend):
         self.workers: dict[int, ProcessWorker] = {}
         self._on_offer: system.Segment | None = None
         self._started = 0
+        self._source: Source | None = None
         self._forking: ProcessWorker | None = None
 
     @property
@@ -92,13 +96,14 @@ class ProcessBackend(Backend):
         cores = resources.usable_cores()
         count = num_workers or (min(cores, num_members) if self._per_core else num_members)
         system.reserve_descriptors(count * _DESCRIPTORS_PER_WORKER + _SPARE_DESCRIPTORS)
-        self._spins = count <= cores
+        self._spins = resources.may_spin(count)
+        self._source = Source()
         batch, spare = (system.Segment(), system.Segment()) if self._shares_memory else (None, None)
         if batch and spare:
             self.memory, self.spare = batch.map, spare
         threads = resources.ThreadCap(max(1, cores // count), self._method)
         self._shared = Shared(
-            os.getpid(), count, system.Segment(), batch, spare, threads, randomness.global_entropy()
+            os.getpid(), count, system.Segment(), batch, spare, threads, self._source.origin
         )
         self._segments = [segment for segment in (self._shared.boards, batch, spare) if segment]
         if self._needs_bell:
@@ -122,6 +127,7 @@ class ProcessBackend(Backend):
         # An interrupt anywhere in here could leave a worker unrecorded, or the caller changed.
         with handlers_deferred(), clear_mpi_env_vars(), _known_default(self._method):
             system.start_helpers(self._method)
+            own_modules()  # Once here, and not in every forked worker.
             with system.signals_blocked(), self._shared.threads.inherited():
                 yield
 
@@ -175,7 +181,7 @@ class ProcessBackend(Backend):
             segment.close()
 
     def encode(self, request: Request) -> bytes:
-        return wire.encode_request(request, self.forks)
+        return wire.encode_request(request, self.forks, is_local=True)
 
     def wait(self, workers: Iterable[Any], timeout: float) -> Iterable[Worker]:
         busy = list(workers)
@@ -190,6 +196,7 @@ class ProcessBackend(Backend):
         workers = list(self.workers.values())
         try:
             await_exit(workers, patience)
+            await_children([worker for worker in workers if worker.has_closed], patience)
             for worker in workers:
                 worker.terminate()
             await_exit(workers, TERMINATE_GRACE)
@@ -199,6 +206,8 @@ class ProcessBackend(Backend):
                     worker.kill()
                 for segment in self._segments:
                     segment.close()
+                if self._source:
+                    self._source.close()
                 super().stop(patience)
 
     def disown(self) -> None:

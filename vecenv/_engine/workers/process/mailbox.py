@@ -1,8 +1,11 @@
 """The shared-memory channel (Linux): one message slot, and a semaphore for each direction.
 
-A message is written, and then its semaphore is posted; only the semaphore says that it is there.
-Requests and replies alternate strictly, so they share the slot. Reading takes nothing away, which
-is why Ctrl-C cannot split a message here.
+A message is written, and then its semaphore is posted. Only the semaphore says that it is there: on
+ARM, a plain flag could be seen before the data. Requests and replies alternate strictly, so they
+share the slot. Reading takes nothing away, which is why Ctrl-C cannot split a message here.
+
+Nor can it lose a post. Taking one and recording that happen within one C call, and Python runs
+signal handlers only between those.
 
 The semaphores are POSIX ones inside the segment. Those of `multiprocessing` would need room in
 /dev/shm, and under spawn would stay there if the caller were killed.
@@ -32,7 +35,7 @@ _POLL_SECONDS = 0.0002
 
 # Offsets, a cache line apart where different sides write.
 _REQUEST_SEMAPHORE, _REPLY_SEMAPHORE, _WORDS, _BODY = 0, 64, 128, 192
-_SIZE, _ANSWERED = range(2)
+_SIZE = 0
 _MAPPED = 1 << 16
 """Longer messages are written to the segment's file, which grows to hold them."""
 _BODY_BYTES = _MAPPED - _BODY
@@ -47,15 +50,16 @@ class _Timespec(ctypes.Structure):
     _fields_ = (("seconds", ctypes.c_long), ("nanoseconds", ctypes.c_long))
 
 
-def _sleep_on(semaphore: Any, timeout: float) -> bool:
-    """Returns whether the semaphore was taken in time."""
+def _sleep_on(semaphore: Any, timeout: float, missing: list[int]) -> None:
+    """Puts zero into `missing` if the semaphore was taken in time."""
     deadline = time.monotonic_ns() + int(timeout * 1e9)
     if _wait_until:
         moment = ctypes.byref(_Timespec(*divmod(deadline, 10**9)))
-        return not _wait_until(semaphore, _CLOCK_MONOTONIC, moment)
-    while (failed := _try_wait(semaphore)) and time.monotonic_ns() < deadline:
+        missing[:] = map(_wait_until, [semaphore], [_CLOCK_MONOTONIC], [moment])
+        return
+    while missing[0] and time.monotonic_ns() < deadline:
         time.sleep(_POLL_SECONDS)
-    return not failed
+        missing[:] = map(_try_wait, [semaphore])
 
 
 def _semaphore_in(segment: Segment) -> Any:
@@ -74,11 +78,11 @@ class Bell:
         # Old posts are taken before the look at the workers, so no later reply goes unheard.
         while not _try_wait(self._semaphore):
             pass
-        if (ready := [worker for worker in workers if worker.has_replied]) or not timeout:
+        if (ready := [worker for worker in workers if not worker.is_silent()]) or not timeout:
             return ready
         if not self._spinner.spin(_try_wait, self._semaphore):
-            _sleep_on(self._semaphore, timeout)
-        return [worker for worker in workers if worker.has_replied]
+            _sleep_on(self._semaphore, timeout, [-1])
+        return [worker for worker in workers if not worker.is_silent()]
 
 
 def mailbox_pair(
@@ -136,7 +140,8 @@ class MailboxWorker(_Mailbox, ProcessWorker):
         self.open()
         for semaphore in (self._request_semaphore, self._reply_semaphore):
             _instant.sem_init(semaphore, 1, 0)
-        self._asked = 0
+        self._missing = [0]
+        """Holds zero once the post of the last reply has been taken."""
 
     def send(self, message: bytes) -> None:
         if message:
@@ -144,39 +149,27 @@ class MailboxWorker(_Mailbox, ProcessWorker):
         else:
             self._words[_SIZE] = 0
         # Python runs no signal handler between these assignments and the C call after them.
-        self._asked += 1
+        self._missing[0] = -1
         self.busy = True
         _post(self._request_semaphore)
 
     def receive(self, timeout: float) -> Reply | None:
-        semaphore, words = self._reply_semaphore, self._words
-        # The count is only a hint here, but is far cheaper than a try that fails.
-        is_early = timeout and words[_ANSWERED] != self._asked
-        if (
-            not (is_early and self._spinner.spin(_try_wait, semaphore))
-            and _try_wait(semaphore)
-            and not self._block(timeout)
-        ):
+        if self.is_silent() and timeout and not self._spinner.spin(MailboxWorker.is_silent, self):
+            self.wait(timeout)
+        if self._missing[0]:
             return None
         self.busy = False
-        return decode_reply(self._read()) if words[_SIZE] else QUIET
+        return decode_reply(self._read()) if self._words[_SIZE] else QUIET
 
-    @property
-    def has_replied(self) -> bool:
-        return self._words[_ANSWERED] == self._asked
+    def is_silent(self) -> int:
+        if self._missing[0]:
+            self._missing[:] = map(_try_wait, [self._reply_semaphore])
+        return self._missing[0]
 
     def wait(self, timeout: float) -> None:
         """Sleep until the reply is there, and leave it for `receive`."""
-        if self._block(timeout):
-            _post(self._reply_semaphore)
-
-    def _block(self, timeout: float) -> bool:
-        # An interrupt may have taken the post and lost it. The worker counts its replies after
-        # posting, so a count that is up to date proves that the wait below would be in vain.
-        if self.has_replied:
-            _try_wait(self._reply_semaphore)
-            return True
-        return _sleep_on(self._reply_semaphore, timeout)
+        if self._missing[0]:
+            _sleep_on(self._reply_semaphore, timeout, self._missing)
 
     def close_descriptors(self) -> None:
         self._segment.close()
@@ -191,7 +184,7 @@ class MailboxServer(_Mailbox):
     ) -> None:
         super().__init__(segment, spin)
         self._home = None if core is None else Home(core)
-        self._bell_segment = bell
+        self._bell_segment, self._answered = bell, 0
 
     def open(self) -> None:
         super().open()
@@ -202,7 +195,7 @@ class MailboxServer(_Mailbox):
         if not self._spinner.spin(_try_wait, semaphore):
             while _blocking.sem_wait(semaphore):
                 pass  # Woken by a signal.
-        elif self._home and not self._words[_ANSWERED] % _REQUESTS_BETWEEN_LOOKS:
+        elif self._home and not self._answered % _REQUESTS_BETWEEN_LOOKS:
             self._home.go_back()  # A worker that slept has been placed well by its wake-up.
         return self._read() if self._words[_SIZE] else b""
 
@@ -210,7 +203,7 @@ class MailboxServer(_Mailbox):
         if message or self._words[_SIZE]:
             self._write(message)
         _post(self._reply_semaphore)
-        self._words[_ANSWERED] += 1
+        self._answered += 1
         if self._bell:
             _post(self._bell)
 

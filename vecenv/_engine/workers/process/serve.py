@@ -9,11 +9,12 @@ from collections.abc import Iterable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from vecenv._engine import randomness, wire
+from vecenv._engine import wire
 from vecenv._engine.host import BOARD_BYTES, Board, Host
 from vecenv._engine.shard.shard import Shard
 from vecenv._engine.workers import resources
 from vecenv._engine.workers.platform import system
+from vecenv._surroundings.streams import Origin
 
 
 class Shared(NamedTuple):
@@ -25,7 +26,7 @@ class Shared(NamedTuple):
     batch: system.Segment | None
     spare: system.Segment | None
     threads: resources.ThreadCap
-    entropy: list[int]
+    origin: Origin
 
     def map_boards(self, indices: Iterable[int]) -> list[Board]:
         memory = memoryview(self.boards.map(self.num_workers * BOARD_BYTES))
@@ -57,16 +58,18 @@ def serve(shared: Shared, setup: Setup, shard: Shard | None) -> None:
     with contextlib.suppress(ConnectionError):  # The caller has gone.
         pickled = receive()
         shard, greeting = (shard, b"") if shard else wire.unpickle_shard(pickled)
-        randomness.seed_globals(shared.entropy, (setup.index, setup.serial))
         send(greeting)
         if not shard:  # Answer the next request with the same error: an exit would hide it.
             receive()
             return send(greeting)  # type: ignore[no-any-return]
         batch, spare = (each.map if each else None for each in (shared.batch, shared.spare))
         map_shared = functools.partial(system.map_offered, setup.notes)
-        shard.settle_in(Host(board, batch, spare, map_shared=map_shared))
+        host, key = Host(board, batch, spare, map_shared=map_shared), (setup.index, setup.serial)
+        shard.settle_in(host.take_generators(shared.origin, key, len(shard.member_ids)))
         while not shard.roster.closed:
             reply = answer(shard, receive())
             if terminal and terminal.is_held:
                 terminal.release()
+            if shard.roster.closed:
+                shard.roster.drop_envs()
             send(reply)

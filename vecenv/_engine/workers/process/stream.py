@@ -11,6 +11,8 @@ import selectors
 import socket
 import struct
 import time
+from collections.abc import Callable
+from typing import Any
 
 from vecenv._engine.messages import Reply
 from vecenv._engine.wire import decode_reply
@@ -34,8 +36,20 @@ class _Exchange:
 
     def __init__(self, request: bytes) -> None:
         self.request = memoryview(request)
-        self.sent: list[int] = []
-        self.received: list[bytes] = []
+        self.sent = _Tally(int)
+        self.received = _Tally(len)
+
+
+class _Tally(list[Any]):
+    """A list with a running total, so that a message in many small chunks takes linear time."""
+
+    def __init__(self, size: Callable[[Any], int]) -> None:
+        self._size, self._counted = size, (0, 0)
+
+    def total(self) -> int:
+        count, total = self._counted
+        self._counted = len(self), total + sum(map(self._size, self[count:]))
+        return self._counted[1]
 
 
 class StreamWorker(ProcessWorker):
@@ -59,7 +73,7 @@ class StreamWorker(ProcessWorker):
 
     def _flush(self, exchange: _Exchange) -> bool:
         """Write for as long as the worker reads. Returns whether the whole request is out."""
-        while rest := exchange.request[sum(exchange.sent) :]:
+        while rest := exchange.request[exchange.sent.total() :]:
             try:
                 exchange.sent.extend(map(self._socket.send, [rest]))
             except BlockingIOError:
@@ -86,7 +100,7 @@ class StreamWorker(ProcessWorker):
                 ):
                     return None
             except ConnectionError:
-                chunks.clear()
+                exchange.received = _Tally(len)
                 time.sleep(min(timeout, _PATIENCE))
                 return None
         self._exchange = None
@@ -98,12 +112,12 @@ class StreamWorker(ProcessWorker):
         super().close_descriptors()
 
 
-def _missing(chunks: list[bytes]) -> int:
+def _missing(chunks: _Tally) -> int:
     """How many more bytes to ask for."""
-    received = sum(map(len, chunks))
+    received = chunks.total()
     if received < _HEADER.size:
         return _CHUNK
-    header = chunks[0] if len(chunks[0]) >= _HEADER.size else b"".join(chunks)
+    header = chunks[0] if len(chunks[0]) >= _HEADER.size else b"".join(chunks[: _HEADER.size])
     return int(_HEADER.size + _HEADER.unpack_from(header)[0] - received)
 
 

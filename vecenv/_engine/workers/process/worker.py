@@ -10,13 +10,15 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
-from vecenv._engine.host import ENDING, PARENT, Board
+from vecenv._engine.host import CLOSING, ENDING, PARENT, Board
 from vecenv._engine.workers.base import Worker
 from vecenv._engine.workers.platform import system
 from vecenv._interrupts import pass_on_interrupt
 from vecenv.errors import WorkerDiedError
 
 TERMINATE_GRACE = 1.0
+_CHILDREN_GRACE = 5.0
+"""Seconds for what an env has started, such as a video encoder, to end by itself."""
 MAIN_GUARD_HINT = (
     "It never started. Under spawn and forkserver each worker imports the main script, so the "
     'script must create its vector env under `if __name__ == "__main__":`.'
@@ -45,6 +47,11 @@ class ProcessWorker(Worker):
     def has_ended(self) -> bool:
         # End-of-file would prove nothing: an env's own child may hold the worker's descriptors.
         return self._is_released or not self.process or system.has_ended(self.process)
+
+    @property
+    def has_closed(self) -> bool:
+        """Whether it has closed its envs, and exited by itself."""
+        return bool(self.board[CLOSING]) and not self.busy and self.has_ended()
 
     def failure(self, env_ids: Sequence[int]) -> BaseException | None:
         if not self.has_ended():
@@ -118,3 +125,10 @@ def await_exit(workers: Sequence[ProcessWorker], timeout: float) -> None:
     for worker in workers:
         while not worker.has_ended() and time.monotonic() < deadline:
             time.sleep(0.001)
+
+
+def await_children(workers: Sequence[ProcessWorker], timeout: float) -> None:
+    deadline = time.monotonic() + min(timeout, _CHILDREN_GRACE)
+    for worker in workers:
+        while worker.process and system.has_group(worker.process) and time.monotonic() < deadline:
+            time.sleep(0.02)

@@ -1,0 +1,323 @@
+"""Looking inside ordinary objects, one level at a time, and putting their contents back in place.
+
+None of this runs the user's code: no `__getstate__`, property or `__setattr__`.
+"""
+
+from __future__ import annotations
+
+import array
+import collections
+import contextlib
+import ctypes
+import datetime
+import decimal
+import enum
+import fractions
+import functools
+import mmap
+import pathlib
+import re
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecenv._data.values import Array, owner_of
+from vecenv._surroundings import generators
+from vecenv._surroundings.modules import Variables, globals_used, is_inline_function, is_own
+
+Path = tuple[Any, ...]
+"""A root's name, and then steps: attribute names, and keys or indices each in a tuple of one."""
+
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_VALUES = (
+    *(*SCALARS, range, slice, np.generic, np.dtype, enum.Enum, pathlib.PurePath, re.Pattern),
+    *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction),
+)
+_CODE = (types.ModuleType, types.CodeType, types.BuiltinFunctionType, np.ufunc)
+_SHARED_ON_PURPOSE = frozenset(
+    """_queue _thread asyncio concurrent logging multiprocessing queue socket subprocess
+    threading""".split()  # noqa: SIM905
+)
+_PLAIN_RECORDS = ("Namespace", "SimpleNamespace", "UserDict", "UserList", "ChainMap")
+_CTYPES = (ctypes.Array, ctypes.Structure, ctypes._SimpleCData)
+LONGEST = 4096
+"""A longer container is taken for a data set, and a walk does not go through it."""
+
+
+class Contents(NamedTuple):
+    """What one object holds. It is a shallow copy, but for `data`."""
+
+    attributes: dict[str, Any] = {}
+    items: list[Any] = []
+    """A dict's keys and values alternate."""
+    data: Any = None
+    """An array that views its numbers, or a generator's state."""
+    fixed: dict[str, Any] = {}
+    """Parts that cannot be replaced, such as the cells of a function."""
+
+
+def is_value(value: Any) -> bool:
+    """Whether it cannot change, so that any copy is as good."""
+    return issubclass(type(value), _VALUES)
+
+
+def is_code(value: Any) -> bool:
+    return issubclass(type(value), (type, types.FunctionType, *_CODE))
+
+
+def is_tensor(value: Any) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_shared_on_purpose(value: Any) -> bool:
+    """Whether it connects threads or processes, so that a copy would be of no use."""
+    kind = type(value)
+    if issubclass(kind, np.ndarray):
+        base = owner_of(value).base
+        base = base.obj if type(base) is memoryview else base
+        is_mapped = isinstance(base, (mmap.mmap, *_CTYPES)) or is_shared_on_purpose(base)
+        return is_mapped and value.flags.writeable and getattr(value, "mode", "") != "c"
+    if is_tensor(value):
+        return bool(value.is_cpu and not value.is_sparse and value.is_shared())
+    package = str(kind.__module__).partition(".")[0]
+    return package in _SHARED_ON_PURPOSE or issubclass(kind, _CTYPES)
+
+
+def contents_of(value: Any) -> Contents | None:
+    """None for a value, for a library's code, and for an object that we cannot see into."""
+    kind = type(value)
+    if kind is dict:
+        return Contents(items=_flat(value))
+    if kind in (list, tuple, set, frozenset):
+        return Contents(items=list(value))
+    if issubclass(kind, (*_VALUES, *_CODE)) or is_shared_on_purpose(value):
+        return None
+    if kind is Variables:
+        names = value.names
+        return Contents(_data(value.namespace, lambda name: names is None or name in names))
+    if issubclass(kind, type):
+        return _of_class(value)
+    if kind is types.FunctionType:
+        return _of_function(value)
+    if kind is types.CellType:
+        with contextlib.suppress(ValueError):  # It is empty.
+            return Contents(items=[value.cell_contents])
+        return Contents()
+    if kind is functools.partial:
+        arguments = {f"argument {at}": each for at, each in enumerate(value.args)}
+        return Contents(fixed={"func": value.func, **arguments, **value.keywords})
+    if kind in (types.MethodType, staticmethod, classmethod, property):
+        names = ("__func__", "__self__", "fget", "fset")
+        return Contents(fixed={n: getattr(value, n) for n in names if hasattr(value, n)})
+    if generators.is_generator(value):
+        is_global = generators.global_source(value)
+        return None if is_global else Contents(data=generators.state_of(value))
+    if issubclass(kind, np.ndarray):
+        return _of_array(value)
+    if issubclass(kind, bytearray | array.array):
+        return Contents(data=np.frombuffer(bytes(value), np.uint8))
+    if is_tensor(value):
+        return _of_tensor(value)
+    return _of_instance(value)
+
+
+def _flat(mapping: Any) -> list[Any]:
+    base: Any = collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
+    return [part for pair in list(base.items(mapping)) for part in pair]
+
+
+def _data(namespace: Mapping[str, Any], is_wanted: Callable[[str], bool]) -> dict[str, Any]:
+    pairs = list(namespace.items())
+    return {k: v for k, v in pairs if type(k) is str and not k.startswith("__") and is_wanted(k)}
+
+
+def _of_class(cls: type) -> Contents | None:
+    if not is_own(cls.__module__) or issubclass(cls, enum.Enum):
+        return None
+    special = {n: v for n, v in vars(cls).items() if n[:2] == "__" and callable(v)}
+    bases = {f"base {base.__name__}": base for base in cls.__bases__}
+    return Contents(_data(vars(cls), lambda name: name != "_abc_impl"), fixed=special | bases)
+
+
+def _of_function(function: types.FunctionType) -> Contents | None:
+    if not (is_own(function.__module__) or is_inline_function(function)):
+        return None
+    fixed: dict[str, Any] = dict(
+        zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    )
+    fixed |= {f"default {at}": each for at, each in enumerate(function.__defaults__ or ())}
+    return Contents(dict(vars(function)), fixed=fixed | (function.__kwdefaults__ or {}))
+
+
+def _of_array(value: Array) -> Contents:
+    if (owner := owner_of(value)) is not value:
+        return Contents(fixed={"base": owner})
+    plain = np.ndarray.view(value, np.ndarray)
+    return Contents(items=list(plain.flat)) if value.dtype == object else Contents(data=plain)
+
+
+def _of_tensor(tensor: Any) -> Contents | None:
+    """A tensor on a GPU is left alone: in a forked worker, even reading it would fail."""
+    torch = sys.modules["torch"]
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized:
+        return None
+    with contextlib.suppress(RuntimeError, ValueError):  # It is lazy, or conjugated.
+        plain = tensor.detach()
+        is_foreign = plain.dtype is torch.bfloat16
+        return Contents(data=(plain.view(torch.int16) if is_foreign else plain).numpy())
+    return None
+
+
+def _of_instance(value: Any) -> Contents | None:
+    kind = type(value)
+    if issubclass(kind, dict):
+        items = _flat(value)
+    elif base := _sequence_base(kind):
+        items = list(base.__iter__(value))
+    elif _is_opaque(kind):
+        return None
+    else:
+        items = []
+    return Contents(attributes_of(value), items)
+
+
+def _sequence_base(kind: type) -> Any:
+    bases = (list, tuple, set, frozenset, collections.deque)
+    return next((base for base in bases if issubclass(kind, base)), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_opaque(kind: type) -> bool:
+    """Whether its attributes are not all of its state, or are none of our business."""
+    package = str(kind.__module__).partition(".")[0]
+    if is_own(kind.__module__) or kind.__name__ in _PLAIN_RECORDS:
+        return False
+    is_pythons = package in sys.stdlib_module_names and package != "abc"
+    is_ours = package == "vecenv" and kind.__module__ != "vecenv.wrappers"
+    is_native = not kind.__dictoffset__ or type(kind).__name__.startswith(("pybind", "nb_"))
+    return is_pythons or is_ours or is_native or hasattr(kind, "__array__")
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Those in its `__dict__` and in its slots."""
+    kind = type(value)
+    attributes = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
+    for name, slot in _slots(kind).items():
+        with contextlib.suppress(AttributeError):
+            attributes[name] = slot.__get__(value)
+    return attributes
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(kind: type) -> dict[str, Any]:
+    members = (vars(cls) for cls in kind.__mro__ if "__slots__" in vars(cls))
+    slot = types.MemberDescriptorType
+    return {name: part for each in members for name, part in each.items() if type(part) is slot}
+
+
+def parts(value: Any, contents: Contents) -> Iterator[tuple[Any, Any]]:
+    """Each step that leads on from an object, with what it leads to."""
+    yield from contents.attributes.items()
+    yield from contents.fixed.items()
+    if not issubclass(type(value), dict):
+        yield from (((at,), item) for at, item in enumerate(contents.items))
+        return
+    for at, (key, item) in enumerate(zip(contents.items[::2], contents.items[1::2], strict=True)):
+        if type(key) in SCALARS:
+            yield (key,), item
+        else:
+            yield ("key", at), key
+            yield ("value", at), item
+
+
+def is_long(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, np.ndarray):
+        return bool(value.dtype.hasobject and value.size > LONGEST)
+    base = dict if issubclass(kind, dict) else _sequence_base(kind)
+    return bool(base) and base.__len__(value) > LONGEST
+
+
+def walk(
+    roots: Mapping[Any, Any],
+    most: int,
+    look: Callable[[Any], Contents | None] = contents_of,
+    follows_globals: bool = False,
+    seen: dict[int, Any] | None = None,
+) -> Iterator[tuple[Path, Any, Contents | None]]:
+    """Each object that the roots lead to, once, nearest first. Scalars come wherever they stand.
+
+    It goes on from `most` objects at most. With `follows_globals`, a function leads to the variables
+    that it names. `seen` are objects to pass over, by `id`; it is added to.
+    """
+    seen = {} if seen is None else seen
+    pending = collections.deque(((name,), root) for name, root in roots.items())
+    while pending:
+        path, value = pending.popleft()
+        if type(value) in SCALARS:
+            yield path, value, None
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            contents = look(value) if most > 0 and not is_long(value) else None
+            yield path, value, contents
+            if contents is not None:
+                most -= 1
+                pending.extend(((*path, step), part) for step, part in parts(value, contents))
+                if follows_globals and type(value) is types.FunctionType:
+                    pending.extend(((*path, n), v) for n, v in globals_used(value).items())
+
+
+def name_path(path: Path) -> str:
+    """As the user would write it."""
+    steps = (f".{step}" if type(step) is str else f"[{step[-1]!r}]" for step in path)
+    return "".join(steps).lstrip(".").removeprefix("__main__.")
+
+
+def put_back(value: Any, contents: Contents) -> None:
+    """Give an object these contents, in place."""
+    kind, items = type(value), contents.items
+    if generators.is_generator(value):
+        return generators.set_state(value, contents.data)
+    if issubclass(kind, bytearray | array.array):
+        del value[:]
+        return (value.extend if isinstance(value, bytearray) else value.frombytes)(  # type: ignore[no-any-return]
+            contents.data.tobytes()
+        )
+    if contents.data is not None:
+        (contents_of(value) or Contents()).data[...] = contents.data
+    elif issubclass(kind, np.ndarray):
+        for at, item in enumerate(items):
+            value[np.unravel_index(at, value.shape)] = item
+    elif kind is types.CellType:
+        for item in items:
+            value.cell_contents = item
+    elif issubclass(kind, dict):
+        base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+        base.clear(value)
+        for key, item in zip(items[::2], items[1::2], strict=True):
+            base.__setitem__(value, key, item)
+    elif hasattr(base := _sequence_base(kind), "clear"):
+        base.clear(value)
+        (base.update if base is set else base.extend)(value, items)
+    if present := contents_of(value):
+        assign(value, contents.attributes, present.attributes.keys() - contents.attributes.keys())
+
+
+def assign(owner: Any, attributes: Mapping[str, Any], deleted: Any = ()) -> None:
+    """Set and delete attributes, past any `__setattr__` or property."""
+    kind = type(owner)
+    for name in (*attributes, *deleted):
+        is_set = name in attributes
+        if issubclass(kind, type):
+            if is_set:
+                type.__setattr__(owner, name, attributes[name])
+            elif name in vars(owner):
+                type.__delattr__(owner, name)
+        elif slot := _slots(kind).get(name):
+            slot.__set__(owner, attributes[name]) if is_set else slot.__delete__(owner)
+        else:
+            namespace = owner.namespace if kind is Variables else vars(owner)
+            namespace.update({name: attributes[name]}) if is_set else namespace.pop(name, None)

@@ -1,0 +1,67 @@
+"""What must stay shared when data goes to a worker, and what must not."""
+
+from __future__ import annotations
+
+import copy
+import copyreg
+import io
+import sys
+from collections.abc import Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from vecenv._data.values import is_plain, snapshot
+from vecenv._interrupts import pass_on_interrupt
+from vecenv._surroundings import generators, objects
+from vecenv._surroundings.modules import Variables, own_modules
+
+MOST_OBJECTS = 20_000
+"""How many objects a search goes through, so that a data set costs no time."""
+
+
+def shared_parts(value: Any) -> dict[int, Any]:
+    """By `id`, all in it that connects threads or processes."""
+    found = (part for _, part, _ in objects.walk({"": value}, MOST_OBJECTS))
+    return {id(part): part for part in found if objects.is_shared_on_purpose(part)}
+
+
+def copy_of(value: Any) -> Any:
+    """As `snapshot`, but such things as a network's shared weights stay shared."""
+    if not is_plain(value) and (shared := shared_parts(value)):
+        try:
+            return copy.deepcopy(value, shared)
+        except Exception as error:
+            pass_on_interrupt(error)
+            return value
+    return snapshot(value)
+
+
+def reduce_shared(value: Any) -> Any:
+    """How `multiprocessing` would pass it on, if it is a pipe, a socket or shared memory."""
+    kind = type(value)
+    package = str(kind.__module__).partition(".")[0]
+    if package == "torch":
+        is_storage = kind is sys.modules["torch"].UntypedStorage
+        if not (objects.is_tensor(value) or is_storage or kind.__name__ == "TypedStorage"):
+            return None
+        is_shared = (
+            objects.is_shared_on_purpose(value)
+            if objects.is_tensor(value)
+            else ((value if is_storage else value._untyped_storage).is_shared())
+        )
+        if not is_shared:
+            return None
+    elif not objects.is_shared_on_purpose(value) or kind in copyreg.dispatch_table:
+        return None
+    reducer = ForkingPickler(io.BytesIO()).dispatch_table.get(kind)
+    return reducer and reducer(value)
+
+
+def separate_generators(env_fns: Sequence[Any], envs: Sequence[Any], *stream: Any) -> None:
+    """A generator with no seed was meant to be random, yet every worker has the same copy of it."""
+    modules = [type(getattr(env, "unwrapped", env)).__module__ for env in envs]
+    roots: dict[Any, Any] = dict(enumerate(env_fns))
+    roots |= {name: Variables(name) for name in (*modules, *own_modules())}
+    for _, value, contents in objects.walk(roots, MOST_OBJECTS):
+        if contents and generators.is_generator(value) and generators.is_unseeded(value):
+            generators.branch(value, *stream)
