@@ -1,3 +1,4 @@
+import ast
 import collections
 import contextlib
 import functools
@@ -32,10 +33,8 @@ settings.register_profile(
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=20)
 
 
-_NEED_PEERS = ("cli", "compat", "integration")
 _VARIANTS = ("backend", "workers", "processes", "mode")
 _IS_WINDOWS = sys.platform == "win32"
-_ALL_POSIX = ("test_overlaps", "test_interrupts", "test_surroundings", "test_terminal")
 
 
 def pytest_addoption(parser):
@@ -52,9 +51,24 @@ def pytest_configure(config):
     settings.load_profile("quick" if config.getoption("--core") else "seeded")
 
 
+def _module_markers(path):
+    """The names in a file's `pytestmark`, read without importing the file."""
+    return {
+        node.attr
+        for statement in ast.parse(path.read_bytes()).body
+        if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == "pytestmark"
+        for node in ast.walk(statement.value)
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "pytest.mark"
+    }
+
+
 def pytest_ignore_collect(collection_path, config):
-    is_extra = config.getoption("--core") and collection_path.name in _NEED_PEERS
-    return is_extra or (_IS_WINDOWS and collection_path.stem in _ALL_POSIX) or None
+    """Importing a file that is marked `peers` or `posix` fails where those are missing."""
+    if not collection_path.match("test_*.py"):
+        return None
+    markers = _module_markers(collection_path)
+    is_extra = config.getoption("--core") and "peers" in markers
+    return is_extra or (_IS_WINDOWS and "posix" in markers) or None
 
 
 @pytest.hookimpl(trylast=True)  # After `-m` and `-k` have had their say.
@@ -63,9 +77,11 @@ def pytest_collection_modifyitems(config, items):
         is_spawned = (
             getattr(item, "callspec", None) and item.callspec.params.get("context") == "spawn"
         )
-        needs_peers = item.path.parent.name in _NEED_PEERS
+        needs_peers = item.get_closest_marker("peers")
         is_core = not (is_spawned or needs_peers or item.get_closest_marker("thorough"))
         if config.getoption("--beyond-core" if is_core else "--core"):
+            return False
+        if _IS_WINDOWS and item.get_closest_marker("posix"):
             return False
         return not _IS_WINDOWS or item.get_closest_marker("everywhere")
 

@@ -6,6 +6,8 @@ import pytest
 
 import vecenv
 
+pytestmark = pytest.mark.peers
+
 _QUICK = ("--num-envs", "4", "--duration", "0.05")
 
 

@@ -10,6 +10,8 @@ from tests.toy_envs import Counter, OldEnv, counters
 from vecenv.compat.baselines import DummyVecEnv, ShmemVecEnv, SubprocVecEnv, VecEnvWrapper
 from vecenv.testing import assert_venvs_equal
 
+pytestmark = pytest.mark.peers
+
 
 def _old_envs(count, dtype="float32", spaces=gymnasium.spaces):
     return [

@@ -11,7 +11,7 @@ from tests.toy_envs import OldEnv
 from vecenv.compat import gym21
 from vecenv.testing import assert_venvs_equal
 
-pytestmark = pytest.mark.gym23
+pytestmark = [pytest.mark.peers, pytest.mark.gym23]
 
 
 def _make(env_id):

@@ -13,6 +13,8 @@ from tests.toy_envs import OldEnv, Sampler
 from vecenv.compat import gym26
 from vecenv.testing import assert_venvs_equal
 
+pytestmark = pytest.mark.peers
+
 # gym's checker needs `np.bool8`, which NumPy 2 has dropped.
 _UNCHECKED = {"disable_env_checker": True}
 

@@ -25,6 +25,8 @@ from vecenv.compat import supersuit as our_supersuit
 from vecenv.compat import tianshou as our_tianshou
 from vecenv.testing import assert_venvs_equal
 
+pytestmark = pytest.mark.peers
+
 _forked_sb3 = functools.partial(sb3.SubprocVecEnv, start_method="fork")
 _BYTES = spaces.Box(0, 255, (2, 2), np.uint8)
 _LENIENT = {

@@ -15,6 +15,8 @@ from tests.toy_envs import Sampler, counters, one_faulty
 from vecenv.compat import sb3
 from vecenv.testing import assert_venvs_equal
 
+pytestmark = pytest.mark.peers
+
 CLASSES = {
     "dummy": sb3.DummyVecEnv,
     "subproc": sb3.SubprocVecEnv,

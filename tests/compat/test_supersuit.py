@@ -19,6 +19,8 @@ from tests.toy_envs import Skirmish
 from vecenv.compat import supersuit as ours
 from vecenv.testing import assert_venvs_equal
 
+pytestmark = pytest.mark.peers
+
 
 def _spread(module):
     return module.pettingzoo_env_to_vec_env_v1(simple_spread_v4.parallel_env(max_cycles=10))

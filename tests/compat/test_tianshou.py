@@ -17,6 +17,8 @@ from tests.toy_envs import Counter, Sampler, counters, fixed, one_faulty, uneven
 from vecenv.compat import tianshou
 from vecenv.testing import assert_venvs_equal
 
+pytestmark = pytest.mark.peers
+
 CLASSES = {
     "dummy": tianshou.DummyVectorEnv,
     "subproc": tianshou.SubprocVectorEnv,

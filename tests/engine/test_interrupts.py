@@ -16,6 +16,8 @@ from tests.support import run_script, script
 from tests.toy_envs import Counter, counters
 from vecenv._engine.workers import resources
 
+pytestmark = pytest.mark.posix
+
 
 class Chatty(Counter):
     """Its replies are long enough for an interrupt to land in the middle of one."""

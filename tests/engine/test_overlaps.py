@@ -18,7 +18,7 @@ from tests.support import is_gone
 from tests.toy_envs import Counter, counters, one_faulty
 from vecenv.compat import tianshou
 
-pytestmark = pytest.mark.timeout(120, method="thread")
+pytestmark = [pytest.mark.posix, pytest.mark.timeout(120, method="thread")]
 
 
 @contextlib.contextmanager

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support import run_script
 
+pytestmark = pytest.mark.peers
+
 _ROOT = pathlib.Path(__file__).parents[2]
 _PAGES = [_ROOT / "README.rst", *sorted(_ROOT.glob("docs/*.rst"))]
 _BLOCK = re.compile(r"^\.\. code-block:: python\n((?:\n| {4}.*\n)+)", re.MULTILINE)

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.peers
+
 _EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 each_way = pytest.mark.parametrize("way", [(), ("--rollout",)], ids=["step", "rollout"])
 

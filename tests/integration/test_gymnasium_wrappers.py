@@ -13,6 +13,8 @@ import vecenv
 from tests.support import assert_identical
 from tests.toy_envs import Sampler, counters
 
+pytestmark = pytest.mark.peers
+
 _IMAGE = spaces.Box(0, 255, (8, 8, 3), np.uint8)
 _WRAPPERS = {
     "ArrayConversion": (np, np),

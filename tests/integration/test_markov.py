@@ -13,6 +13,8 @@ from tests.support import MODES, assert_identical, play
 from tests.toy_envs import Skirmish
 from vecenv.wrappers import ActionLimit, EpisodeLimit, ObservationLimit
 
+pytestmark = pytest.mark.peers
+
 
 def _skirmish(mode="NextStep", lives=(1, 2, 3)):
     return vecenv.MarkovVectorEnv(Skirmish(lives), black_death=True, autoreset_mode=mode)

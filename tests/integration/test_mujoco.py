@@ -13,6 +13,8 @@ import vecenv
 from tests.support import assert_identical, assert_resumes, play
 from tests.toy_envs import Counter
 
+pytestmark = pytest.mark.peers
+
 _BODY = '<body name="b{0}" pos="{0} 0 1"><joint name="j{0}" type="slide"/><geom size=".1"/></body>'
 _PID = """<extension><plugin plugin="mujoco.pid"><instance name="pid"><config key="kp" value="4"/>
 </instance></plugin></extension><actuator><plugin joint="j0" plugin="mujoco.pid" instance="pid"/>

@@ -10,6 +10,8 @@ import pytest
 
 import vecenv
 
+pytestmark = pytest.mark.thorough
+
 _ROOT = pathlib.Path(__file__).parents[2]
 _CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 

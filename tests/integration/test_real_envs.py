@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import MODES, assert_same_rollout, run_script
 
+pytestmark = pytest.mark.peers
+
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(

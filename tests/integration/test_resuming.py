@@ -23,6 +23,8 @@ from tests.toy_envs import Counter, Skirmish
 from vecenv._capture import atari
 from vecenv.compat import sb3, supersuit
 
+pytestmark = pytest.mark.peers
+
 
 def _factories(env_id, count=2, **keywords):
     return [functools.partial(gymnasium.make, env_id, **keywords)] * count

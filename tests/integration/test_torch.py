@@ -14,6 +14,8 @@ from tests.toy_envs import Counter, Fixed, Sampler, Watched, counters, uneven_co
 from vecenv.testing import assert_venvs_equal
 from vecenv.wrappers import ActionLimit, TorchWrapper
 
+pytestmark = pytest.mark.peers
+
 _NESTED = spaces.Dict(
     pair=spaces.Tuple([spaces.Box(0, 1, (2,)), spaces.Discrete(3)]), name=spaces.Text(3)
 )

@@ -13,6 +13,8 @@ import vecenv
 from tests.support import MODES, assert_identical, assert_resumes, assert_same_rollout
 from tests.toy_envs import Counter, Fixed
 
+pytestmark = pytest.mark.peers
+
 _treasure = functools.partial(mo_gymnasium.make, "deep-sea-treasure-v0")
 
 

@@ -17,6 +17,8 @@ from tests.support import is_gone, run_script, script, wait_until
 from tests.toy_envs import counters, one_faulty
 from vecenv._engine.pool import supervisor
 
+pytestmark = pytest.mark.posix
+
 contexts = pytest.mark.parametrize("context", ["fork", "spawn", "forkserver"])
 
 

@@ -11,6 +11,8 @@ import pytest
 
 from tests.support import run_script, write_script
 
+pytestmark = pytest.mark.posix
+
 
 class Session:
     def __init__(self, descriptor):
