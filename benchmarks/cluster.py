@@ -8,8 +8,8 @@ import tianshou.env
 
 import vecenv
 from benchmarks.harness import PolicyLoop, Race, Rolling, show, tianshou_dialect
+from benchmarks.ray_cluster import TwoNodes
 from benchmarks.workloads import Sleeper, factories
-from tests.ray_cluster import TwoNodes
 from vecenv.envs._timing import Stepper
 
 if __name__ == "__main__":

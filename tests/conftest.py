@@ -142,7 +142,7 @@ def patience_for_stacks(monkeypatch):
 
 @pytest.fixture(scope="session")
 def ray_cluster():
-    from tests.ray_cluster import TwoNodes
+    from benchmarks.ray_cluster import TwoNodes
 
     with contextlib.closing(TwoNodes()) as cluster:
         yield cluster
