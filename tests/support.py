@@ -16,6 +16,7 @@ import vecenv
 
 MODES = list(AutoresetMode)
 README = pathlib.Path(__file__).parents[1] / "README.rst"
+STORED = pathlib.Path(__file__).parent / "stored"
 
 
 def assert_identical(ours, theirs, path="result"):

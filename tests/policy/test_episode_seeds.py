@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import pathlib
 import pickle
 
 import gymnasium
@@ -12,7 +11,7 @@ import pytest
 
 import vecenv
 from tests import toy_envs
-from tests.support import MODES, assert_identical
+from tests.support import MODES, STORED, assert_identical
 from tests.toy_envs import Counter
 
 _SEEDS = [9, 3, 3, *range(20, 28)]
@@ -184,7 +183,7 @@ def test_envs_that_cannot_take_a_task_each():
 
 
 def test_episodes_that_were_stored_by_version_0_1():
-    stored = pathlib.Path(__file__).parent / "stored/episodes-1.pickle"
+    stored = STORED / "episodes-1.pickle"
     episodes, transitions = pickle.loads(stored.read_bytes())
     assert [(len(e), e.env_id, e.seed, e.infos) for e in episodes] == [
         (2, 0, None, None),

@@ -176,7 +176,7 @@ def test_an_edit_does_not_reach_the_last_good_observation(shared_memory):
 @pytest.mark.parametrize("cls", ["SyncVectorEnv", "AsyncVectorEnv"])
 def test_a_forked_child(tmp_path, cls):
     body = f"""
-        from tests.envs.test_lending import Screen, _values
+        from tests.data.test_lending import Screen, _values
         envs = vecenv.{cls}([Screen] * 3)
         dropped, shared = envs.step([1, 1, 1])[0], envs.step([2, 2, 2])[0]
         go, tell = os.pipe()
@@ -220,7 +220,7 @@ def test_the_other_fronts_get_it():
 def test_no_other_thread_can_change_a_batch(tmp_path, cls, meanwhile):
     body = f"""
         import collections, threading
-        from tests.envs.test_lending import Screen
+        from tests.data.test_lending import Screen
         envs, stop = vecenv.{cls}([Screen] * 3), threading.Event()
         sys.setswitchinterval(1e-5)
 

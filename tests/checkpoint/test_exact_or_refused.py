@@ -7,7 +7,6 @@ import functools
 import gc
 import io
 import os
-import pathlib
 import random
 import sys
 import weakref
@@ -19,9 +18,10 @@ import tqdm
 from gymnasium.error import ResetNeeded
 
 import vecenv
-from tests import checkpoint_envs, toy_envs
-from tests.checkpoint_envs import EXACT, Helper, holding
-from tests.support import assert_identical, assert_resumes, play, run_script
+from tests import toy_envs
+from tests.checkpoint import checkpoint_envs
+from tests.checkpoint.checkpoint_envs import EXACT, Helper, holding
+from tests.support import STORED, assert_identical, assert_resumes, play, run_script
 from tests.toy_envs import Counter, counters
 from vecenv import SyncVectorEnv, load_state, save_state, testing
 
@@ -268,9 +268,8 @@ def test_code_that_another_python_compiled_is_refused(monkeypatch):
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_state_with_a_scripts_class(tmp_path, context, version):
     """tests/stored/README.rst says how the file was made."""
-    stored = pathlib.Path(__file__).parent / "stored"
-    program = (stored / "script_class.py").read_text()
-    path = stored / f"state-{version}-script.bin"
+    program = (STORED / "script_class.py").read_text()
+    path = STORED / f"state-{version}-script.bin"
     assert path.exists()  # Or the script would write it.
     body = f"main({str(path)!r}, {context!r})"
     result = run_script(tmp_path, body, preamble=program)

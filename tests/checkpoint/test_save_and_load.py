@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import pathlib
 import pickle
 import socket
 import threading
@@ -19,7 +18,7 @@ from packaging.version import Version
 
 import vecenv
 from tests import toy_envs
-from tests.support import MODES, assert_identical, assert_resumes, play, run_script
+from tests.support import MODES, STORED, assert_identical, assert_resumes, play, run_script
 from tests.toy_envs import Counter, Sampler, Watched, counters, one_faulty
 from vecenv.wrappers import ActionLimit, EpisodeLimit
 
@@ -77,7 +76,7 @@ def test_a_state_of_format_1():
     source, target = _stored_run(), _stored_run()
     source.reset(seed=0)
     play(source, 9)
-    vecenv.load_state(target, (pathlib.Path(__file__).parent / "stored/state-1.bin").read_bytes())
+    vecenv.load_state(target, (STORED / "state-1.bin").read_bytes())
     assert target.action_count == source.action_count == 27
     for ours, theirs in zip(play(target, 30), play(source, 30), strict=True):
         np.testing.assert_allclose(ours[0], theirs[0], atol=1e-5)

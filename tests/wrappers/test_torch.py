@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 
 import vecenv
-from tests.envs.test_lending import Screen
+from tests.data.test_lending import Screen
 from tests.support import assert_identical, assert_resumes, run_script
 from tests.toy_envs import Counter, Fixed, Sampler, Watched, counters, uneven_counters
 from vecenv.testing import assert_venvs_equal

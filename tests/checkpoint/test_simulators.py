@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import pathlib
 import pickle
 
 import gymnasium
@@ -17,8 +16,8 @@ from pybullet_utils.bullet_client import BulletClient
 from stable_baselines3.common.env_util import make_vec_env
 
 import vecenv
-from tests.checkpoint_envs import holding
-from tests.support import MODES, assert_identical, assert_resumes, play
+from tests.checkpoint.checkpoint_envs import holding
+from tests.support import MODES, STORED, assert_identical, assert_resumes, play
 from tests.toy_envs import Counter, Skirmish
 from vecenv._capture import atari
 from vecenv.compat import sb3, supersuit
@@ -221,7 +220,7 @@ def test_a_simulators_state_of_format_1(name, env_id):
     source, target = (vecenv.SyncVectorEnv(_factories(env_id, 1)) for _ in "ab")
     source.reset(seed=0)
     play(source, 9)
-    stored = pathlib.Path(__file__).parents[1] / f"stored/state-1-{name}.bin"
+    stored = STORED / f"state-1-{name}.bin"
     vecenv.load_state(target, stored.read_bytes())
     for ours, theirs in zip(play(target, 10), play(source, 10), strict=True):
         np.testing.assert_allclose(ours[0], theirs[0], atol=1e-6)  # Processors round differently.

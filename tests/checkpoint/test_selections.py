@@ -8,7 +8,7 @@ import pytest
 from gymnasium.error import ResetNeeded
 
 import vecenv
-from tests.checkpoint_envs import holding
+from tests.checkpoint.checkpoint_envs import holding
 from tests.support import MODES, assert_identical
 from tests.toy_envs import Counter, counters
 from vecenv import SyncVectorEnv, load_state, save_state
