@@ -3,11 +3,9 @@
 import asyncio
 import contextlib
 import ctypes
-import functools
 import gc
 import io
 import os
-import random
 import sys
 import weakref
 
@@ -21,9 +19,9 @@ import vecenv
 from tests import toy_envs
 from tests.checkpoint import checkpoint_envs
 from tests.checkpoint.checkpoint_envs import EXACT, Helper, holding
-from tests.support import STORED, assert_identical, assert_resumes, play, run_script
+from tests.support import assert_identical, assert_resumes, play, run_script
 from tests.toy_envs import Counter, counters
-from vecenv import SyncVectorEnv, load_state, save_state, testing
+from vecenv import SyncVectorEnv, load_state, save_state
 
 
 @pytest.mark.parametrize("make", EXACT)
@@ -261,55 +259,6 @@ def test_code_that_another_python_compiled_is_refused(monkeypatch):
     with pytest.raises(ValueError, match=r"env 0.*compiled by cpython-39"):
         load_state(with_code, states[0])
     load_state(without, states[1])
-
-
-@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="The file holds code compiled by 3.11.")
-@pytest.mark.parametrize("context", ["sync", "fork"])
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_stored_state_with_a_scripts_class(tmp_path, context, version):
-    """tests/stored/README.rst says how the file was made."""
-    program = (STORED / "script_class.py").read_text()
-    path = STORED / f"state-{version}-script.bin"
-    assert path.exists()  # Or the script would write it.
-    body = f"main({str(path)!r}, {context!r})"
-    result = run_script(tmp_path, body, preamble=program)
-    assert result.stdout == "[32.0, 32.0] [41.0, 41.0]\n", result.stderr
-
-
-# The user's own proof
-
-
-class DrawsGlobally(Counter):
-    def step(self, action):
-        return *super().step(action)[:4], {"noise": random.random()}
-
-
-class CountsGlobally(Counter):
-    steps = 0
-
-    def step(self, action):
-        CountsGlobally.steps += 1
-        return *super().step(action)[:4], {"steps": CountsGlobally.steps}
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize(
-    ("env_fn", "error", "text"),
-    [
-        (CountsGlobally, AssertionError, r"before step 2, step 2 differs in info\['steps'\]"),
-        (DrawsGlobally, AssertionError, "not deterministic even without a checkpoint.*noise"),
-        (holding(lambda env: (object(), id))[0], ValueError, "Holder.held"),
-    ],
-)
-def test_assert_resumes_names_the_fault(env_fn, error, text):
-    with pytest.raises(error, match=text):
-        testing.assert_resumes(env_fn, 20)
-
-
-@pytest.mark.thorough
-def test_assert_resumes_passes_a_sound_env_and_ignores_what_it_is_told_to():
-    assert testing.assert_resumes(functools.partial(gymnasium.make, "CartPole-v1"), 40) is None
-    assert testing.assert_resumes(DrawsGlobally, 3, ignore_info_keys=["noise"]) is None
 
 
 def test_saving_disturbs_nothing():

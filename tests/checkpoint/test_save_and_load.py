@@ -14,11 +14,10 @@ from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from gymnasium.utils import EzPickle
 from gymnasium.wrappers import vector
-from packaging.version import Version
 
 import vecenv
 from tests import toy_envs
-from tests.support import MODES, STORED, assert_identical, assert_resumes, play, run_script
+from tests.support import MODES, assert_identical, assert_resumes, play, run_script
 from tests.toy_envs import Counter, Sampler, Watched, counters, one_faulty
 from vecenv.wrappers import ActionLimit, EpisodeLimit
 
@@ -66,20 +65,6 @@ def test_vector_wrappers(backend):
         source.action_count,
         source.episode_count,
     )
-
-
-@pytest.mark.skipif(
-    Version(gymnasium.__version__) < Version("1.4"), reason="it holds Gymnasium 1.4's wrappers"
-)
-def test_a_state_of_format_1():
-    """The file is what `save_state` gave for `source`, in version 0.2.0."""
-    source, target = _stored_run(), _stored_run()
-    source.reset(seed=0)
-    play(source, 9)
-    vecenv.load_state(target, (STORED / "state-1.bin").read_bytes())
-    assert target.action_count == source.action_count == 27
-    for ours, theirs in zip(play(target, 30), play(source, 30), strict=True):
-        np.testing.assert_allclose(ours[0], theirs[0], atol=1e-5)
 
 
 def test_settings_pending_endings_and_the_action_spaces_generator(backend):

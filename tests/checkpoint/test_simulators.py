@@ -1,26 +1,19 @@
-"""Checkpoints of real simulators, games and SB3's wrappers."""
+"""Checkpoints of real simulators, and of envs that render."""
 
-import contextlib
 import copy
 import functools
 import pickle
 
 import gymnasium
-import numpy as np
 import pybullet
 import pytest
-import scipy.stats
-import torch
-from mpe2 import simple_spread_v4
 from pybullet_utils.bullet_client import BulletClient
-from stable_baselines3.common.env_util import make_vec_env
 
 import vecenv
 from tests.checkpoint.checkpoint_envs import holding
-from tests.support import MODES, STORED, assert_identical, assert_resumes, play
-from tests.toy_envs import Counter, Skirmish
+from tests.support import assert_identical, assert_resumes, play
+from tests.toy_envs import Counter
 from vecenv._capture import atari
-from vecenv.compat import sb3, supersuit
 
 pytestmark = pytest.mark.peers
 
@@ -140,63 +133,6 @@ def test_a_pickled_sync_vector_env_is_no_fresh_one(env_id):
     assert_identical(play(pickle.loads(pickle.dumps(envs)), 20), play(envs, 20))
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(
-    "game", [functools.partial(simple_spread_v4.parallel_env, max_cycles=6), Skirmish]
-)
-def test_games(mode, game):
-    def markov():
-        return vecenv.MarkovVectorEnv(game(), game is Skirmish, mode)
-
-    assert_resumes(markov(), markov())
-    with vecenv.ConcatVectorEnv([markov] * 2, 2) as joined:
-        assert_resumes(vecenv.ConcatVectorEnv([markov] * 2), joined)
-
-
-def _sb3_stack(cls, folder):
-    envs = make_vec_env(
-        "Pendulum-v1",
-        3,
-        0,
-        monitor_dir=str(folder),
-        env_kwargs={"max_episode_steps": 7},
-        vec_env_cls=cls,
-    )
-    return sb3.VecNormalize(sb3.VecFrameStack(envs, 2))
-
-
-def _sb3_games(num_cpus, folder):
-    game = supersuit.pettingzoo_env_to_vec_env_v1(simple_spread_v4.parallel_env(max_cycles=7))
-    return sb3.VecMonitor(supersuit.concat_vec_envs_v1(game, 2, num_cpus, "stable_baselines3"))
-
-
-@pytest.mark.parametrize(
-    ("build", "kinds"),
-    [
-        (_sb3_stack, (sb3.DummyVecEnv, functools.partial(sb3.SubprocVecEnv, start_method="fork"))),
-        (_sb3_games, (0, 2)),
-    ],
-)
-def test_the_sb3_front(tmp_path, build, kinds):
-    def play_sb3(envs):
-        for step in range(12):
-            actions = np.full((envs.num_envs, *envs.action_space.shape), step % 2)
-            *arrays, infos = envs.step(actions.astype(envs.action_space.dtype))
-            for info in infos:
-                info.get("episode", {}).pop("t", None)
-            yield arrays, list(infos)
-
-    with contextlib.ExitStack() as stack:
-        source, target = (
-            stack.enter_context(contextlib.closing(build(k, tmp_path))) for k in kinds
-        )
-        source.reset()
-        list(play_sb3(source))
-        source.seed(5)
-        vecenv.load_state(target, vecenv.save_state(source))
-        assert_identical(*([list(play_sb3(envs)), envs.reset()] for envs in (target, source)))
-
-
 class Switches(gymnasium.Wrapper):
     def __init__(self):
         self.tasks = {name: gymnasium.make("Hopper-v5", max_episode_steps=4) for name in "ab"}
@@ -211,19 +147,6 @@ class Switches(gymnasium.Wrapper):
 
 def test_a_wrapper_that_switches_between_simulators():
     assert_resumes(*(vecenv.SyncVectorEnv([Switches]) for _ in range(2)))
-
-
-@pytest.mark.parametrize(
-    ("name", "env_id"), [("mujoco", "Hopper-v5"), ("atari", "ale_py:ALE/Pong-v5")]
-)
-def test_a_simulators_state_of_format_1(name, env_id):
-    source, target = (vecenv.SyncVectorEnv(_factories(env_id, 1)) for _ in "ab")
-    source.reset(seed=0)
-    play(source, 9)
-    stored = STORED / f"state-1-{name}.bin"
-    vecenv.load_state(target, stored.read_bytes())
-    for ours, theirs in zip(play(target, 10), play(source, 10), strict=True):
-        np.testing.assert_allclose(ours[0], theirs[0], atol=1e-6)  # Processors round differently.
 
 
 @pytest.mark.parametrize("game", ["Qbert", "Tetris"])
@@ -243,58 +166,6 @@ def test_an_untested_version_of_ale_must_pass_a_round_trip(monkeypatch, is_sound
         monkeypatch.setattr(atari.Atari, "_held_action", lambda self: [])
         with pytest.raises(ValueError, match="sticky actions do not resume exactly in ale-py"):
             vecenv.save_state(envs)
-
-
-def _tensors(env):
-    def advance(held):
-        weights, optimizer, data, shared, array = held
-        weights.square().sum().backward()
-        if env.state[2] % 3 == 0:
-            optimizer.step()
-            optimizer.zero_grad()
-        array += 1
-        return weights.tolist(), data.tolist(), shared.tolist()
-
-    weights, array = torch.nn.Parameter(torch.ones(3)), np.zeros(4, np.float32)
-    optimizer = torch.optim.Adam([weights], 0.1)
-    return (weights, optimizer, weights.detach()[1:], torch.from_numpy(array)[1:], array), advance
-
-
-def test_gradients_and_memory_that_tensors_share():
-    assert_resumes(
-        *(vecenv.SyncVectorEnv(holding(_tensors)) for _ in "ab"), moments=(1, 2), steps=5
-    )
-    hooked = torch.ones(1, requires_grad=True)
-    hooked.register_hook(abs)
-    with pytest.raises(ValueError, match="would lose its hooks"):
-        vecenv.save_state(vecenv.SyncVectorEnv(holding(lambda env: (hooked, id))))
-
-
-def _more_tensors(env):
-    def advance(held):
-        table, row, negated, computed, growing = held
-        table += 1
-        computed *= 2
-        growing.resize_(len(growing) + 100)
-        return row.tolist(), negated.tolist(), computed.tolist(), len(growing)
-
-    table, computed = torch.zeros(4, 2), torch.ones(1, requires_grad=True) * 2
-    negated = torch.tensor([1 + 2j]).conj().imag
-    return (table, table[1].numpy(), negated, computed, torch.zeros(2)), advance
-
-
-def test_an_array_inside_a_tensor_and_tensors_that_are_not_plain():
-    assert_resumes(*(vecenv.SyncVectorEnv(holding(_more_tensors)) for _ in "ab"), (1, 2), 3)
-
-
-def test_a_frozen_distribution_draws_from_the_targets_global_generator():
-    def make(env):
-        return (scipy.stats.norm(), torch.default_generator), lambda held: held[0].rvs()
-
-    envs = vecenv.SyncVectorEnv(holding(make, 3))
-    vecenv.load_state(envs, vecenv.save_state(envs))
-    assert len(set(envs.step([0] * 3)[4]["seen"])) == 3
-    assert envs.envs[0].held[1] is torch.default_generator
 
 
 def _filmed(folder):

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -12,7 +13,7 @@ from gymnasium import spaces
 import vecenv
 from tests import toy_envs
 from tests.support import MODES, assert_identical
-from tests.toy_envs import Counter, Faulty, counters, one_faulty, throw
+from tests.toy_envs import Counter, Faulty, Fixed, counters, one_faulty, throw
 
 FAIL, FINE = np.array([9, 9, 9]), np.array([1, 2, 3])
 FAULTS = {"WorkerDiedError": toy_envs.kill, "overran": toy_envs.hang, "KeyError": throw(KeyError)}
@@ -190,3 +191,117 @@ def test_a_setting_is_kept_where_it_worked():
             envs.set_attr("level", 5)
         envs.processes[0].kill()
         assert envs._pool.call_all(getattr, "level", members=[0]) == [5]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_envs_own_restarted_key_is_no_signal(backend, mode):
+    class Boasts(Counter):
+        def step(self, action):
+            state, reward, over, _, _ = super().step(action)
+            return state, reward, False, over, {"restarted": True}
+
+    episodes = vecenv.collect(
+        backend([Boasts] * 2, autoreset_mode=mode), lambda _: [1, 1], n_episode=4
+    )
+    assert [(len(episode), episode.restarted) for episode in episodes] == [(3, False)] * 4
+
+
+def test_an_envs_own_final_keys_are_no_ending():
+    from vecenv.compat import gym21
+
+    info = {"final_obs": 1, "final_info": 2}
+    assert gym21.SyncVectorEnv([lambda: Fixed(info)]).step([0])[3] == [info]
+
+
+def test_a_restart_beneath_a_joined_env_reaches_collect():
+    inner = functools.partial(
+        vecenv.AsyncVectorEnv, one_faulty(toy_envs.kill, count=1, at=0), on_failure="restart"
+    )
+    with vecenv.ConcatVectorEnv([inner]) as envs:
+        (episode,) = vecenv.collect(envs, lambda rows: rows[:, 2].astype(int) + 1, n_episode=1)
+    assert (len(episode), episode.restarted) == (8, True)
+
+
+def test_a_reset_that_always_kills_is_given_up():
+    env_fns = one_faulty(toy_envs.kill, "reset")
+    with (
+        vecenv.AsyncVectorEnv(env_fns, on_failure="restart", max_restarts=None) as envs,
+        pytest.raises(vecenv.WorkerDiedError),
+    ):
+        envs.reset(options={"fail": True})
+
+
+def test_a_refused_seed_is_not_remembered():
+    def seed_after_a_restart(*seeds):
+        with vecenv.AsyncVectorEnv(one_faulty(toy_envs.kill), on_failure="restart") as envs:
+            envs.reset(seed=0)
+            for seed in seeds:
+                with pytest.raises(Exception, match="Seed must"):
+                    envs.reset(seed=[1, 1, seed])
+            envs.reset()
+            assert envs.step(FAIL)[3][2]
+            return envs.np_random_seed[2]
+
+    assert seed_after_a_restart(-1) == seed_after_a_restart()
+
+
+class Flaky(Counter):
+    """Its reset fails as often as there are files in the folder."""
+
+    def __init__(self, folder):
+        super().__init__(length=1)
+        self.folder = folder
+
+    def reset(self, *, seed=None, options=None):
+        if options is not None and (faults := os.listdir(self.folder)):
+            os.remove(self.folder / faults[0])
+            raise KeyError("flaky")
+        return super().reset(seed=seed, options=options)
+
+
+def test_a_masked_reset_is_tried_once_more_and_a_full_one_is_not(workers, tmp_path, caplog):
+    env_fns = [Counter, Counter, functools.partial(Flaky, tmp_path)]
+    envs = workers(env_fns, on_failure="restart", autoreset_mode="Disabled")
+    envs.reset()
+    before, _, ended, *_ = envs.step(FINE)
+    toy_envs.touch(tmp_path / "a")
+    observations, _ = envs.reset(options={"reset_mask": ended})
+    assert observations[:2].tolist() == before[:2].tolist() and observations[2, 2] == 0
+    assert not envs.step(FINE)[3].any() and len(caplog.records) == 1
+
+    for options, faults, restarts in (({"reset_mask": ended}, "ab", 2), ({}, "a", 2)):
+        for name in faults:
+            toy_envs.touch(tmp_path / name)
+        with pytest.raises(KeyError, match="flaky"):
+            envs.reset(options=options)
+        assert len(caplog.records) == restarts
+
+
+def test_an_env_that_raises_stop_iteration(backend):
+    envs = backend(one_faulty(throw(StopIteration), "reset"))
+    with pytest.raises(StopIteration):
+        envs.reset(options={"fail": True})
+
+
+def test_a_step_before_the_first_reset_spends_no_restart(workers, caplog):
+    envs = workers([lambda: gymnasium.make("Pendulum-v1")] * 2, on_failure="restart")
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        envs.step(envs.action_space.sample())
+    assert not caplog.records
+
+
+def test_a_successors_row_has_no_info_of_the_env_that_failed_in_its_autoreset():
+    class FailsToBeginAgain(Counter):
+        is_used = False
+
+        def step(self, action):
+            self.is_used = True
+            return *super().step(action)[:2], True, False, {"last": 7}
+
+        def reset(self, **arguments):
+            return throw(KeyError()) if self.is_used else (super().reset(**arguments)[0], {})
+
+    options = {"on_failure": "restart", "autoreset_mode": "SameStep"}
+    with vecenv.AsyncVectorEnv([FailsToBeginAgain], **options) as envs:
+        envs.reset()
+        assert "last" not in envs.step([0])[4]

@@ -121,3 +121,18 @@ def test_close_releases_every_descriptor_and_keeps_arrays_valid(processes):
     assert not any(process.is_alive() for process in envs.processes)
     del envs
     assert observations[:, 0].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("on_failure", ["raise", "restart"])
+def test_a_frozen_worker_cannot_hang_a_call(workers, on_failure):
+    envs = workers(counters(2), step_timeout=0.5, on_failure=on_failure)
+    assert envs.call("run", toy_envs.nap) == (None, None), "a running call has no limit"
+    frozen = envs.call("pid")[1]
+    os.kill(frozen, signal.SIGSTOP)
+    if on_failure == "restart":
+        assert envs.get_attr("index") == (0, 1)
+    else:
+        with pytest.raises(multiprocessing.TimeoutError, match="env 1"):
+            envs.get_attr("index")
+        os.kill(frozen, signal.SIGCONT)
+        assert envs.call_wait() == (0, 1)

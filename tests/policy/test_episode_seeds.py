@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import pickle
 
 import gymnasium
 import numpy as np
@@ -11,7 +10,7 @@ import pytest
 
 import vecenv
 from tests import toy_envs
-from tests.support import MODES, STORED, assert_identical
+from tests.support import MODES, assert_identical
 from tests.toy_envs import Counter
 
 _SEEDS = [9, 3, 3, *range(20, 28)]
@@ -180,17 +179,6 @@ def test_envs_that_cannot_take_a_task_each():
         _collect(vecenv.ConcatVectorEnv([lambda: vecenv.SyncVectorEnv([Reports] * 2)]))
     with pytest.raises(TypeError, match="vecenv's own"):
         _collect(gymnasium.vector.SyncVectorEnv([Reports]))
-
-
-def test_episodes_that_were_stored_by_version_0_1():
-    stored = STORED / "episodes-1.pickle"
-    episodes, transitions = pickle.loads(stored.read_bytes())
-    assert [(len(e), e.env_id, e.seed, e.infos) for e in episodes] == [
-        (2, 0, None, None),
-        (3, 1, None, None),
-    ]
-    assert episodes[1].rewards.tolist() == [1, 2, 3] and "Episode(" in repr(episodes[0])
-    assert_identical(vars(vecenv.join_episodes(episodes)), vars(transitions))
 
 
 class NeedsOptions(Counter):

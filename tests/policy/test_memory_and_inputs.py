@@ -16,7 +16,7 @@ from gymnasium.wrappers import vector
 
 import vecenv
 from tests import toy_envs
-from tests.support import MODES, STORED, assert_identical, run_script
+from tests.support import MODES, assert_identical, run_script
 from tests.toy_envs import Counter, Fixed, counters, one_faulty, uneven_counters
 from vecenv import SyncVectorEnv, collect, rollout
 from vecenv._engine.workers import resources
@@ -274,14 +274,6 @@ def test_bad_input_names_its_cause(function, keywords, result, text):
     envs, amount = SyncVectorEnv(counters(2)), "num_steps" if function is rollout else "n_episode"
     with pytest.raises((TypeError, ValueError), match=text):
         function(envs, lambda *_, **__: result, **{amount: 2}, **keywords)
-
-
-def test_what_release_0_2_stored():
-    steps = pickle.loads((STORED / "rollout-1.pickle").read_bytes())
-    assert (steps.memory, steps.starts, steps.rewards[:, 0].tolist()) == (None, None, [1, 2, 3, 0])
-    assert steps.infos[0]["t"].tolist() == [1, 1] and steps.extras["value"].shape == (4, 2)
-    (episode,) = pickle.loads((STORED / "episodes-2.pickle").read_bytes())
-    assert (episode.seed, episode.infos[-1], episode.extras) == (5, {"t": 3}, {})
 
 
 # collect

@@ -1,0 +1,29 @@
+"""States that releases wrote, and that need the peers: tests/stored/README.rst."""
+
+import functools
+
+import gymnasium
+import numpy as np
+import pytest
+
+import vecenv
+from tests.support import STORED, play
+
+pytestmark = pytest.mark.peers
+
+
+def _factories(env_id, count=2, **keywords):
+    return [functools.partial(gymnasium.make, env_id, **keywords)] * count
+
+
+@pytest.mark.parametrize(
+    ("name", "env_id"), [("mujoco", "Hopper-v5"), ("atari", "ale_py:ALE/Pong-v5")]
+)
+def test_a_simulators_state_of_format_1(name, env_id):
+    source, target = (vecenv.SyncVectorEnv(_factories(env_id, 1)) for _ in "ab")
+    source.reset(seed=0)
+    play(source, 9)
+    stored = STORED / f"state-1-{name}.bin"
+    vecenv.load_state(target, stored.read_bytes())
+    for ours, theirs in zip(play(target, 10), play(source, 10), strict=True):
+        np.testing.assert_allclose(ours[0], theirs[0], atol=1e-6)  # Processors round differently.

@@ -1,0 +1,49 @@
+"""States that releases wrote: tests/stored/README.rst."""
+
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.wrappers import vector
+from packaging.version import Version
+
+import vecenv
+from tests.support import STORED, play, run_script
+from vecenv.wrappers import ActionLimit, EpisodeLimit
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="The file holds code compiled by 3.11.")
+@pytest.mark.parametrize("context", ["sync", "fork"])
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_with_a_scripts_class(tmp_path, context, version):
+    """tests/stored/README.rst says how the file was made."""
+    program = (STORED / "script_class.py").read_text()
+    path = STORED / f"state-{version}-script.bin"
+    assert path.exists()  # Or the script would write it.
+    body = f"main({str(path)!r}, {context!r})"
+    result = run_script(tmp_path, body, preamble=program)
+    assert result.stdout == "[32.0, 32.0] [41.0, 41.0]\n", result.stderr
+
+
+def _wrapped(envs):
+    envs = vector.NormalizeReward(vector.NormalizeObservation(vector.RecordEpisodeStatistics(envs)))
+    return EpisodeLimit(ActionLimit(envs, 10_000), 1000)
+
+
+def _stored_run():
+    return _wrapped(vecenv.make_vec("CartPole-v1", 3, "sync", max_episode_steps=9))
+
+
+@pytest.mark.skipif(
+    Version(gymnasium.__version__) < Version("1.4"), reason="it holds Gymnasium 1.4's wrappers"
+)
+def test_a_state_of_format_1():
+    """The file is what `save_state` gave for `source`, in version 0.2.0."""
+    source, target = _stored_run(), _stored_run()
+    source.reset(seed=0)
+    play(source, 9)
+    vecenv.load_state(target, (STORED / "state-1.bin").read_bytes())
+    assert target.action_count == source.action_count == 27
+    for ours, theirs in zip(play(target, 30), play(source, 30), strict=True):
+        np.testing.assert_allclose(ours[0], theirs[0], atol=1e-5)
