@@ -41,6 +41,23 @@ def assert_identical(ours, theirs, path="result"):
         assert ours == theirs, (path, ours, theirs)
 
 
+def assert_close(ours, theirs):
+    """As `assert_identical`, but for rounding: a stored file may come from another processor."""
+    assert type(ours) is type(theirs), (ours, theirs)
+    if isinstance(theirs, dict):
+        assert list(ours) == list(theirs)
+        assert_close(list(ours.values()), list(theirs.values()))
+    elif isinstance(theirs, tuple | list):
+        for pair in zip(ours, theirs, strict=True):
+            assert_close(*pair)
+    elif np.asarray(theirs).dtype.kind == "f":
+        assert np.shape(ours) == np.shape(theirs)
+        assert np.asarray(ours).dtype == np.asarray(theirs).dtype
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
+    else:
+        assert_identical(ours, theirs)
+
+
 def assert_same_rollout(ours, theirs, steps, seed=7):
     """Step two Gymnasium-style vector envs together. Returns how many episodes ended."""
     assert ours.observation_space == theirs.observation_space

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import vecenv
-from tests.support import STORED, play
+from tests.stored import samples
+from tests.support import STORED, assert_close, play
 
 pytestmark = pytest.mark.peers
 
@@ -27,3 +28,21 @@ def test_a_simulators_state_of_format_1(name, env_id):
     vecenv.load_state(target, stored.read_bytes())
     for ours, theirs in zip(play(target, 10), play(source, 10), strict=True):
         np.testing.assert_allclose(ours[0], theirs[0], atol=1e-6)  # Processors round differently.
+
+
+@pytest.mark.parametrize("name", ["mujoco", "atari"])
+def test_a_simulators_state_of_format_2(name):
+    build = getattr(samples, name)
+    source, target = samples.played(build()), build()
+    vecenv.load_state(target, (STORED / f"state-2-{name}.bin").read_bytes())
+    assert_close(play(target, 30), play(source, 30))
+
+
+def test_the_sb3_front_under_vec_normalize_in_format_2():
+    source, target = samples.played_sb3(samples.sb3()), samples.sb3()
+    vecenv.load_state(target, (STORED / "state-2-sb3.bin").read_bytes())
+    ours, theirs = (samples.play_sb3(envs, 16) for envs in (target, source))
+    for *_, infos in ours + theirs:
+        for info in infos:
+            info.get("episode", {}).pop("t", None)
+    assert_close(ours, theirs)

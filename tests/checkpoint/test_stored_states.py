@@ -9,8 +9,13 @@ from gymnasium.wrappers import vector
 from packaging.version import Version
 
 import vecenv
-from tests.support import STORED, play, run_script
+from tests.stored import samples
+from tests.support import STORED, assert_close, assert_identical, play, run_script
 from vecenv.wrappers import ActionLimit, EpisodeLimit
+
+_needs_gymnasium_1_4 = pytest.mark.skipif(
+    Version(gymnasium.__version__) < Version("1.4"), reason="it holds Gymnasium 1.4's wrappers"
+)
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="The file holds code compiled by 3.11.")
@@ -35,9 +40,7 @@ def _stored_run():
     return _wrapped(vecenv.make_vec("CartPole-v1", 3, "sync", max_episode_steps=9))
 
 
-@pytest.mark.skipif(
-    Version(gymnasium.__version__) < Version("1.4"), reason="it holds Gymnasium 1.4's wrappers"
-)
+@_needs_gymnasium_1_4
 def test_a_state_of_format_1():
     """The file is what `save_state` gave for `source`, in version 0.2.0."""
     source, target = _stored_run(), _stored_run()
@@ -47,3 +50,29 @@ def test_a_state_of_format_1():
     assert target.action_count == source.action_count == 27
     for ours, theirs in zip(play(target, 30), play(source, 30), strict=True):
         np.testing.assert_allclose(ours[0], theirs[0], atol=1e-5)
+
+
+@_needs_gymnasium_1_4
+def test_vector_wrappers_in_format_2():
+    source, target = samples.played(samples.wrappers()), samples.wrappers()
+    vecenv.load_state(target, (STORED / "state-2-wrappers.bin").read_bytes())
+    assert target.episode_count == source.episode_count == 3
+    assert target.action_count == source.action_count > 0
+    assert_close(play(target, 30), play(source, 30))
+
+
+def test_a_selection_in_format_2():
+    source, target = samples.played(samples.counters()), samples.counters()
+    target.reset(seed=1)
+    vecenv.load_state(target.select([2, 0]), (STORED / "state-2-selection.bin").read_bytes())
+    for step in range(12):
+        assert_identical(*(envs.select([2, 0]).step([step % 9, 1]) for envs in (target, source)))
+    assert target.get_attr("state")[1].tolist() == [1, 0, 0, 0]
+
+
+def test_a_game_with_a_dead_agent_in_format_2():
+    source, target = samples.played(samples.game()), samples.game()
+    vecenv.load_state(target, (STORED / "state-2-game.bin").read_bytes())
+    results = play(target, 20)
+    assert results[0][0].any(axis=1).tolist() == [False, True, True]
+    assert_identical(results, play(source, 20))
