@@ -70,6 +70,7 @@ def test_a_selection_in_format_2():
     assert target.get_attr("state")[1].tolist() == [1, 0, 0, 0]
 
 
+@pytest.mark.peers
 def test_a_game_with_a_dead_agent_in_format_2():
     source, target = samples.played(samples.game()), samples.game()
     vecenv.load_state(target, (STORED / "state-2-game.bin").read_bytes())
