@@ -2,11 +2,10 @@
 
 import time
 
-from vecenv.envs._timing import Stepper
-
 import vecenv
 from benchmarks.harness import Race, show
 from benchmarks.workloads import WORKLOADS
+from vecenv._measure.timing import Stepper
 
 
 def compare(env_id, count):

@@ -7,12 +7,12 @@ import supersuit
 import tianshou.env
 from mpe2 import simple_spread_v4
 from stable_baselines3.common.vec_env import SubprocVecEnv
-from vecenv.envs._timing import Stepper, calls_per_second
 
 import vecenv
 from benchmarks.harness import Dialect, Race, sb3_dialect, show, tianshou_dialect
 from benchmarks.workloads import Sleeper, factories
 from vecenv._engine import usable_cores
+from vecenv._measure.timing import Stepper, calls_per_second
 from vecenv.compat import sb3
 from vecenv.compat.tianshou import SubprocVectorEnv
 

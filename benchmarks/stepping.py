@@ -4,11 +4,11 @@ import itertools
 import time
 
 import numpy as np
-from vecenv.envs._timing import calls_per_second, sample_actions
 
 import vecenv
 from benchmarks.harness import Race, show
 from benchmarks.workloads import WORKLOADS, factories
+from vecenv._measure.timing import calls_per_second, sample_actions
 from vecenv.compat import sb3
 
 SUPERVISED = {"on_failure": "restart", "step_timeout": 60}

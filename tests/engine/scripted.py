@@ -87,6 +87,6 @@ def scripted_pool(env_fns, by_row=False, **config):
 
     backend = ScriptedBackend()
     pool = Pool("Scripted", env_fns, backend, plan, Config(**config))
-    pool.reset({member: {} for member in range(len(env_fns))})
+    pool.lockstep.reset({member: {} for member in range(len(env_fns))})
     backend.log.clear()
     return pool, backend

@@ -1,4 +1,4 @@
-"""Finding the classes on which an env, beside a copy of itself, gives the results it gives alone."""
+"""Finding the classes on which an env, beside a copy of itself, does what it does alone."""
 
 from __future__ import annotations
 

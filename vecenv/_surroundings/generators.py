@@ -105,13 +105,13 @@ class _NumPy(GlobalGenerator):
         return MT19937(_Key(seed)), 0, 0.0  # type: ignore[arg-type,unused-ignore]
 
     def take(self) -> Any:
-        bits = np.random.get_bit_generator()  # type: ignore[no-untyped-call,unused-ignore]
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined,unused-ignore]
         state = _muted(bits, np.random.get_state, False)
         return bits, state["has_gauss"], state["gauss"]
 
     def put(self, state: Any) -> None:
         bits, has_gauss, gauss = state
-        np.random.set_bit_generator(bits)  # type: ignore[no-untyped-call,unused-ignore]
+        np.random.set_bit_generator(bits)  # type: ignore[attr-defined,unused-ignore]
         if has_gauss:
             normal = {"has_gauss": has_gauss, "gauss": gauss}
             _muted(bits, lambda normal: np.random.set_state({**bits.state, **normal}), normal)
@@ -121,7 +121,8 @@ class _NumPy(GlobalGenerator):
 
     def opened(self, stored: Any) -> Any:
         name = stored[0]["bit_generator"]
-        bits = (MT19937 if name == "MT19937" else getattr(np.random, name))(_Key(0))
+        kind: Any = MT19937 if name == "MT19937" else getattr(np.random, name)
+        bits = kind(_Key(0))
         bits.state = stored[0]
         return bits, *stored[1:]
 

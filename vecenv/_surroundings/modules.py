@@ -1,4 +1,4 @@
-"""The user's own modules: the script, and those outside Python, the installed packages and vecenv."""
+"""The user's own modules: the script, and any that is not Python's, installed or vecenv's."""
 
 from __future__ import annotations
 

@@ -76,7 +76,7 @@ def is_shared_on_purpose(value: Any) -> bool:
     """Whether it connects threads or processes, so that a copy would be of no use."""
     kind = type(value)
     if issubclass(kind, np.ndarray):
-        base = owner_of(value).base
+        base: Any = owner_of(value).base
         base = base.obj if type(base) is memoryview else base
         is_mapped = isinstance(base, (mmap.mmap, *_CTYPES)) or is_shared_on_purpose(base)
         return is_mapped and value.flags.writeable and getattr(value, "mode", "") != "c"
@@ -172,7 +172,7 @@ def _of_tensor(tensor: Any) -> Contents | None:
 
 
 def _of_instance(value: Any) -> Contents | None:
-    kind = type(value)
+    kind: type = type(value)
     if issubclass(kind, dict):
         items = _flat(value)
     elif base := _sequence_base(kind):
@@ -203,7 +203,7 @@ def _is_opaque(kind: type) -> bool:
 
 def attributes_of(value: Any) -> dict[str, Any]:
     """Those in its `__dict__` and in its slots."""
-    kind = type(value)
+    kind: type = type(value)
     attributes = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
     for name, slot in _slots(kind).items():
         with contextlib.suppress(AttributeError):
@@ -250,11 +250,11 @@ def walk(
 ) -> Iterator[tuple[Path, Any, Contents | None]]:
     """Each object that the roots lead to, once, nearest first. Scalars come wherever they stand.
 
-    It goes on from `most` objects at most. With `follows_globals`, a function leads to the variables
-    that it names. `seen` are objects to pass over, by `id`; it is added to.
+    It goes on from `most` objects at most. With `follows_globals`, a function leads to the
+    variables that it names. `seen` are objects to pass over, by `id`; it is added to.
     """
     seen = {} if seen is None else seen
-    pending = collections.deque(((name,), root) for name, root in roots.items())
+    pending = collections.deque[tuple[Path, Any]](((name,), root) for name, root in roots.items())
     while pending:
         path, value = pending.popleft()
         if type(value) in SCALARS:
@@ -283,10 +283,8 @@ def put_back(value: Any, contents: Contents) -> None:
         return generators.set_state(value, contents.data)
     if issubclass(kind, bytearray | array.array):
         del value[:]
-        return (value.extend if isinstance(value, bytearray) else value.frombytes)(  # type: ignore[no-any-return]
-            contents.data.tobytes()
-        )
-    if contents.data is not None:
+        (value.extend if isinstance(value, bytearray) else value.frombytes)(contents.data.tobytes())
+    elif contents.data is not None:
         (contents_of(value) or Contents()).data[...] = contents.data
     elif issubclass(kind, np.ndarray):
         for at, item in enumerate(items):
@@ -308,7 +306,7 @@ def put_back(value: Any, contents: Contents) -> None:
 
 def assign(owner: Any, attributes: Mapping[str, Any], deleted: Any = ()) -> None:
     """Set and delete attributes, past any `__setattr__` or property."""
-    kind = type(owner)
+    kind: type = type(owner)
     for name in (*attributes, *deleted):
         is_set = name in attributes
         if issubclass(kind, type):

@@ -2,9 +2,9 @@
 
 A *stream* is one owner's state of one generator. The owners are the envs, a rollout's policy, and
 the process. Swapping streams takes as long as a cheap env's step, so a generator is swapped only
-once some env has been seen to use it. To see that, an env is *watched*, with all its streams swapped
-in, through its construction, its seeded resets and its first steps. One that starts to draw later
-gets the process's stream until the next `look`.
+once some env has been seen to use it. To see that, an env is *watched*, with all its streams
+swapped in, through its construction, its seeded resets and its first steps. One that starts to draw
+later gets the process's stream until the next `look`.
 """
 
 from __future__ import annotations

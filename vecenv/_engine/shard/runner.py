@@ -74,8 +74,8 @@ class Runner:
             from vecenv._engine.shard import tasks  # Only now, as asyncio is slow to import.
 
             self._tasks = self._tasks or tasks.EnvTasks(self._host.is_callers_thread)
-            on_resume = functools.partial(self._resume, index)
-            call = tasks.SuspendedCall(coroutine, awaitable, self.turns.streams and on_resume)
+            on_resume = functools.partial(self._resume, index) if self.turns.streams else None
+            call = tasks.SuspendedCall(coroutine, awaitable, on_resume)
             self._suspended[self._first + index] = call
 
     def _resume(self, index: int) -> None:
