@@ -241,9 +241,10 @@ def stack_alike(values: list[Any]) -> tuple[Array | None, bool]:
     return np.array(values) if is_alike else None, False
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: Any, depth: int = 8) -> bool:
     """Whether it is only numbers, text and arrays in builtin containers, and so surely pickles."""
     kind = type(value)
     if kind in (dict, list, tuple):
-        return all(map(is_plain, value.items() if kind is dict else value))
+        items = [*value, *value.values()] if kind is dict else value
+        return depth > 0 and all(is_plain(item, depth - 1) for item in items)
     return kind in _IMMUTABLE or (kind is np.ndarray and not value.dtype.hasobject)

@@ -90,7 +90,12 @@ def _play(envs: Any, num_steps: int, seconds: float) -> list[Any]:
     """Infos are left out, as they often hold timings."""
     results, start = [envs.reset(seed=0)[0]], perf_counter()
     for actions in sample_actions(envs.action_space)[:num_steps]:
-        results.append(envs.step(actions)[:4])
+        envs.step_async(actions)
+        try:
+            results.append(envs.step_wait(10 * seconds)[:4])
+        except multiprocessing.TimeoutError:  # So slow an env is judged by its steps so far.
+            envs._pool.discard()
+            break
         if perf_counter() - start > seconds and len(results) > 2:
             break
     return results

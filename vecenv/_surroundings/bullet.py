@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 _MOST_CLIENTS = 1024
 _MOST_BODIES = 64
@@ -28,6 +28,15 @@ def _default_world() -> str | None:
     return repr(world)
 
 
+class Visit(NamedTuple):
+    """One call of one env."""
+
+    member: int
+    number: int
+    world_before: str | None
+    has_turn: bool
+
+
 class DefaultWorld:
     """Finds out, during their first calls, whether several envs of one process change that world.
 
@@ -38,7 +47,7 @@ class DefaultWorld:
         self.users: set[int] = set()
         self.is_watched = True
         self._calls: dict[int, int] = {}
-        self._open: dict[int, tuple[str | None, int, bool]] = {}
+        self._open: list[Visit] = []
         self._entries = 0
         self._turn = threading.Lock()
 
@@ -46,7 +55,7 @@ class DefaultWorld:
     def is_shared(self) -> bool:
         return len(self.users) > 1
 
-    def enter(self, member: int) -> None:
+    def enter(self, member: int) -> Visit:
         self._calls[member] = self._calls.get(member, 0) + 1
         if self._calls[member] > _CALLS_TO_WATCH:
             self.is_watched = False  # For all: this env's changes would be put down to others.
@@ -56,13 +65,13 @@ class DefaultWorld:
         has_turn = bool(is_connected and self._turn.acquire(timeout=1))
         self._entries += 1
         before = _default_world() if has_turn and not self._open else None
-        self._open[member] = before, self._entries, has_turn
+        self._open.append(visit := Visit(member, self._entries, before, has_turn))
+        return visit
 
-    def leave(self, member: int) -> None:
-        before, entries, has_turn = self._open[member]
-        was_alone = entries == self._entries and self.is_watched
-        if before and was_alone and before != _default_world():
-            self.users.add(member)
-        del self._open[member]
-        if has_turn:
+    def leave(self, visit: Visit) -> None:
+        was_alone = visit.number == self._entries and self.is_watched
+        if visit.world_before and was_alone and visit.world_before != _default_world():
+            self.users.add(visit.member)
+        self._open.remove(visit)
+        if visit.has_turn:
             self._turn.release()

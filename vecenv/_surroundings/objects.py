@@ -172,7 +172,7 @@ def _of_tensor(tensor: Any) -> Contents | None:
 
 
 def _of_instance(value: Any) -> Contents | None:
-    kind: type = type(value)
+    kind: Any = type(value)
     if issubclass(kind, dict):
         items = _flat(value)
     elif base := _sequence_base(kind):
@@ -306,7 +306,7 @@ def put_back(value: Any, contents: Contents) -> None:
 
 def assign(owner: Any, attributes: Mapping[str, Any], deleted: Any = ()) -> None:
     """Set and delete attributes, past any `__setattr__` or property."""
-    kind: type = type(owner)
+    kind: Any = type(owner)
     for name in (*attributes, *deleted):
         is_set = name in attributes
         if issubclass(kind, type):

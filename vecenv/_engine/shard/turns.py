@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vecenv._engine.host import Host
+from vecenv._surroundings.bullet import Visit
 from vecenv._surroundings.streams import STEPS_TO_WATCH, Streams, derived_origin
 from vecenv._wording import name_envs
 
@@ -22,7 +23,7 @@ class Turns:
         self.stopwatch: Any = None
         world = host.commons.bullet_world
         self._world = world if len(members) > 1 or not host.isolated else None
-        self._in_world: int | None = None
+        self._visit: Visit | None = None
         self.begin: Callable[[int, int], None] | None = self._begin
         """To be called with an env's index and what it will do, unless it is None."""
 
@@ -32,15 +33,14 @@ class Turns:
         if self._world:
             self._leave_world()
             if self._world.is_watched and activity != OTHER:
-                self._world.enter(self._first + index)
-                self._in_world = self._first + index
+                self._visit = self._world.enter(self._first + index)
         if self.stopwatch:
             self.stopwatch.begin(index, activity)
 
     def _leave_world(self) -> None:
-        if self._world and self._in_world is not None:
-            member, self._in_world = self._in_world, None
-            self._world.leave(member)
+        if self._world and self._visit:
+            visit, self._visit = self._visit, None
+            self._world.leave(visit)
 
     def end(self) -> None:
         """The last env of a request has had its turn. Also decides what the next ones need."""
