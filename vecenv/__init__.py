@@ -13,7 +13,7 @@ from vecenv import utils, wrappers
 from vecenv._checkpoint.api import load_state, save_state
 from vecenv._engine import AsyncState
 from vecenv._make_vec import make_vec
-from vecenv._policy.collect import collect
+from vecenv._policy.collect import collect, iter_episodes
 from vecenv._policy.episodes import Episode, Transitions, join_episodes
 from vecenv._policy.rollout import Rollout, rollout
 from vecenv.envs._async import AsyncVectorEnv, SharedMemoryVectorEnv
@@ -58,6 +58,7 @@ __all__ = [
     "WorkerDiedError",
     "WorkerError",
     "collect",
+    "iter_episodes",
     "join_episodes",
     "load_state",
     "make_vec",

@@ -40,9 +40,44 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def usual_reduction(self, value: Any) -> Any:
         return super().reducer_override(value)
 
+    def reduce_class(self, cls: type) -> Any:
+        """As usual, but a process that has the class already keeps its attributes as they are."""
+        reduction = self.usual_reduction(cls)
+        if reduction is NotImplemented or len(reduction) < 6:
+            return reduction
+        make, arguments, state, *_, fill = reduction
+        return _find_or_make, (make, *arguments), state, None, None, functools.partial(_fill, fill)
+
     def dumps(self, value: Any) -> bytes:
         self.dump(value)
         return self._file.getvalue()
+
+
+_unfilled: set[type] = set()
+
+
+def _find_or_make(make: Callable[..., type], *arguments: Any) -> type:
+    bases = next(argument for argument in arguments if type(argument) is tuple)
+    known: list[type] = type.__subclasses__(bases[0] if bases else object)
+    cls = make(*arguments)
+    if all(cls is not other for other in known):
+        _unfilled.add(cls)
+    return cls
+
+
+def _fill(fill: Callable[[type, Any], Any], cls: type, state: Any) -> None:
+    if cls in _unfilled:
+        _unfilled.discard(cls)
+        fill(cls, state)
+
+
+class ClassKeeper(Pickler):
+    """For messages to a process that may have its own, live copy of a class of the script."""
+
+    def reducer_override(self, value: Any) -> Any:
+        own = self._reduce and self._reduce(value)
+        is_class = issubclass(type(value), type)
+        return own or (self.reduce_class(value) if is_class else self.usual_reduction(value))
 
 
 class Unpickler(pickle.Unpickler):

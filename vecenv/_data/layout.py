@@ -91,13 +91,15 @@ class Layout:
         """Put one value per leaf into the space's dicts and tuples."""
         return _fill(self._nesting, parts)
 
-    def columns(self, batch: Any, count: int, what: str = "actions") -> list[Any]:
-        """Take a batch apart into a private array per leaf, each with `count` rows."""
+    def columns(
+        self, batch: Any, count: int, what: str = "actions", copy: bool = True
+    ) -> list[Any]:
+        """Take a batch apart into an array per leaf, each with `count` rows."""
         columns = []
         for leaf in self.leaves:
             column = given = leaf.pick(batch, what, "the batch")
             if leaf.is_array and type(column) is np.ndarray and column.ndim:
-                column = snapshot(column)
+                column = snapshot(column) if copy else column
             else:
                 column = object_array([snapshot(row) for row in _rows(leaf, column, count, what)])
             if len(column) != count:
@@ -107,13 +109,14 @@ class Layout:
             columns.append(column)
         return columns
 
-    def take(self, batch: Any, count: int, places: list[int], what: str) -> Any:
+    def take(self, batch: Any, count: int, places: Any, what: str) -> Any:
         """These rows of a batch of `count`, in the batch's own types, such as tensors."""
         parts = []
         for leaf in self.leaves:
             column = leaf.pick(batch, what, "the batch")
             if leaf.is_array and hasattr(column, "shape"):
-                parts.append(column[places])
+                is_indexable = type(column) is np.ndarray or hasattr(column, "detach")
+                parts.append(column[places if is_indexable else np.array(places)])
             else:
                 rows = _rows(leaf, column, count, what)
                 chosen = [rows[place] for place in places]

@@ -3,6 +3,7 @@
 from vecenv._engine.awaiting import awaited
 from vecenv._engine.exceptions import RemoteTraceback, ResetRequired
 from vecenv._engine.messages import Description, EnvFn, Keywords, Plan
+from vecenv._engine.normalisers import frozen, normalisers
 from vecenv._engine.pool.core import Config, Planner
 from vecenv._engine.pool.factories import checked_factories
 from vecenv._engine.pool.pool import Pool
@@ -10,9 +11,10 @@ from vecenv._engine.pool.recovery import DEFAULT_MAX_RESTARTS
 from vecenv._engine.pool.results import StepResult
 from vecenv._engine.pool.selection import Selection
 from vecenv._engine.pool.state import AsyncState
-from vecenv._engine.shard.game import ALIVE, Game, GameWithDeaths
+from vecenv._engine.pool.terms import Terms
+from vecenv._engine.shard.game import Game, GameWithDeaths
 from vecenv._engine.shard.inner import InnerVectorEnv
-from vecenv._engine.shard.member import is_async, normalisers
+from vecenv._engine.shard.member import is_async
 from vecenv._engine.shard.roster import Dialect
 from vecenv._engine.workers.base import Backend
 from vecenv._engine.workers.local import LocalBackend
@@ -22,7 +24,6 @@ from vecenv._engine.workers.resources import has_gil, usable_cores, usable_memor
 from vecenv._engine.workers.thread import ThreadBackend
 
 __all__ = [
-    "ALIVE",
     "DEFAULT_MAX_RESTARTS",
     "DEFAULT_STARTUP_TIMEOUT",
     "AsyncState",
@@ -45,9 +46,11 @@ __all__ = [
     "ResetRequired",
     "Selection",
     "StepResult",
+    "Terms",
     "ThreadBackend",
     "awaited",
     "checked_factories",
+    "frozen",
     "has_gil",
     "is_async",
     "normalisers",

@@ -9,10 +9,10 @@ import traceback
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import cloudpickle
 from gymnasium.error import ResetNeeded
 
 from vecenv._interrupts import pass_on_interrupt
+from vecenv._pickling import ClassKeeper
 from vecenv.errors import WorkerError
 
 _OUR_KEYWORDS = "autoreset_mode|context|daemon|max_restarts|num_workers|on_failure|step_timeout"
@@ -56,7 +56,7 @@ def _worker_error(problem: str, type_name: str, message: str, trace: str) -> Wor
 
 def pack_exception(error: BaseException) -> PackedException:
     pickled = None
-    for dumps in (pickle.dumps, cloudpickle.dumps):
+    for dumps in (pickle.dumps, ClassKeeper().dumps):
         with contextlib.suppress(Exception):
             pickled = pickled or dumps((error, error.args))
     return PackedException(pickled, id(type(error)), *_describe(error))
@@ -118,6 +118,14 @@ def _remedy(error: BaseException) -> str:
     if is_cuda_after_fork(error):
         return 'CUDA does not survive a fork, so pass the vector env `context="spawn"`.'
     return ""
+
+
+def copy_of_error(error: BaseException) -> BaseException:
+    """To raise again. Whoever caught the first may have added to it, as `collect` does."""
+    copied = type(error).__new__(type(error), *error.args)
+    copied.args, copied.__cause__ = error.args, error.__cause__
+    vars(copied).update(vars(error))
+    return copied
 
 
 def is_cuda_after_fork(error: BaseException) -> bool:

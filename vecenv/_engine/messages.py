@@ -7,6 +7,7 @@ shard's, and its lists have one entry for each member that it is for.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -36,8 +37,6 @@ class Description(NamedTuple):
     num_rows: int = 1
     reward_space: Space[Any] | None = None
     is_async: bool = False
-    is_normalised: bool = False
-    """Whether it is under one of Gymnasium's wrappers that learn a running mean."""
 
 
 class Plan(NamedTuple):
@@ -109,10 +108,8 @@ class Request:
     is_remembered: ClassVar[bool] = False
     """Whether it changes what a rebuilt env must be told."""
 
-    @property
-    def num_timeouts(self) -> int:
-        """How many times `step_timeout` it may take. 0 is no limit."""
-        return int(self.writes_rows)
+    def seconds_allowed(self, step_timeout: float) -> float:
+        return step_timeout if self.writes_rows else math.inf
 
     def again(self, members: list[int], worker_was_lost: bool) -> Request:
         """What is left of this request, now that these of its members have been rebuilt."""
@@ -138,7 +135,8 @@ class Build(Request):
 class Ping(Request):
     """Goes before a call that may take any time, to find out whether the worker can begin it."""
 
-    num_timeouts = 1
+    def seconds_allowed(self, step_timeout: float) -> float:
+        return step_timeout
 
 
 class Close(Request):
@@ -173,9 +171,15 @@ class Reset(Request):
     keywords: dict[int, Keywords]
     is_partial: bool
     """Whether it stands in for an autoreset, so that a failure deserves a restart."""
+    runs_tasks: bool = False
+    """As for `Step`."""
+    reports_losses: bool = False
+    """Whether an env that is lost in it reports that, as in a step, and is not reset again."""
     name, writes_rows, is_one_step, is_remembered = "reset", True, True, True
 
     def again(self, members: list[int], worker_was_lost: bool) -> Request:
+        if self.reports_losses:
+            return Step(members, [], holds=tuple(members))
         return dataclasses.replace(self, members=members)
 
 
@@ -189,10 +193,14 @@ class Step(Request):
     """The dtype of the actions in the buffers, if that is not their space's."""
     as_python: bool = False
     """Whether the caller gave those as Python numbers, which the envs must then get too."""
+    holds: tuple[int, ...] = ()
+    """Members whose same-step autoreset is left to their next step, which may never come."""
+    runs_tasks: bool = False
+    """For `episode_seeds`: normalisers learn nothing, and a seed fixes the global generators."""
     name, writes_rows, is_one_step = "step", True, True
 
     def again(self, members: list[int], worker_was_lost: bool) -> Request:
-        return Step(members, [])
+        return Step(members, [], holds=self.holds, runs_tasks=self.runs_tasks)
 
 
 PLAIN_STEP = Step()
@@ -200,6 +208,9 @@ PLAIN_STEP = Step()
 
 class Errand(Request):
     """A request of a feature outside the engine, which brings its own code."""
+
+    attachment: bytes | None = None
+    """What is large, and the same for every worker. Ray stores it once for all of them."""
 
     def run(self, shard: Any, unfinished: Any) -> Reply:
         """`unfinished` is what the last request left in the shard's attribute of that name."""

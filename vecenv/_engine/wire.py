@@ -9,7 +9,6 @@ import contextlib
 import functools
 import io
 import itertools
-import operator
 import os
 import pickle
 import sys
@@ -19,11 +18,8 @@ import types
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-import cloudpickle
 import numpy as np
-from gymnasium import Env
 
-from vecenv._checkpoint.capture import is_importable
 from vecenv._data.infos import infos_by_row
 from vecenv._engine.exceptions import pack_exception, transfer_error, unpack_exception
 from vecenv._engine.messages import (
@@ -43,8 +39,8 @@ from vecenv._engine.messages import (
 )
 from vecenv._engine.shard.shard import Shard
 from vecenv._interrupts import pass_on_interrupt
-from vecenv._pickling import Pickler, dumps_keeping_classes, loads_keeping_classes
-from vecenv._surroundings.generators import global_source, is_generator
+from vecenv._pickling import ClassKeeper, Pickler
+from vecenv._surroundings.generators import reduce_global
 from vecenv._surroundings.modules import adopt_script
 from vecenv._surroundings.objects import is_shared_on_purpose, is_tensor
 from vecenv._surroundings.sharing import reduce_shared
@@ -57,7 +53,6 @@ _ONLY_INFOS = QUIET[1:]
 _ENDINGS = Reply._fields.index("endings")
 _PLAIN_TYPES = frozenset({bool, int, float, str})
 _new_tuple = tuple.__new__  # A named tuple's own constructor runs Python code.
-_policies_sent = itertools.count()
 
 
 def dumps(value: Any) -> bytes:
@@ -66,45 +61,7 @@ def dumps(value: Any) -> bytes:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except Exception as error:
         pass_on_interrupt(error)
-        return cloudpickle.dumps(value)  # type: ignore[no-any-return]
-
-
-def _code_pickler(
-    generators: list[Any],
-    scripts_globals: dict[str, Any],
-    keeps_env_classes: bool = False,
-    share: Any = None,
-) -> Pickler:
-    """For factories and policies. They draw from the worker's global generators, not from copies.
-
-    Every other generator that it meets is added to `generators`.
-    """
-
-    def reduce(value: Any) -> Any:
-        if type(value) is types.FunctionType and value.__globals__.get("__name__") == "__main__":
-            # A factory that was copied for a restart has globals of its own, yet may set some for
-            # its env's class. So all the script's functions get the same ones in the worker.
-            functions_globals.setdefault(id(value.__globals__), scripts_globals)
-        elif is_generator(value):
-            if source := global_source(value):
-                return operator.attrgetter(source[0]), source[1:]
-            generators.append(value)
-        elif keeps_env_classes and _is_env_class(value):
-            return loads_keeping_classes, (dumps_keeping_classes(value),)
-        return share and share(value)
-
-    pickler = Pickler(reduce=reduce)
-    functions_globals = pickler.globals_ref
-    return pickler
-
-
-def _is_env_class(value: Any) -> bool:
-    """One that cloudpickle sends by value, and so would overwrite in a worker that has it."""
-    if not isinstance(value, type) or is_importable(value):
-        return False
-    # An agent may have `step` and `reset` too, and must be sent afresh.
-    is_game = hasattr(value, "step") and hasattr(value, "observation_space")
-    return is_game or issubclass(value, Env)
+        return ClassKeeper().dumps(value)
 
 
 def _refuse_shared(value: Any) -> None:
@@ -117,29 +74,24 @@ def _refuse_shared(value: Any) -> None:
 
 def pickle_shard(shard: Shard, is_local: bool) -> bytes:
     scripts_globals: dict[str, Any] = {}
+    share = reduce_shared if is_local else _refuse_shared
+
+    def reduce(value: Any) -> Any:
+        if type(value) is types.FunctionType and value.__globals__.get("__name__") == "__main__":
+            # A factory that was copied for a restart has globals of its own, yet may set some for
+            # its env's class. So all the script's functions get the same ones in the worker.
+            pickler.globals_ref.setdefault(id(value.__globals__), scripts_globals)
+        return reduce_global(value) or share(value)
+
+    pickler = Pickler(reduce=reduce)
     try:
-        share = reduce_shared if is_local else _refuse_shared
-        return _code_pickler([], scripts_globals, share=share).dumps((shard, scripts_globals))
+        return pickler.dumps((shard, scripts_globals))
     except Exception as error:
         problem = (
             "A factory cannot be pickled for its worker. Let it create what it needs itself, or "
             'use `context="fork"` or ThreadVectorEnv. The cause'
         )
         raise transfer_error(problem, error) from error
-
-
-def pickle_policy(policy: Any, forked: bool) -> bytes:
-    """The policy, the generators that it holds, and a number that no earlier call had.
-
-    By value even for a forked worker, whose copy of the script's globals is out of date.
-    """
-    generators: list[Any] = []
-    try:  # The list is full by the time that its own turn comes.
-        return _code_pickler(generators, {}, not forked).dumps(
-            (policy, generators, next(_policies_sent))
-        )
-    except Exception as error:
-        raise transfer_error("The policy cannot be pickled for the workers", error) from error
 
 
 def unpickle_shard(pickled: bytes) -> tuple[Shard | None, bytes]:
@@ -173,7 +125,7 @@ def encode_request(request: Request, forked: bool, is_local: bool) -> bytes:
                 return _ByName(share).dumps(request)
             except Exception as error:
                 pass_on_interrupt(error)
-        return Pickler(reduce=share).dumps(request)
+        return ClassKeeper(reduce=share).dumps(request)
     except Exception as error:
         raise transfer_error("An argument cannot be pickled for the workers", error) from error
 
@@ -210,7 +162,7 @@ def _short_step(message: bytes) -> Any:
     return pickle.loads(message[1:])
 
 
-def answer(shard: Shard, message: bytes) -> bytes:
+def answer(shard: Shard, message: bytes, attachment: bytes | None = None) -> bytes:
     """Run one request in a worker."""
     try:
         if not message:
@@ -220,6 +172,8 @@ def answer(shard: Shard, message: bytes) -> bytes:
     except Exception as error:
         return _encode_failure(transfer_error("A worker cannot unpickle an argument", error))
     try:
+        if attachment:
+            request.attachment = attachment  # type: ignore[attr-defined]
         reply = shard.handle(request)
     except Exception as error:
         return _encode_failure(error)
@@ -233,6 +187,8 @@ def answer(shard: Shard, message: bytes) -> bytes:
             if isinstance(raised, SystemExit):
                 _exit(shard, raised)
         failures = {member: pack_exception(error) for member, error in failures.items()}
+        for raised in reply.failures.values():
+            raised.__traceback__ = None  # Its frames may hold a rollout's memory, in a cycle.
         reply = reply._replace(failures=failures)
     try:
         return dumps(_as_builtins(reply))
@@ -300,7 +256,9 @@ def _unpicklable_parts(shard: Shard, request: Request, reply: Reply) -> Iterator
 
 def _named_parts(shard: Shard, request: Request, reply: Reply) -> Iterator[tuple[str, Any]]:
     if isinstance(request, Errand):
-        yield from request.parts(reply)
+        for name, part in request.parts(reply):
+            is_step = isinstance(part, Reply)
+            yield from _named_parts(shard, PLAIN_STEP, part) if is_step else [(name, part)]
         return
     what = "spaces or metadata" if isinstance(request, Build) else "result"
     members = request.members or shard.member_ids

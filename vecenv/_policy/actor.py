@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-
 from vecenv._data.infos import Info, Joiner
-from vecenv._data.values import Array, itself
-from vecenv._engine import awaited
+from vecenv._data.values import Array
 from vecenv._policy.builder import Batch
 from vecenv._policy.signature import Extras, Signature, memory_rows, with_memory_rows
-from vecenv.envs._infos import FINAL_KEYS
+from vecenv.envs._infos import FINAL_KEYS, RESTARTED
 
 
 class Actor:
@@ -23,37 +20,36 @@ class Actor:
         policy: Callable[..., Any],
         signature: Signature,
         memory: Any,
-        num_envs: int,
-        convert_infos: Callable[[Info], Info] = itself,
+        convert_infos: Callable[[Info], Info],
     ) -> None:
         self._policy, self._signature, self._memory = policy, signature, memory
         self._convert_infos = convert_infos
         self.reads_infos = "infos" in signature.inputs
-        self._starts = np.zeros(num_envs, np.bool_)
         self._infos: dict[int, Info] = {}
 
-    def observe(self, batch: Batch, places: Iterable[int], starts: Array) -> None:
-        """The rows at `places` have new observations. `starts` covers the whole batch."""
-        if not self._signature.inputs:
-            return
-        places = list(places)
-        self._starts[np.array(batch.ids, np.intp)[places]] = starts[places]
-        for place in places if self.reads_infos else ():
-            info = batch.info(place)
-            self._infos[batch.ids[place]] = {k: v for k, v in info.items() if k not in FINAL_KEYS}
+    def observe(self, batch: Batch, places: Iterable[int]) -> None:
+        """The rows at `places` have new observations."""
+        for place in places:
+            env_id = batch.ids[place]
+            hidden = (*FINAL_KEYS, RESTARTED) if env_id in batch.lost else FINAL_KEYS
+            self._infos[env_id] = {k: v for k, v in batch.info(place).items() if k not in hidden}
 
-    def act(self, env_ids: Sequence[int], observations: Any) -> tuple[Any, Extras]:
-        signature, ids = self._signature, list(env_ids)
-        inputs = {name: self._input(name, ids) for name in signature.inputs}
-        if signature.has_memory:
-            inputs["memory"] = memory_rows(self._memory, ids)
-        result = awaited(self._policy(observations, **inputs))
-        actions, memory, extras = signature.split(result, len(ids), inputs.get("memory"))
-        if signature.has_memory:
-            self._memory = with_memory_rows(self._memory, ids, memory)
-        return actions, extras
+    def ask(self, env_ids: Array, observations: Any, starts: Array) -> tuple[Any, Any]:
+        """What the policy returns, which may be awaitable; and the memory that it was given."""
+        inputs = {name: self._input(name, env_ids, starts) for name in self._signature.inputs}
+        if self._signature.has_memory:
+            inputs["memory"] = memory_rows(self._memory, env_ids.tolist())
+        return self._policy(observations, **inputs), inputs.get("memory")
 
-    def _input(self, name: str, ids: list[int]) -> Any:
+    def _input(self, name: str, env_ids: Array, starts: Array) -> Any:
         if name == "infos":
-            return self._convert_infos(Joiner(len(ids)).from_rows([self._infos[i] for i in ids]))
-        return self._starts[ids] if name == "starts" else np.array(ids)
+            infos = [self._infos[env_id] for env_id in env_ids.tolist()]
+            return self._convert_infos(Joiner(len(infos)).from_rows(infos))
+        return starts[env_ids] if name == "starts" else env_ids.astype(int)
+
+    def take_in(self, env_ids: Array, result: Any, given_memory: Any) -> tuple[Any, Extras]:
+        """The actions and the extras in what the policy has returned. Its memory is kept."""
+        actions, memory, extras = self._signature.split(result, len(env_ids), given_memory)
+        if self._signature.has_memory:
+            self._memory = with_memory_rows(self._memory, env_ids.tolist(), memory)
+        return actions, extras

@@ -1,9 +1,7 @@
-"""`collect`: running a policy for whole episodes."""
+"""`collect` and `iter_episodes`: running a policy for whole episodes."""
 
 from __future__ import annotations
 
-import warnings
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,23 +9,20 @@ from gymnasium import Wrapper
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecenv._data.values import as_numpy, itself
-from vecenv._engine import AsyncState
+from vecenv._engine import Pool
 from vecenv._policy.actor import Actor
-from vecenv._policy.chosen_envs import FirstReady, InLockStep
+from vecenv._policy.drivers import EpisodeStream
 from vecenv._policy.episodes import Episode
-from vecenv._policy.goals import Quotas, Tasks
-from vecenv._policy.run import Run
-from vecenv._policy.signature import checked_memory, is_async_policy, signature_of
-from vecenv._policy.whole_batches import WholeBatches
+from vecenv._policy.goals import Finished, Quotas, Tasks
+from vecenv._policy.loops import FirstReadyLoop, LockStepLoop
+from vecenv._policy.signature import checked_memory, signature_of
 from vecenv._wording import not_a
 from vecenv.envs._arguments import Options
 from vecenv.envs._async_pool import AsyncPool
-from vecenv.envs._attributes import learning_wrappers
-from vecenv.envs._base import PoolVectorEnv
+from vecenv.envs._rows import pool_of
+from vecenv.envs._select import Selected
 from vecenv.envs._sync import SyncVectorEnv
-from vecenv.wrappers._torch import TorchWrapper, torch_layer
-
-_warned_of: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+from vecenv.wrappers._torch import TorchWrapper, converter_of
 
 
 def collect(
@@ -45,16 +40,15 @@ def collect(
     memory: Any = None,
     inputs: Iterable[str] | None = None,
     extras: bool = False,
+    retries: int | None = None,
 ) -> list[Episode]:
     """Reset `envs`, and run `policy` in this process for whole episodes. `envs` stay open.
 
     Pass one of `n_episode`, `n_step` and `episode_seeds`. Any exception, Ctrl-C included, has the
     episodes that were finished before it in its attribute `episodes`.
 
-    By default the policy is asked about every row in every step. With any of the last four
-    keywords, or an async policy, it is asked only about envs that need an action, and envs with no
-    more to do are not stepped. A vector wrapper, a game or another library's vector env must step
-    all its rows, so there such envs play on.
+    The policy is asked only about envs that need an action, so its batch varies in size. An env
+    with no more to do rests. Only games, inner vector envs and other libraries' envs play on.
 
     Args:
         envs: A vector env with Gymnasium's API, a single env, or an `AsyncPool`.
@@ -64,9 +58,10 @@ def collect(
         n_step: The same, for enough episodes to hold this many steps.
         seed: For the first reset, with `n_episode` or `n_step`.
         progress: Whether to show a progress bar.
-        episode_seeds: Return one episode for each seed, in this order. An env takes the next seed
-            when it is free. If its env is lost, an episode is run again, up to ten times. This
-            needs our own classes with one env to a row, with or without wrappers.
+        episode_seeds: Return one episode for each seed, in this order. Envs from one and the same
+            factory take the next seed when free; otherwise seed `k` goes to env `k % num_envs`.
+            Normalising wrappers learn nothing meanwhile. This needs our own classes with one env
+            to a row, with or without wrappers.
         options: With `episode_seeds`: the options of every reset, or a list of one for each seed.
         infos: Whether each episode keeps an info for every observation.
         episode_env_ids: With `episode_seeds`: for each seed, the env that must run it.
@@ -76,78 +71,83 @@ def collect(
         inputs: What else the policy gets by keyword: any of "starts", "infos" and "env_ids".
         extras: If True, the policy also returns a dict whose values have a row per observation.
             They are kept in `Episode.extras`.
+        retries: With `episode_seeds` and restarts: how often a task whose env is lost is run again.
+            It is then returned as far as it got, with `restarted` true. By default it is run
+            again ten times, and then `RuntimeError` is raised.
     """
-    from tqdm import tqdm
-
-    goal: Quotas | Tasks | None = None
+    keywords = {name: value for name, value in locals().items() if name not in ("envs", "policy")}
+    finished: list[Finished] = []
     try:
-        if sum(amount is not None for amount in (n_episode, n_step, episode_seeds)) != 1:
-            raise ValueError("Pass exactly one of `n_episode`, `n_step` and `episode_seeds`.")
-        if (options if episode_seeds is None else seed) is not None:
-            raise ValueError("`options` goes only with `episode_seeds`, and `seed` only without.")
-        if episode_seeds is None and episode_env_ids is not None:
-            raise ValueError("`episode_env_ids` goes only with `episode_seeds`.")
-        signature = signature_of(policy, inputs, memory, extras)
-        vector = envs if isinstance(envs, AsyncPool) else _as_vector(envs)
-        if episode_seeds is not None:
-            goal = Tasks(episode_seeds, options, episode_env_ids, vector.num_envs)
-        elif n_episode is not None:
-            goal = Quotas("episode", n_episode, vector.num_envs)
-        else:
-            goal = Quotas("step", n_step or 0, vector.num_envs)
-        if isinstance(goal, Tasks) and not goal.is_met:
-            _require_single_envs(getattr(vector, "unwrapped", vector))
-            _warn_of_learning(vector, envs)
-        torch = torch_layer(vector)
-        memory = checked_memory(memory, vector.num_envs)
-        actor = Actor(
-            policy, signature, memory, vector.num_envs, torch._convert_infos if torch else itself
-        )
-        has_keyword = any(each is not None for each in (episode_env_ids, memory, inputs)) or extras
-        asks_about_all = not (has_keyword or is_async_policy(policy))
-        with tqdm(total=goal.total, unit=goal.unit, disable=not progress) as bar:
-            loop = _loop_for(vector, asks_about_all)
-            if not goal.is_met:
-                loop(vector, actor, goal, infos, asks_about_all, bar.update).run(seed)
-        return goal.episodes
+        stream = iter_episodes(envs, policy, **keywords)
+        while one := stream.next_finished():
+            finished.append(one)
     except BaseException as error:
-        vars(error)["episodes"] = goal.episodes if goal else []
+        vars(error)["episodes"] = _in_order(finished)
         raise
+    return _in_order(finished)
 
 
-def _loop_for(envs: Any, asks_about_all: bool) -> type[Run]:
-    if isinstance(envs, AsyncPool):
-        return FirstReady
-    methods = ("reset", "reset_async", "reset_wait", "step", "step_async", "step_wait")
-    # A subclass's own method is in the way as much as a wrapper's.
-    is_bare = all(
-        getattr(type(envs), name, None) is getattr(PoolVectorEnv, name) for name in methods
-    )
-    can_choose = is_bare and envs._pool.has_single_envs
-    return InLockStep if can_choose and not asks_about_all else WholeBatches
+def _in_order(finished: list[Finished]) -> list[Episode]:
+    return [each.episode for each in sorted(finished, key=lambda each: each.rank)]
 
 
-def _warn_of_learning(vector: Any, given: Any) -> None:
-    if id(given) in _warned_of:
-        return
-    pool, names = getattr(vector, "unwrapped", vector)._pool, learning_wrappers(vector)
-    if not names and pool.core.has_normalisers and pool.state is AsyncState.DEFAULT:
-        names = [name for own in pool.calls.call_all(learning_wrappers) for name in own]
-    if names:
-        _warned_of[id(given)] = given
-        warnings.warn(
-            f"{names[0]} is still learning, so these episodes depend on their order and on the "
-            "number of envs. Set its `update_running_mean` to False first.",
-            stacklevel=3,
-        )
+def iter_episodes(
+    envs: Any,
+    policy: Callable[..., Any],
+    *,
+    n_episode: int | None = None,
+    n_step: int | None = None,
+    seed: int | None = None,
+    progress: bool = False,
+    episode_seeds: Iterable[int] | None = None,
+    options: Options = None,
+    infos: bool = False,
+    episode_env_ids: Iterable[int] | None = None,
+    memory: Any = None,
+    inputs: Iterable[str] | None = None,
+    extras: bool = False,
+    retries: int | None = None,
+) -> EpisodeStream:
+    """As `collect`, but it yields each episode as it ends, and keeps none.
+
+    Use it with `for` or `async for`. The latter awaits the policy on your own event loop, which
+    goes on while workers step the envs. If you leave the loop early, reset the envs before you
+    step them again.
+    """
+    if sum(amount is not None for amount in (n_episode, n_step, episode_seeds)) != 1:
+        raise ValueError("Pass exactly one of `n_episode`, `n_step` and `episode_seeds`.")
+    if (options if episode_seeds is None else seed) is not None:
+        raise ValueError("`options` goes only with `episode_seeds`, and `seed` only without.")
+    for name, value in {"episode_env_ids": episode_env_ids, "retries": retries}.items():
+        if episode_seeds is None and value is not None:
+            raise ValueError(f"`{name}` goes only with `episode_seeds`.")
+    signature = signature_of(policy, inputs, memory, extras)
+    vector = envs if isinstance(envs, AsyncPool) else _as_vector(envs)
+    pool, count = pool_of(vector), vector.num_envs
+    goal: Quotas | Tasks
+    if episode_seeds is not None:
+        are_alike = bool(pool and pool.core.has_one_factory)
+        goal = Tasks(episode_seeds, options, episode_env_ids, retries, count, are_alike)
+        if not goal.is_met:
+            _require_single_envs(vector, pool)
+    elif n_episode is not None:
+        goal = Quotas("episode", n_episode, count)
+    else:
+        goal = Quotas("step", n_step or 0, count)
+    converter = converter_of(vector)
+    memory = checked_memory(memory, count)
+    actor = Actor(policy, signature, memory, converter.infos if converter else itself)
+    loop = FirstReadyLoop if isinstance(vector, AsyncPool) else LockStepLoop
+    return EpisodeStream(loop(vector, pool, actor, goal, infos), seed, progress)
 
 
-def _require_single_envs(core: Any) -> None:
-    if not isinstance(core, PoolVectorEnv | AsyncPool):
+def _require_single_envs(envs: Any, pool: Pool | None) -> None:
+    if not pool:
         raise TypeError(
-            f"`episode_seeds` needs a single env or one of vecenv's own vector envs, {not_a(core)}"
+            "`episode_seeds` needs a single env or one of vecenv's own vector envs, "
+            + not_a(getattr(envs, "unwrapped", envs))
         )
-    if not core._pool.has_single_envs:
+    if not pool.has_single_envs:
         raise ValueError(
             "`episode_seeds` gives each row a task of its own, but these rows share a game or an "
             "inner vector env, which resets as a whole."
@@ -155,13 +155,18 @@ def _require_single_envs(core: Any) -> None:
 
 
 def _as_vector(env: Any) -> Any:
+    if isinstance(env, Selected):
+        raise TypeError(
+            "`collect` needs a whole vector env, not `envs.select(ids)`. To use only some envs, "
+            "pass `episode_seeds` with `episode_env_ids`: the others then rest."
+        )
     if isinstance(env, VectorEnv) and hasattr(env, "single_observation_space"):
         return env
     if not hasattr(env, "step") or hasattr(env, "num_envs") or hasattr(env, "env_num"):
         raise TypeError(
             f"`collect` needs an env or a vector env with Gymnasium's API, {not_a(env)}"
         )
-    torch = torch_layer(env)
+    torch = converter_of(env)
     member = _WithoutTensors(env) if torch else env
     envs = SyncVectorEnv[Any, Any]([lambda: member], autoreset_mode=AutoresetMode.DISABLED)
     return TorchWrapper(envs, torch.device, torch.reward_dtype) if torch else envs

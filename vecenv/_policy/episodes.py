@@ -27,7 +27,7 @@ class Episode:
         terminated: Whether the env ended the episode.
         truncated: Whether it was cut short.
         restarted: Whether it was cut short because its env was lost. It then ends at its last
-            finished step.
+            finished step. With `retries` it may have none, and no observation if its reset failed.
         env_id: The row of the vector env that ran it.
         observation_space: That of one env.
         action_space: That of one env.
@@ -56,6 +56,12 @@ class Episode:
 
     def __len__(self) -> int:
         return len(self.rewards)
+
+    def __repr__(self) -> str:
+        end = "restarted" if self.restarted else "terminated" if self.terminated else "truncated"
+        seed = "" if self.seed is None else f", seed {self.seed}"
+        total = " ".join(f"{part:g}" for part in np.ravel(self.rewards.sum(0)))
+        return f"<Episode of env {self.env_id}{seed}: {len(self)} steps, return {total}, {end}>"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,14 +96,17 @@ Episode.__module__ = Transitions.__module__ = "vecenv"
 
 def join_episodes(episodes: Sequence[Episode]) -> Transitions:
     """The steps of these episodes, in order, as one flat batch. Extras are left out."""
-    if not episodes:
+    if not (episodes := [episode for episode in episodes if len(episode)]):
         raise ValueError("There are no episodes to join.")
     observation_layout = Layout(episodes[0].observation_space)
     action_layout = Layout(episodes[0].action_space)
     seen = [
-        observation_layout.columns(e.observations, len(e) + 1, "observations") for e in episodes
+        observation_layout.columns(e.observations, len(e) + 1, "observations", copy=False)
+        for e in episodes
     ]
-    taken = [action_layout.columns(episode.actions, len(episode)) for episode in episodes]
+    taken = [
+        action_layout.columns(episode.actions, len(episode), copy=False) for episode in episodes
+    ]
     lengths = [len(episode) for episode in episodes]
     terminated, truncated = np.zeros((2, sum(lengths)), np.bool_)
     last_steps = np.cumsum(lengths) - 1

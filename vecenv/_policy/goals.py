@@ -3,86 +3,114 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from vecenv._data.values import as_numpy, is_count
+import numpy as np
+
+from vecenv._data.values import Array, as_numpy, is_count, listed
 from vecenv._engine import Keywords
 from vecenv._policy.episodes import Episode
 from vecenv.envs._arguments import expand_options
 
-_MOST_LOSSES_OF_A_TASK = 10
+_MOST_LOSSES_IN_A_ROW = 10
+
+
+class Finished(NamedTuple):
+    """An episode that counts."""
+
+    episode: Episode
+    rank: int
+    """Its place in the list that `collect` returns."""
+    amount: int
+    """Of the goal's unit."""
 
 
 class Quotas:
     """Each env's share is fixed beforehand, so short episodes are not favoured."""
 
     def __init__(self, unit: str, total: int, num_envs: int) -> None:
-        if not is_count(total):
+        if not is_count(total) or total > np.iinfo(np.int64).max:
             raise ValueError(f"`n_{unit}` must be a positive integer, got {total!r}.")
-        total = int(total)
-        self.unit, self.total = unit, total
-        self.left = [total // num_envs + (i < total % num_envs) for i in range(num_envs)]
-        self.episodes: list[Episode] = []
-        self._unmet = min(total, num_envs)
+        self.unit, self.total = unit, int(total)
+        share, rest = divmod(self.total, num_envs)
+        self._left = share + (np.arange(num_envs, dtype=np.int64) < rest).astype(np.int64)
+        self.wanted: Array = self._left > 0
+        """The envs that have work to do."""
+        self._unmet, self._count = min(self.total, num_envs), 0
+        self._empty_ones = [0] * num_envs
 
     @property
     def is_met(self) -> bool:
         return not self._unmet
 
-    def wants(self, env_id: int) -> bool:
-        return self.left[env_id] > 0
-
     def seed_of(self, env_id: int) -> None:
         return None
 
-    def accept(self, episode: Episode, progress: Callable[[int], Any]) -> None:
-        if length := len(episode):
-            amount = length if self.unit == "step" else 1
-            progress(min(amount, self.left[episode.env_id]))
-            self.left[episode.env_id] -= amount
-            self._unmet -= not self.wants(episode.env_id)
-            self.episodes.append(episode)
+    def hand_out(self, env_ids: Iterable[int]) -> dict[int, Keywords]:
+        return {}
+
+    def on_last_episode(self, lengths: Array) -> Array:
+        """The envs that are done if their episode, so long now, ends in the next step."""
+        return self.wanted & (self._left <= (lengths + 1 if self.unit == "step" else 1))
+
+    def accept(self, episode: Episode) -> Finished | None:
+        env_id = episode.env_id
+        if not len(episode):
+            self._empty_ones[env_id] += 1
+            if self._empty_ones[env_id] > _MOST_LOSSES_IN_A_ROW:
+                raise RuntimeError(
+                    f"Env {env_id} has been lost {self._empty_ones[env_id]} times in a row before "
+                    "it finished a step. The log of the restarts has the cause."
+                )
+            return None
+        left = int(self._left[env_id])
+        amount = min(left, len(episode) if self.unit == "step" else 1)
+        self._left[env_id], self._empty_ones[env_id] = left - amount, 0
+        if amount == left:
+            self.wanted[env_id] = False
+            self._unmet -= 1
+        self._count += 1
+        return Finished(episode, self._count, amount)
 
 
 class Tasks:
-    """An env takes the next task when it is free: of all, or with `env_ids` of its own."""
+    """A *task* is a seed with its options. A free env takes the next one that it may run."""
 
     unit = "episode"
 
-    def __init__(self, seeds: Any, options: Any, env_ids: Any, num_envs: int) -> None:
+    def __init__(
+        self, seeds: Any, options: Any, env_ids: Any, retries: Any, num_envs: int, are_alike: bool
+    ) -> None:
         if not isinstance(seeds, Iterable):
             raise TypeError(f"`episode_seeds` must be a list of seeds, got {seeds!r}.")
-        self._seeds = [as_numpy(seed) for seed in seeds]
+        self._seeds = [as_numpy(seed) for seed in listed(seeds, "`episode_seeds`")]
         for seed in self._seeds:
             if not is_count(seed, least=0):
                 raise ValueError(f"`episode_seeds` must be non-negative integers, got {seed!r}.")
-        self.total = len(self._seeds)
+        if retries is not None and not is_count(retries, least=0):
+            raise ValueError(f"`retries` must be a count or None, got {retries!r}.")
+        self.total, self.retries = len(self._seeds), retries
         if isinstance(options, list | tuple) and len(options) != self.total:
             raise ValueError(f"`options` has {len(options)} entries for {self.total} seeds.")
         self._options = expand_options(options, self.total)
-        self.first_options = next(iter(self._options), None)
-        self._env_of = _checked_env_ids(env_ids, self.total, num_envs)
-        self._waiting: dict[int | None, collections.deque[int]] = collections.defaultdict(
+        self._env_of: list[Any] = [None if are_alike else k % num_envs for k in range(self.total)]
+        if env_ids is not None:
+            self._env_of = _checked_env_ids(env_ids, self.total, num_envs)
+        self._waiting = collections.defaultdict[int | None, collections.deque[int]](
             collections.deque
         )
         """The tasks that are not begun, by the env that must run them. None is for any env."""
         for task, env_id in enumerate(self._env_of):
             self._waiting[env_id].append(task)
         self._task_of: dict[int, int] = {}
+        self.wanted: Array = np.zeros(num_envs, np.bool_)
         self._losses: collections.Counter[int] = collections.Counter()
-        self._finished: dict[int, Episode] = {}
-
-    @property
-    def episodes(self) -> list[Episode]:
-        return [self._finished[task] for task in sorted(self._finished)]
+        self._unmet = self.total
 
     @property
     def is_met(self) -> bool:
-        return len(self._finished) == self.total
-
-    def wants(self, env_id: int) -> bool:
-        return env_id in self._task_of
+        return not self._unmet
 
     def seed_of(self, env_id: int) -> int:
         return int(self._seeds[self._task_of[env_id]])
@@ -94,35 +122,38 @@ class Tasks:
             waiting = self._waiting.get(env_id) or self._waiting.get(None)
             if waiting and env_id not in self._task_of:
                 task = self._task_of[env_id] = waiting.popleft()
+                self.wanted[env_id] = True
                 given[env_id] = {"seed": self.seed_of(env_id), "options": self._options[task]}
         return given
 
-    def accept(self, episode: Episode, progress: Callable[[int], Any]) -> None:
+    def on_last_episode(self, lengths: Array) -> Array:
+        """No autoreset is of use, as the next episode must have the next task's seed."""
+        return np.ones_like(self.wanted)
+
+    def accept(self, episode: Episode) -> Finished | None:
+        task = self._task_of.pop(episode.env_id)
+        self.wanted[episode.env_id] = False
         if episode.restarted:
-            return self.take_back(episode.env_id)
-        self._finished[self._task_of.pop(episode.env_id)] = episode
-        progress(1)
-
-    def take_back(self, env_id: int) -> None:
-        """The env was lost, so its task is run again."""
-        task = self._task_of.pop(env_id)
-        self._losses[task] += 1
-        if self._losses[task] > _MOST_LOSSES_OF_A_TASK:
-            raise RuntimeError(
-                f"The episode of seed {self._seeds[task]} has lost its env "
-                f"{self._losses[task]} times. The log of the restarts has the cause."
-            )
-        self._waiting[self._env_of[task]].appendleft(task)
+            self._losses[task] += 1
+            losses = self._losses[task]
+            if losses <= (_MOST_LOSSES_IN_A_ROW if self.retries is None else self.retries):
+                self._waiting[self._env_of[task]].appendleft(task)
+                return None
+            if self.retries is None:
+                raise RuntimeError(
+                    f"The episode of seed {self._seeds[task]} has lost its env {losses} times. The "
+                    "log of the restarts has the cause. To go on without it, pass `retries`."
+                )
+        self._unmet -= 1
+        return Finished(episode, task, 1)
 
 
-def _checked_env_ids(env_ids: Any, num_tasks: int, num_envs: int) -> list[int | None]:
-    if env_ids is None:
-        return [None] * num_tasks
+def _checked_env_ids(env_ids: Any, num_tasks: int, num_envs: int) -> list[int]:
     if not isinstance(env_ids, Iterable):
         raise TypeError(
             f"`episode_env_ids` must be a list with an id for each seed, got {env_ids!r}."
         )
-    given = [as_numpy(env_id) for env_id in env_ids]
+    given = [as_numpy(env_id) for env_id in listed(env_ids, "`episode_env_ids`")]
     if len(given) != num_tasks:
         raise ValueError(f"`episode_env_ids` has {len(given)} entries for {num_tasks} seeds.")
     for env_id in given:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from vecenv._data.values import Array, object_array
+from vecenv._data.values import Array
 
 _MOST_ROWS, _MOST_BYTES = 256, 1 << 14
 """The size of one env's buffer."""
@@ -48,19 +47,26 @@ class History:
         count, self._counts[env_id] = self._counts[env_id], 0
         return [buffer[env_id, :count].copy() for buffer in self._buffers]
 
-    def take(self, env_id: int) -> list[Array]:
-        """Remove all of an env's rows, and return them by column."""
-        parts = self._earlier.pop(env_id, [])
-        if not parts:
-            return self._take_latest(env_id)
-        if self._counts[env_id]:
-            parts.append(self._take_latest(env_id))
-        return [join_rows(column) for column in zip(*parts, strict=True)]
+    def take(self, env_id: int, first: Sequence[Array] = ()) -> list[Array]:
+        """Remove all of an env's rows, and return them by column. `first` go before some."""
+        parts = self._earlier.pop(env_id, None)
+        count, self._counts[env_id] = self._counts[env_id], 0
+        by_column = [[buffer[env_id, :count]] for buffer in self._buffers]
+        for at, column in enumerate(by_column):
+            column[:0] = [*first[at : at + 1], *(part[at] for part in parts or ())]
+        del parts
+        return [_join_rows(column) for column in by_column]
 
 
-def join_rows(parts: Sequence[Array]) -> Array:
-    """A policy may give a list in one step and an array in the next."""
-    for part in parts:
-        if part.dtype.hasobject:
-            return object_array([*itertools.chain(*parts)])
-    return np.concatenate(parts)
+def _join_rows(parts: list[Array]) -> Array:
+    """Empties `parts` as it goes, so that a long episode is never held twice."""
+    if len(parts) <= 2 and parts[0].dtype == parts[-1].dtype:
+        return np.concatenate(parts)
+    parts[:] = [part for part in parts if len(part)]
+    dtype = np.result_type(*{part.dtype for part in parts})
+    joined = np.empty((stop := sum(map(len, parts)), *parts[0].shape[1:]), dtype)
+    while parts:
+        part = parts.pop()
+        joined[stop - len(part) : stop] = part
+        stop -= len(part)
+    return joined

@@ -8,18 +8,20 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorWrapper
+from gymnasium.vector import AutoresetMode
 
 from vecenv._data.infos import Info
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array, is_count
 from vecenv._engine import Pool, StepResult, usable_memory
 from vecenv._policy.rollout_in_caller import Rollouts
-from vecenv._policy.rollout_in_worker import Roll
+from vecenv._policy.rollout_in_worker import Begin
 from vecenv._policy.signature import checked_memory, is_async_policy, signature_of
+from vecenv._policy.wrapped import Wrappers
 from vecenv._wording import not_a
-from vecenv.envs._base import PoolVectorEnv
-from vecenv.envs._infos import FINAL_KEYS, InfoJoiner
+from vecenv.envs._base import PoolVectorEnv, overridden_methods
+from vecenv.envs._infos import FINAL_KEYS, RESTARTED, InfoJoiner
+from vecenv.envs._rows import pool_of
 
 _BYTES_PER_OUTCOME = 64
 """A reward, the flags and a little info, for one step of one env."""
@@ -61,6 +63,11 @@ class Rollout:
     memory: Any = None
     starts: Any = None
 
+    def __repr__(self) -> str:
+        num_steps, num_envs = self.terminated.shape
+        endings = int((self.terminated | self.truncated).sum())
+        return f"<Rollout of {num_steps} steps of {num_envs} envs, with {endings} endings>"
+
 
 Rollout.__module__ = "vecenv"
 
@@ -77,34 +84,34 @@ def rollout(
 ) -> Rollout:
     """Step on from where `envs` are, with each worker running `policy` on its own envs.
 
-    No worker waits for another, and no message is sent between the steps. If the policy draws no
-    random numbers, keeps no state in itself, and treats a row the same in any batch, the result is
-    that of a loop over `step`, and the two can be mixed.
+    No worker waits for another. If the policy draws no random numbers, and treats a row the same in
+    any batch, the result is that of a loop over `step`. The two can be mixed.
 
     Args:
-        envs: One of our Gymnasium-style vector envs. A vector wrapper is refused, as the workers
-            would skip it. So is disabled autoreset.
-        policy: Maps a NumPy batch of observations, of any size, to actions. Each rollout sends
-            worker processes a new copy of it, which is discarded afterwards. So keep what must last
-            in `memory`, not in the policy. The sync and thread classes call the policy itself.
+        envs: One of our Gymnasium-style vector envs, with autoreset. It may be under Gymnasium's
+            vector `NormalizeObservation`, `NormalizeReward` and `RecordEpisodeStatistics`, and
+            outermost under `TorchWrapper`. Observation statistics learn only after the last step.
+        policy: Maps a batch of observations, of any size, to actions. Worker processes get a new
+            copy in each call, so one that changes itself is refused: keep its state in `memory`.
         num_steps: How many steps each env takes. A result that would not fit in memory is refused.
         extras: If True, the policy also returns a dict whose values have a row per observation.
-        seed: Fixes the global generators of NumPy, `random` and torch for this call, with a
-            stream for each worker. They are left as they were.
+        seed: Fixes what the policy draws from the global generators of NumPy, `random` and torch in
+            this call, with a stream for each worker. They are left as they were.
         memory: An array or tensor with a row per env, or a tuple or dict of them. The policy gets
             its envs' rows as `memory`, together with `starts`, and returns `(actions, memory)` or
             `(actions, memory, extras)`. It must clear the rows that `starts` marks itself.
         inputs: What else the policy gets by keyword: any of "starts", "infos" and "env_ids".
     """
-    if isinstance(envs, VectorWrapper):
-        raise _Unsupported(
-            f"`rollout` runs inside the workers, so it would skip the vector wrapper "
-            f"{type(envs).__name__}. Wrap each env in its factory instead, and pass the bare "
-            "vector env."
-        )
-    if not isinstance(envs, PoolVectorEnv):
+    wrappers = Wrappers(envs)
+    envs, pool = wrappers.core, pool_of(wrappers.core)
+    if not (isinstance(envs, PoolVectorEnv) and pool):
         raise TypeError(
             f"`rollout` needs one of vecenv's Gymnasium-style vector envs, {not_a(envs)}"
+        )
+    if methods := overridden_methods(envs, "step"):
+        raise TypeError(
+            f"`rollout` runs inside the workers, so it would skip `{type(envs).__name__}."
+            f"{methods[0]}`. Move that code into a wrapper of each env, or loop over `step`."
         )
     if envs.autoreset_mode is AutoresetMode.DISABLED:
         raise ValueError(
@@ -118,18 +125,17 @@ def rollout(
         raise ValueError(f"`num_steps` must be a positive integer, got {num_steps!r}.")
     if seed is not None and not is_count(seed, least=0):
         raise ValueError(f"`seed` must be a non-negative integer or None, got {seed!r}.")
-    pool = envs._pool
     _require_room(pool, int(num_steps))
-    request = Roll(
-        policy=policy,
+    request = Begin(
+        policy=wrappers.around(policy),
         signature=signature,
-        hidden_keys=FINAL_KEYS,
+        hidden_keys=(*FINAL_KEYS, *[RESTARTED] * (not pool.has_single_envs)),
         num_steps=int(num_steps),
         seed=seed and int(seed),
         memory=checked_memory(memory, pool.num_rows),
     )
     steps = Rollouts(pool.core).rollout(request)
-    return Rollout(
+    bare = Rollout(
         _time_first(pool.plan.observations, steps.observations),
         _time_first(pool.plan.actions, steps.actions),
         steps.rewards,
@@ -140,10 +146,7 @@ def rollout(
         steps.memory,
         steps.starts,
     )
-
-
-class _Unsupported(ValueError, TypeError):
-    """For a vector wrapper, which is the wrong type to some callers and a wrong value to others."""
+    return dataclasses.replace(bare, **wrappers.replay(bare))
 
 
 def _require_room(pool: Pool, num_steps: int) -> None:
@@ -156,23 +159,17 @@ def _require_room(pool: Pool, num_steps: int) -> None:
     copies = 1 if pool.backend.memory else _COPIES_IN_TRANSIT
     needed = (num_steps + 1) * pool.num_rows * row * copies
     if needed > 1 << 26 and needed > (available := usable_memory()):
-        raise _TooLarge(
+        raise ValueError(
             f"A rollout of {num_steps:,} steps of {pool.num_rows} envs needs about "
             f"{needed / 1e9:,.1f} GB of memory, but {available / 1e9:,.1f} GB are available. "
             "Pass a smaller `num_steps`."
         )
 
 
-class _TooLarge(MemoryError, ValueError):
-    """Also a ValueError, because a smaller argument is the remedy."""
-
-
 def _time_first(layout: Layout, leaves: list[Array]) -> Any:
     return layout.nest(
         [
-            (np.array(steps.tolist()) if steps.dtype.hasobject else steps)
-            if leaf.is_array
-            else tuple(leaf.batch(list(step)) for step in steps)
+            steps if leaf.is_array else tuple(leaf.batch(list(step)) for step in steps)
             for leaf, steps in zip(layout.leaves, leaves, strict=True)
         ]
     )

@@ -4,73 +4,139 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import multiprocessing
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from vecenv._data.values import Array
 from vecenv._engine import wire
-from vecenv._engine.messages import Reply
-from vecenv._engine.pool.calls import PendingCall
-from vecenv._engine.pool.core import Part, guarded
+from vecenv._engine.clock import SLICE
+from vecenv._engine.exceptions import transfer_error
+from vecenv._engine.messages import Reply, Request
+from vecenv._engine.pool.calls import Order, PendingCall
+from vecenv._engine.pool.core import Core, Part, guarded
 from vecenv._engine.pool.state import TIMED_OUT, AsyncState
+from vecenv._engine.workers.platform import system
 from vecenv._policy.frames import Frames
-from vecenv._policy.rollout_in_worker import Roll, RolloutPart
+from vecenv._policy.parcel import pack_policy
+from vecenv._policy.rollout_in_worker import Begin, Proceed, RolloutPart
 from vecenv._policy.signature import join_extras, join_memories, memory_rows
 
 _LEAST_BYTES_TO_SHARE = 1 << 20
 """Fewer observations are sent faster than memory is set up for them."""
+_SECONDS_PER_REPLY_ON_RAY = 2.0
+"""An actor cannot be told to stop in any other way."""
+_SECONDS_BETWEEN_POLLS = 0.002
+
+_tried: weakref.WeakKeyDictionary[Core, set[int]] = weakref.WeakKeyDictionary()
+"""For each pool, the outlines of the policies that are known not to change themselves."""
 
 
 class Rollouts(Part):
     """Local workers write their observations into the result itself."""
 
     @guarded
-    def rollout(self, request: Roll) -> RolloutPart:
+    def rollout(self, request: Begin) -> RolloutPart:
         """`request` is for the whole pool, and holds the caller's own policy and memory."""
+        core, backend = self.core, self.core.backend
         self.machine.require_idle("rollout")
-        self.core.require_steppable(self.core.everyone)
-        backend, frames = (
-            self.core.backend,
-            Frames(self.core.plan.observations, request.num_steps, self.core.num_rows),
-        )
-        request = dataclasses.replace(request, may_resume=self.core.recovery.restarts)
+        core.require_steppable(core.everyone)
+        frames, segment = Frames(core.plan.observations, request.num_steps, core.num_rows), None
+        request = self._for_this_pool(request)
+        outline, tried = 0, _tried.setdefault(core, set())
         if backend.isolates:
-            request.policy = wire.pickle_policy(request.policy, backend.forks)
-        written: Any = None if backend.isolates else frames.allocate()
-        request.frames, segment = written, None
+            (request.attachment, outline), request.policy = pack_policy(request.policy), None
+            request.tries_policy = outline not in tried
+        else:
+            request.own_frames = frames.allocate()
+        written: Any = request.own_frames
         with contextlib.ExitStack() as stack:
             if backend.isolates and backend.memory and frames.size >= _LEAST_BYTES_TO_SHARE:
-                segment = stack.enter_context(backend.sharing(frames.size))
-                request.frames = segment.name
-            replies = self._run_workers(request)
+                segment = stack.enter_context(contextlib.closing(system.Segment()))
+                segment.reserve(frames.size)
+                request.shared_frames = segment.name
+            # Each message holds the policy, so it is made only when it is sent.
+            beginnings = core.maker.orders(None, self._splitter(request), encode_now=False)
+            if segment:
+                stack.enter_context(backend.sharing(segment))
+            replies = self._run_workers(beginnings, lambda: tried.add(outline))
             if segment:  # A private map, so that a forked child's edits stay its own.
                 written = frames.in_memory(segment.map(frames.size, private=True))
         whole = _joined([_joined(reply.results or [], axis=0) for reply in replies], axis=1)
-        rewards = self.core.batches.choose_rewards(whole.rewards, whole.reward_vectors)
+        rewards = core.batches.choose_rewards(whole.rewards, whole.reward_vectors)
         self.machine.finish()
         observations = [
             written[at] if own is None else own for at, own in enumerate(whole.observations)
         ]
         return whole._replace(observations=observations, rewards=rewards)
 
-    def _run_workers(self, request: Roll) -> list[Reply]:
-        def with_own_memory(members: Sequence[int]) -> Roll:
-            memory = memory_rows(request.memory, self.core.plan.rows_of(members))
-            return dataclasses.replace(request, memory=memory)
-
-        # Each message holds the policy, so it is made late, unless it may fail to pickle.
-        orders = self.core.maker.orders(
-            None, with_own_memory, encode_now=request.signature.has_memory
+    def _for_this_pool(self, request: Begin) -> Begin:
+        core, step_timeout = self.core, self.core.config.step_timeout
+        if core.onlooker:
+            core.onlooker.skip()
+        seconds = step_timeout / 4 if step_timeout else math.inf
+        return dataclasses.replace(
+            request,
+            may_resume=core.recovery.restarts,
+            seconds_per_reply=min(
+                seconds, math.inf if core.backend.shares_boards else _SECONDS_PER_REPLY_ON_RAY
+            ),
+            onlooker=None if core.backend.has_workers else core.onlooker,
         )
-        call = self.core.begin(PendingCall(AsyncState.WAITING_STEP, orders), lend=False)
+
+    def _splitter(self, request: Begin) -> Callable[[Sequence[int]], Begin]:
+        def for_members(members: Sequence[int]) -> Begin:
+            memory = memory_rows(request.memory, self.core.plan.rows_of(members))
+            try:
+                memory = wire.dumps(memory) if request.attachment else memory
+            except Exception as error:
+                raise transfer_error("`memory` cannot be pickled for the workers", error) from error
+            tries = request.tries_policy and members[0] == 0
+            return dataclasses.replace(request, memory=memory, tries_policy=tries)
+
+        return for_members
+
+    def _run_workers(self, beginnings: list[Order], on_accepted: Callable[[], Any]) -> list[Reply]:
+        core = self.core
+        core.batches.prepare(for_lending=False)
         try:
-            return self.core.wait_for_rows(call, None)
+            self._begin(beginnings)
+            on_accepted()
+            begin_of: dict[int, Any] = {order.members[0]: order.request for order in beginnings}
+            orders = core.maker.orders(None, lambda some: Proceed(begin=begin_of[some[0]]))
+            call = core.begin(PendingCall(AsyncState.WAITING_STEP, orders), lend=False)
+            self._wait_or_fail(call, begin_of[0].seconds_per_reply)
+            return core.wait_for_rows(call, None)
         except multiprocessing.TimeoutError:
             if self.machine.phase is TIMED_OUT:
                 self.machine.give_up()  # There is no `rollout_wait` to come back with.
+            raise
+
+    def _begin(self, orders: list[Order]) -> None:
+        core = self.core
+        core.wait(call := core.begin(PendingCall(AsyncState.WAITING_STEP, orders)), None)
+        self.machine.finish()
+        if any(reply.failures for reply in call.replies.values()):
+            core.ask("rollout", core.maker.orders(None, lambda _: Request()))  # They drop it.
+            core.raise_failure(call)
+
+    def _wait_or_fail(self, call: PendingCall, seconds_per_reply: float) -> None:
+        """One worker's error ends the rollout of all. And one that has paused must not wait."""
+        core = self.core
+        pause = SLICE if seconds_per_reply == math.inf else _SECONDS_BETWEEN_POLLS
+        try:
+            while not call.is_done:
+                if any(reply.failures for reply in call.replies.values()):
+                    core.abandon()
+                    core.raise_failure(call)
+                core.scheduler.advance(core.scheduler.deadline(pause))
+        except multiprocessing.TimeoutError as error:
+            if self.machine.call:
+                core.note_overrun(error)
             raise
 
 

@@ -1,72 +1,48 @@
-"""Running a policy on a shard's own rows for many steps, with no word to the caller."""
+"""Running a policy on a shard's own rows for many steps, with no word to the caller between them.
+
+    Begin -> Proceed -> Proceed -> ...
+
+`Begin` only gets the policy ready, so that a refusal comes before any env steps. Each `Proceed`
+replies with the steps that it took. One is usually enough. There are more if the caller must see
+signs of life, if an env has to be rebuilt, or after a worker was lost.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import inspect
+import math
 import pickle
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vecenv._data.infos import Info, Joiner
-from vecenv._data.values import Array, as_numpy, snapshot
+from vecenv._data.values import Array, snapshot
 from vecenv._engine.host import CANCELLED
 from vecenv._engine.messages import QUIET, Errand, Reply, Request
 from vecenv._engine.shard.episodes import Episodes
 from vecenv._policy.frames import Frames
-from vecenv._policy.signature import Extras, Signature, join_extras, memory_rows
+from vecenv._policy.parcel import SentPolicy
+from vecenv._policy.signature import (
+    Extras,
+    Signature,
+    action_columns,
+    as_numbers,
+    join_extras,
+    memory_rows,
+)
 from vecenv._surroundings import generators
+from vecenv._surroundings.objects import name_path
+from vecenv._surroundings.streams import POLICY, SEEDED_POLICY, Onlooker, derived_origin
 
-
-@dataclass(kw_only=True)
-class Roll(Errand):
-    """Run a policy on all of a shard's envs for `num_steps`."""
-
-    policy: Callable[..., Any] | bytes
-    signature: Signature
-    hidden_keys: tuple[str, ...]
-    """Info keys that the policy does not get."""
-    num_steps: int
-    seed: int | None
-    memory: Any = None
-    """The policy's, for this shard's rows."""
-    frames: list[Array | None] | str | None = None
-    """The result's own arrays of observations, by leaf; or the name of the shared memory that
-    holds them. With None, observations go in the reply."""
-    may_resume: bool = False
-    """Whether an env that fails may be rebuilt, so that the shard should keep its steps."""
-    resumed: list[int] | None = None
-    """The members that failed in the step at which the shard has stopped."""
-    done: int | None = None
-    """After the loss of a worker, steps come one to a reply so that no crash undoes them again.
-    Then this counts them."""
-    name, writes_rows = "rollout", True
-
-    @property
-    def num_timeouts(self) -> int:
-        return self.num_steps
-
-    def again(self, members: list[int], worker_was_lost: bool) -> Request:
-        if worker_was_lost:
-            return dataclasses.replace(self, resumed=None, done=self.done or 0)
-        return dataclasses.replace(self, resumed=members)
-
-    def rest(self, reply: Reply) -> Roll | None:
-        if self.done is None or self.done + 1 == self.num_steps or not reply.results:
-            return None
-        memory = reply.results[0].memory  # For the next worker, should this one be lost too.
-        return dataclasses.replace(self, resumed=None, done=self.done + 1, memory=memory)
-
-    def run(self, shard: Any, unfinished: Any) -> Reply:
-        goes_on = (self.resumed or self.done) and isinstance(unfinished, ShardRollout)
-        run = unfinished if goes_on else ShardRollout(shard.episodes, self)
-        reply = run.run(self)
-        shard.unfinished = run if run.is_unfinished else None
-        return reply
+_SECONDS_TO_IMPORT = 60.0
+_STEPS_BETWEEN_LOOKS = 16
+"""In one step of so many, the envs get the process's streams back, to see if they now draw."""
+_Failures = Mapping[int | None, BaseException]
 
 
 class RolloutPart(NamedTuple):
@@ -88,17 +64,102 @@ class RolloutPart(NamedTuple):
     """The policy's, after the last step."""
 
 
-class StepLog:
-    """The steps that one reply is to hold: all of a rollout's, or one after a lost worker.
+@dataclasses.dataclass(kw_only=True)
+class Begin(Errand):
+    """For a worker process, the policy is the attachment, and the memory is pickled."""
+
+    signature: Signature
+    num_steps: int
+    seed: int | None
+    policy: Callable[..., Any] | None = None
+    memory: Any = None
+    """For this shard's rows."""
+    attachment: bytes | None = None
+    hidden_keys: tuple[str, ...] = ()
+    """Info keys that the policy does not get."""
+    own_frames: list[Array | None] | None = None
+    """In the caller's process: the result's arrays of observations, by leaf."""
+    shared_frames: str | None = None
+    """Or the name of the memory that holds those. With neither, they go in the replies."""
+    onlooker: Onlooker | None = None
+    tries_policy: bool = False
+    may_resume: bool = False
+    """Whether an env that fails may be rebuilt, so that the shard should keep its steps."""
+    seconds_per_reply: float = math.inf
+    done: int | None = None
+    """For a worker that replaces a lost one: how many steps the caller has already."""
+    name = "rollout"
+
+    def seconds_allowed(self, step_timeout: float) -> float:
+        return step_timeout + _SECONDS_TO_IMPORT
+
+    def run(self, shard: Any, unfinished: Any) -> Reply:
+        shard.unfinished = ShardRollout(shard.episodes, self)
+        return QUIET
+
+    def rest(self, reply: Reply) -> Request | None:
+        return None if self.done is None else Proceed(begin=self, done=self.done)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Proceed(Errand):
+    """Take the next steps."""
+
+    begin: Begin
+    """It stays with the caller, in case the worker is lost."""
+    done: int = 0
+    rebuilt: list[int] | None = None
+    """The members that failed in the step at which the shard has stopped."""
+    name, writes_rows = "rollout", True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "begin": None}
+
+    def seconds_allowed(self, step_timeout: float) -> float:
+        return self.begin.seconds_per_reply + step_timeout
+
+    def run(self, shard: Any, unfinished: Any) -> Reply:
+        run: ShardRollout = unfinished
+        reply = run.proceed(self.rebuilt or [])
+        shard.unfinished = run if run.is_unfinished else None
+        return reply
+
+    def again(self, members: list[int], worker_was_lost: bool) -> Request:
+        if not worker_was_lost:
+            return dataclasses.replace(self, rebuilt=members)
+        # Steps now come one to a reply, so that no crash undoes them again.
+        return dataclasses.replace(
+            self.begin, done=self.done, seconds_per_reply=0.0, tries_policy=False
+        )
+
+    def rest(self, reply: Reply) -> Request | None:
+        if not reply.results:
+            return None
+        part, memory = reply.results[0], reply.results[0].memory
+        if (done := self.done + len(part.rewards)) == self.begin.num_steps:
+            return None
+        if self.begin.attachment:
+            memory = pickle.dumps(memory)
+        return Proceed(begin=dataclasses.replace(self.begin, memory=memory), done=done)
+
+    def parts(self, reply: Reply) -> Iterator[tuple[str, Any]]:
+        for part in reply.results or ():
+            yield from ((f"The policy's extra {key!r}", rows) for key, rows in part.extras.items())
+            yield from (("The policy's memory", part.memory), ("An action", part.actions))
+            yield from (("", each) for step in part.replies for each in step)
+
+
+class _StepLog:
+    """The steps that one reply is to hold, `num_steps` at most.
 
     `frames` are the shard's rows of the result's own arrays, from this log's first step on.
     """
 
-    def __init__(self, shard: Episodes, num_steps: int, frames: list[Array | None]) -> None:
+    def __init__(self, episodes: Episodes, num_steps: int, frames: list[Array | None]) -> None:
         self.num_steps, self.step, self._frames = num_steps, 0, frames
-        buffers, starts = shard.output.buffers, np.asarray(shard.output.starts)
+        buffers, starts = episodes.output.buffers, np.asarray(episodes.output.starts)
         outcomes = [buffers.rewards, buffers.terminated, buffers.truncated]
-        outcomes += [buffers.reward_vectors] * bool(shard.plan.reward_shape)
+        outcomes += [buffers.reward_vectors] * bool(episodes.plan.reward_shape)
         self._outcomes = [_room(num_steps, source) for source in outcomes]
         self.observations = [
             _room(num_steps + 1, column) if given is None else given
@@ -125,19 +186,20 @@ class StepLog:
             self.step = step + 1
 
     def part(self, memory: Any) -> RolloutPart:
-        rewards, terminated, truncated, *vectors = self._outcomes
+        count = self.step
+        rewards, terminated, truncated, *vectors = (each[:count] for each in self._outcomes)
         own = zip(self.observations, self._frames, strict=True)
         steps = [{key: rows[None] for key, rows in extras.items()} for extras in self.extras]
         return RolloutPart(
-            [kept if given is None else None for kept, given in own],
-            self._starts,
+            [kept[: count + 1] if given is None else None for kept, given in own],
+            self._starts[: count + 1],
             [np.array(leaf) for leaf in zip(*self.actions, strict=True)],
             rewards,
             vectors[0] if vectors else rewards[..., None][..., :0],
             terminated,
             truncated,
             join_extras(steps or [{}], axis=0),
-            self.replies,
+            self.replies[:count],
             memory,
         )
 
@@ -147,132 +209,175 @@ def _room(length: int, like: Array) -> Array:
 
 
 class ShardRollout:
-    """One rollout in one shard, with its copy of the policy. A restart makes it span requests."""
+    """One rollout in one shard, with its copy of the policy."""
 
-    def __init__(self, shard: Episodes, request: Roll) -> None:
-        self._shard, self._request = shard, request
-        # A copy, as a tensor made under the caller's `inference_mode` is read-only in a thread.
-        self._memory = memory_rows(request.memory, slice(None))
-        output, host = shard.output, shard.roster.host
+    def __init__(self, episodes: Episodes, request: Begin) -> None:
+        self._episodes, self._request, self._host = episodes, request, episodes.roster.host
+        self._done, self.is_unfinished = request.done or 0, True
+        output = episodes.output
         self._rows = range(output.first_row, output.first_row + output.num_rows)
-        self._frames = self._own_frames()
-        key = (shard.roster.member_ids.start, request.done or 0)
-        self._policy: Any = request.policy
-        if isinstance(self._policy, bytes):
-            self._policy, held, serial = pickle.loads(self._policy)
-            for generator in held:
-                generators.branch(
-                    generator, key, -1 - serial if request.seed is None else request.seed
-                )
-        self._stream = (
-            contextlib.nullcontext
-            if request.seed is None
-            else generators.Replacement(generators.loaded(), request.seed, key).installed
-        )
+        self._frames = self._own_frames()  # First, as an offer of memory must always be taken.
+        self._joiner, self._streams = Joiner(len(self._rows)), episodes.turns.streams
         # Threads share the policy and the global generators, so each has them only for its turn.
-        self._takes_turns = not host.isolated and not host.is_callers_thread
-        self._joiner = Joiner(len(self._rows))
-        self.is_unfinished = False
-        """Whether another request may come for it."""
+        self._takes_turns = not self._host.isolated and not self._host.is_callers_thread
+        key = episodes.roster.first, self._done
+        self._policy: Any = request.policy
+        if request.attachment:
+            self._memory = pickle.loads(request.memory)
+            if request.tries_policy:
+                self._require_constant(SentPolicy(request.attachment, key, 0))
+            self._policy = SentPolicy(request.attachment, key, request.seed)
+        else:  # A copy, as a tensor made under the caller's `inference_mode` is read-only here.
+            self._memory = memory_rows(request.memory, slice(None))
+        self._seeded: Any = contextlib.nullcontext
+        if request.seed is not None:
+            unowned = [*(() if self._streams else generators.loaded()), *generators.of_gpus()]
+            self._seeded = generators.Replacement(unowned, request.seed, key).installed
+        if self._streams:
+            self._streams.look()  # The policy may have imported torch.
+            if request.seed is not None:
+                self._streams.start(SEEDED_POLICY, derived_origin(request.seed, key))
+        self._owner = POLICY if request.seed is None else SEEDED_POLICY
 
     def _own_frames(self) -> list[Array | None]:
-        frames, plan = self._request.frames, self._shard.plan
-        if isinstance(frames, str):
+        request, plan = self._request, self._episodes.plan
+        frames = request.own_frames or [None] * len(plan.observations.leaves)
+        if name := request.shared_frames:
             num_rows = plan.row_starts[-1]
-            layout = Frames(plan.observations, self._request.num_steps, num_rows)
+            layout = Frames(plan.observations, request.num_steps, num_rows)
             share = [layout.size * row // num_rows for row in (self._rows.start, self._rows.stop)]
-            frames = layout.in_memory(
-                self._shard.roster.host.map_shared(frames, layout.size, *share)
-            )
+            frames = layout.in_memory(self._host.map_shared(name, layout.size, *share))
         span = slice(self._rows.start, self._rows.stop)
-        return [
-            None if each is None else each[:, span]
-            for each in frames or [None] * len(plan.observations.leaves)
-        ]
+        return [None if each is None else each[:, span] for each in frames]
 
-    def run(self, request: Roll) -> Reply:
-        if not request.resumed:
-            first, length = request.done or 0, request.num_steps if request.done is None else 1
-            frames = [None if f is None else f[first : first + length + 1] for f in self._frames]
-            self._log = StepLog(self._shard, length, frames)
+    def _require_constant(self, spare: SentPolicy) -> None:
+        """A first call may fill a cache. What a second call on the same batch changes is state."""
+        states, seen = [generators.state_of(each) for each in spare.generators], []
+        for _ in range(2):
+            for generator, state in zip(spare.generators, states, strict=True):
+                generators.set_state(generator, state)
+            with generators.Replacement([*generators.loaded(), *generators.of_gpus()]).installed():
+                self._ask(spare, memory_rows(self._memory, slice(None)))
+            seen.append(spare.fingerprints())
+        for path in seen[0] | seen[1]:
+            if seen[0].get(path) != seen[1].get(path):
+                raise ValueError(
+                    f"The policy changes `{name_path(path)}` when it is called. Each worker has a "
+                    "copy of it, so that change would be lost. Keep such state in `memory=`, or "
+                    "update it between calls of `rollout`. For a network, call `eval()` first."
+                )
+
+    def proceed(self, rebuilt: list[int]) -> Reply:
+        episodes, request = self._episodes, self._request
+        self.is_unfinished = False
+        if not rebuilt:
+            if (held := episodes.finish_held()).failures:
+                return Reply(failures={None: next(iter(held.failures.values()))})
+            frames = [None if each is None else each[self._done :] for each in self._frames]
+            length = request.num_steps - self._done if request.seconds_per_reply else 1
+            self._log = _StepLog(episodes, length, frames)
         log, first_step = self._log, self._log.step
-        with contextlib.nullcontext() if self._takes_turns else self._stream():
-            failures = self._report_losses(request.resumed or []) or self._step_on()
-        replies = [reply for step in log.replies[first_step:] for reply in step]
+        try:
+            episodes.turns.lend(self._owner)
+            with contextlib.nullcontext() if self._takes_turns else self._seeded():
+                failures = self._report_losses(rebuilt) or self._step_on()
+        finally:
+            episodes.turns.lend(None)
+        replies = [reply for step in log.replies[first_step : log.step + 1] for reply in step]
         news = Reply(
             failures=failures,
-            restarted=[
-                row for reply in replies for row in reply.restarted if log.step > first_step
-            ],
+            restarted=[row for each in replies for row in each.restarted if log.step > first_step],
             reseeded=[member for reply in replies for member in reply.reseeded],
         )
-        if failures or log.step < log.num_steps:
+        if failures or self._host.board[CANCELLED]:
             self.is_unfinished = bool(failures) and request.may_resume and None not in failures
             return news
-        self.is_unfinished = request.done is not None and request.done + 1 < request.num_steps
-        return news._replace(results=[log.part(self._memory)], rows=self._shard.output.export(None))
+        self._done += log.step
+        self.is_unfinished = self._done < request.num_steps
+        return news._replace(results=[log.part(self._memory)], rows=episodes.output.export(None))
 
-    def _report_losses(self, members: list[int]) -> Mapping[int | None, BaseException]:
+    def _report_losses(self, members: list[int]) -> _Failures:
         """Complete the step in which these members failed, now that they have been rebuilt."""
         if not members:
             return {}
-        shard, log, indices = self._shard, self._log, self._shard.roster.indices(members)
-        for member in (shard.members[index] for index in indices):
+        episodes, log, indices = self._episodes, self._log, self._episodes.roster.indices(members)
+        for member in (episodes.members[index] for index in indices):
             member.stand_in([kept[log.step, member.rows] for kept in log.observations])
-        log.note(reply := shard.step(indices, [None] * len(indices), exports=False))
+        log.note(reply := episodes.step(indices, [None] * len(indices), exports=False))
         return reply.failures
 
-    def _step_on(self) -> Mapping[int | None, BaseException]:
-        shard, log = self._shard, self._log
-        board, everyone = shard.roster.host.board, shard.all
+    def _step_on(self) -> _Failures:
+        episodes, log, board = self._episodes, self._log, self._host.board
+        layout, deadline = episodes.plan.actions, perf_counter() + self._request.seconds_per_reply
         while log.step < log.num_steps and not board[CANCELLED]:
             try:
                 columns = self._act_in_turn() if self._takes_turns else self._act()
+                recorded = as_numbers(layout, columns)
             except Exception as error:
-                shard.runner.raise_if_callers(error)
+                episodes.runner.raise_if_callers(error)
                 return {None: error}
-            log.actions.append([snapshot(column) for column in columns])  # An env may edit its own.
-            reply = shard.step(everyone, shard.split_actions(everyone, columns), exports=False)
+            log.actions.append(
+                [snapshot(column) for column in recorded]
+            )  # An env may edit its own.
+            actions = episodes.split_actions(episodes.all, columns)
+            if log.step % _STEPS_BETWEEN_LOOKS:
+                reply = episodes.step(episodes.all, actions, exports=False)
+            else:
+                reply = self._step_watched(actions)
             log.note(reply)
-            if reply.failures:
+            if reply.failures or perf_counter() > deadline:
                 return reply.failures
         return {}
 
+    def _step_watched(self, actions: Any) -> Reply:
+        episodes, onlooker = self._episodes, self._request.onlooker
+        if self._streams:
+            episodes.turns.lend(None)
+        if onlooker:
+            onlooker.tick()
+        reply = episodes.step(episodes.all, actions, exports=False)
+        if onlooker:
+            onlooker.end()
+        if self._streams:
+            episodes.turns.lend(self._owner)
+        return reply
+
     def _act_in_turn(self) -> list[Array]:
-        with self._shard.roster.host.commons.turn, self._stream():
+        with self._host.commons.turn, self._seeded():
             return self._act()
 
     def _act(self) -> list[Array]:
-        """Returns the columns of the actions. All is copied, as the policy may reuse its arrays."""
+        if self._streams and self._streams.used:
+            self._streams.turn_to(self._owner)
+        columns, self._memory, extras = self._ask(self._policy, self._memory)
+        if self._request.signature.has_extras:
+            self._log.extras.append(extras)
+        return columns
+
+    def _ask(self, policy: Any, memory: Any) -> tuple[list[Array], Any, Extras]:
+        """All that it returns is copied, as the policy may reuse its arrays."""
         signature, count = self._request.signature, len(self._rows)
         inputs = {name: self._input(name) for name in signature.inputs}
         if signature.has_memory:
-            inputs["memory"] = self._memory
-        actions = self._policy(self._shard.output.buffers.batch(), **inputs)
-        layout = self._shard.plan.actions
-        if inspect.iscoroutine(actions):
-            actions.close()
+            inputs["memory"] = memory
+        result = policy(self._episodes.output.buffers.batch(), **inputs)
+        if inspect.iscoroutine(result):
+            result.close()
             raise TypeError("`rollout` cannot await its policy. Use `collect`, which can.")
-        if signature.has_memory or signature.has_extras:
-            actions, self._memory, extras = signature.split(actions, count, self._memory)
-            self._log.extras.append(extras)
-        elif layout.is_one_array and type(actions) is tuple and isinstance(actions[-1], Mapping):
-            raise TypeError("The policy returned actions and a dict, so pass `extras=True`.")
-        if layout.is_one_array and type(actions) is np.ndarray and actions.shape[:1] == (count,):
-            return [actions.copy()]
-        return layout.columns(as_numpy(actions), count, "the policy's actions")
+        actions, memory, extras = signature.split(result, count, memory)
+        return action_columns(self._episodes.plan.actions, actions, count), memory, extras
 
     def _input(self, name: str) -> Any:
         if name == "infos":
             return self._infos()
-        return np.array(self._shard.output.starts if name == "starts" else self._rows)
+        return np.array(self._episodes.output.starts if name == "starts" else self._rows)
 
     def _infos(self) -> Info:
-        shard, hidden = self._shard, self._request.hidden_keys
-        latest = (shard.output.latest_infos.get(row, {}) for row in range(len(self._rows)))
+        episodes, hidden = self._episodes, self._request.hidden_keys
+        latest = (episodes.output.latest_infos.get(row, {}) for row in range(len(self._rows)))
         rows = [{key: item for key, item in info.items() if key not in hidden} for info in latest]
         # A lost env has no info. If all of ours are lost, the policy must still find its keys.
-        spare = next((m.spare_info for m in shard.members if m.spare_info), None)
+        spare = next((m.spare_info for m in episodes.members if m.spare_info), None)
         if not spare:
             return self._joiner.from_rows(rows)
         return _without_last_row(Joiner(len(rows) + 1).from_rows([*rows, spare]))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecenv._data.layout import Layout
 from vecenv._data.values import Array, as_numpy, object_array, snapshot
 
 INPUTS = ("starts", "infos", "env_ids")
@@ -40,6 +41,53 @@ class Signature(NamedTuple):
         new_memory = _map(_checked_copy, memory, result[1]) if self.has_memory else None
         extras = result[-1] if self.has_extras else {}
         return result[0], new_memory, {k: _as_rows(k, v, count) for k, v in extras.items()}
+
+
+def as_arrays(value: Any) -> Any:
+    """At any depth, the arrays of any library that NumPy can convert, as NumPy's."""
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, dict):
+        return {key: as_arrays(item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(as_arrays, value))
+    if isinstance(value := as_numpy(value), np.ndarray | np.generic):
+        return value
+    return np.asarray(value)[()] if hasattr(value, "__array__") else value
+
+
+def action_columns(layout: Layout, actions: Any, count: int) -> list[Array]:
+    """A private copy of the actions that a policy has returned, by leaf."""
+    if layout.is_one_array and type(actions) is np.ndarray and actions.shape[:1] == (count,):
+        return [actions.copy()]
+    actions = as_arrays(actions)
+    advice = ""
+    if type(actions) is tuple and len(actions) in (2, 3):
+        advice = " To return a dict beside them, pass `extras=True`; to return memory, `memory=`."
+        if layout.is_one_array and (
+            isinstance(actions[-1], Mapping)
+            or getattr(actions[0], "shape", None) == (count, *(layout.leaves[0].space.shape or ()))
+        ):
+            raise TypeError(f"The policy must return just actions, but returned a tuple.{advice}")
+    try:
+        return layout.columns(actions, count)
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(
+            f"The policy must return an action for each of the {count} observations that it was "
+            f"given, batched as the action space is. {error}{advice}"
+        ) from error
+
+
+def as_numbers(layout: Layout, columns: list[Array]) -> list[Array]:
+    """For the record. A policy may give a list in one step and an array in the next."""
+    try:
+        return [
+            np.array(column.tolist()) if leaf.is_array and column.dtype.hasobject else column
+            for leaf, column in zip(layout.leaves, columns, strict=True)
+        ]
+    except ValueError as error:
+        raise ValueError(f"The policy's actions must all have one shape: {error}") from error
 
 
 def signature_of(policy: Any, inputs: Iterable[str] | None, memory: Any, extras: Any) -> Signature:
@@ -82,7 +130,7 @@ def checked_memory(memory: Any, num_envs: int) -> Any:
                 f"or a tuple or dict of them, but has {found}. Torch keeps an LSTM's or a GRU's "
                 "state with the layers first: pass `state.transpose(0, 1)`."
             )
-        return snapshot(part)
+        return snapshot(part if _is_tensor(part) else as_arrays(part))
 
     return None if memory is None else _map(checked, memory)
 
@@ -182,7 +230,7 @@ def _is_text(row: Any) -> bool:
 
 
 def _as_rows(key: Any, value: Any, count: int) -> Array:
-    value = snapshot(as_numpy(value))
+    value = snapshot(as_arrays(value))
     rows = stack_ragged(value) if isinstance(value, list | tuple) else np.asarray(value)
     if rows.shape[:1] != (count,):
         raise ValueError(

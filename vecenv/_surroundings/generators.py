@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import operator
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -216,6 +217,12 @@ def global_source(value: Any) -> tuple[str, Any] | None:
     torch = sys.modules.get("torch")
     is_torchs = value is not None and value is getattr(torch, "default_generator", None)
     return ("default_generator", torch) if is_torchs else None
+
+
+def reduce_global(value: Any) -> Any:
+    """For pickle: in another process, a global generator is that process's own."""
+    source = is_generator(value) and global_source(value)
+    return (operator.attrgetter(source[0]), source[1:]) if source else None
 
 
 def is_generator(value: Any) -> bool:

@@ -12,8 +12,9 @@ from typing import Any
 
 from vecenv._data.values import is_plain, snapshot
 from vecenv._interrupts import pass_on_interrupt
+from vecenv._pickling import Pickler
 from vecenv._surroundings import generators, objects
-from vecenv._surroundings.modules import Variables, own_modules
+from vecenv._surroundings.modules import Variables, is_own, namespace_of, own_modules
 
 MOST_OBJECTS = 20_000
 """How many objects a search goes through, so that a data set costs no time."""
@@ -55,6 +56,18 @@ def reduce_shared(value: Any) -> Any:
         return None
     reducer = ForkingPickler(io.BytesIO()).dispatch_table.get(kind)
     return reducer and reducer(value)
+
+
+def keep_classes_across_fork(env_fns: Sequence[Any]) -> None:
+    """Before a fork: have cloudpickle number the classes that it would send by value.
+
+    A worker then takes such a class, when a policy names it, for the one that its envs use.
+    """
+    script = {name: v for name, v in namespace_of("__main__").items() if objects.is_code(v)}
+    pickler = Pickler()
+    for _, value, _ in objects.walk(dict(enumerate(env_fns)) | script, 2000, follows_globals=True):
+        if issubclass(type(value), type) and is_own(value.__module__):
+            pickler.usual_reduction(value)
 
 
 def separate_generators(env_fns: Sequence[Any], envs: Sequence[Any], *stream: Any) -> None:

@@ -9,12 +9,10 @@ later gets the process's stream until the next `look`.
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import itertools
 import sys
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 from vecenv._surroundings import generators
@@ -23,9 +21,11 @@ from vecenv._surroundings.generators import BY_NAME, TORCH, GlobalGenerator, der
 Origin = dict[str, int]
 """What an owner's streams start from: a number for each generator, by its name."""
 
-PROCESS, POLICY = -1, -2
+PROCESS, POLICY, SEEDED_POLICY = -1, -2, -3
 """The owners beside the envs, which count from 0."""
 STEPS_TO_WATCH = 16
+_CALLS_BETWEEN_LOOKS = 509
+"""A prime, so that the looks do not keep time with episodes of a fixed length."""
 _LEAST_SEED_OF_THE_SYSTEM = 1 << 32
 
 
@@ -77,7 +77,7 @@ class Streams:
     @property
     def is_needed(self) -> bool:
         """Whether `turn_to` must be called before each env's code."""
-        return bool(self._watched or (self.used and PROCESS in (self._home, self._idle)))
+        return bool(self._watched or (self.used and self._idle != 0))
 
     def _take_over(self, generator: GlobalGenerator) -> None:
         self._holders[generator] = PROCESS
@@ -186,9 +186,6 @@ class Streams:
                 state = self._states.pop((generator, owner), None)
                 generator.put(self._at_origin(generator, owner) if state is None else state)
 
-    def has(self, owner: int) -> bool:
-        return owner in self._origins
-
     def saved(self, index: int) -> dict[str, Any]:
         """For `load`. Call `look` first."""
         self._review(index, slow_ones=True)
@@ -216,16 +213,27 @@ class Onlooker:
     def __init__(self) -> None:
         self.seen: set[str] = set()
         self.is_suspended = False
+        self.before: dict[GlobalGenerator, Any] | None = None
+        """Between `begin` and `end`, when nothing but the envs may run."""
         self._calls = 0
 
-    def is_due(self) -> bool:
-        """True of the first calls, and then now and then."""
+    def tick(self) -> None:
+        """Begins for the first calls, and then now and then."""
         self._calls += 1
-        return self._calls <= 2 * STEPS_TO_WATCH or not self._calls % 1024
+        if self._calls <= 2 * STEPS_TO_WATCH or not self._calls % _CALLS_BETWEEN_LOOKS:
+            self.begin()
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """Nothing but the envs may run meanwhile."""
-        before = {each: each.now() for each in generators.loaded() if each.name not in self.seen}
-        yield
+    def skip(self) -> None:
+        """Other code is about to run too."""
+        self.before = None
+
+    def start_over(self) -> None:
+        self._calls = 0
+
+    def begin(self) -> None:
+        if self.before is None and not self.is_suspended:
+            self.before = {g: g.now() for g in generators.loaded() if g.name not in self.seen}
+
+    def end(self) -> None:
+        before, self.before = self.before or {}, None
         self.seen.update(each.name for each, state in before.items() if each.now() != state)

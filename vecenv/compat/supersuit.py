@@ -21,6 +21,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from vecenv._data import infos as info_columns
 from vecenv._data.infos import Info
 from vecenv._data.layout import Layout
+from vecenv._data.rows import autoreset_mode_of
 from vecenv._data.values import Array, itself
 from vecenv._engine import AsyncState, Description, Dialect, Plan, StepResult, checked_factories
 from vecenv.compat._any_api import as_gymnasium_space
@@ -30,7 +31,7 @@ from vecenv.envs._absences import Absences
 from vecenv.envs._attributes import is_wrapped, write_rows
 from vecenv.envs._calls import CallsInHalves, step_in_halves
 from vecenv.envs._infos import row_infos
-from vecenv.envs._rows import JoinedEnv, autoreset_mode_of
+from vecenv.envs._rows import JoinedEnv
 from vecenv.envs._spaces import common_spaces
 from vecenv.envs._sync import SyncVectorEnv
 

@@ -11,7 +11,6 @@ from typing import Any
 from gymnasium import Wrapper
 
 from vecenv._data.differences import Comparison
-from vecenv._engine import normalisers
 
 
 def read_attribute(env: Any, name: str) -> Any:
@@ -90,8 +89,3 @@ def call_game(game: Any, name: str, arguments: Any, keywords: Any) -> tuple[Any,
 def write_game_attribute(game: Any, name: str, values: list[Any]) -> None:
     holder = game if name in vars(game) else game.unwrapped
     write_attribute(holder, name, only_value(repr(name), values))
-
-
-def learning_wrappers(env: Any) -> list[str]:
-    """The names of the normalising wrappers that still update their statistics."""
-    return [type(layer).__name__ for layer in normalisers(env) if layer.update_running_mean]

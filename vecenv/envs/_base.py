@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -44,10 +43,6 @@ class PoolVectorEnv(
         env_fns max_concurrency metadata num_envs observation_mode observation_space par_env
         render_mode reward_space shared_memory single_observation_space worker""".split()  # noqa: SIM905
     )
-    _lost_rows: Sequence[int] = ()
-    """The rows that the last step reported as restarted. An env's own info could fake the key."""
-    _info_keys: Sequence[Any] = ()
-    """Those of the last step's infos, before any vector wrapper added its own."""
     # A saved attribute needs a class default: `load_state` deletes those that an older state lacks.
     _absences: Absences | None = None
     _has_own_halves = False
@@ -153,11 +148,7 @@ class PoolVectorEnv(
         return self._five(self._pool.lockstep.wait(AsyncState.WAITING_STEP, timeout, self.copy))
 
     def _five(self, result: StepResult) -> _Step[ObsType]:
-        if result.has_news:
-            self._lost_rows, infos = result.restarted, self._joiner.join(result)
-            self._info_keys = [*infos]
-        else:
-            self._lost_rows, self._info_keys, infos = (), (), {}
+        infos = self._joiner.join(result) if result.has_news else {}
         if self._absences:
             self._absences.note_step(result.terminated, result.truncated, infos)
         return result.observations, result.rewards, result.terminated, result.truncated, infos
@@ -220,3 +211,10 @@ class PoolVectorEnv(
 
     def __del__(self) -> None:
         """The pool has a finalizer. Gymnasium 1.1 would call `close` here, and wait in full."""
+
+
+def overridden_methods(envs: PoolVectorEnv[Any, Any], *kinds: str) -> list[str]:
+    """Of "step" or "reset" and their halves, those that a subclass or an attribute has replaced."""
+    names = (kind + half for kind in kinds for half in ("", "_async", "_wait"))
+    found = ((name, getattr(getattr(envs, name), "__func__", None)) for name in names)
+    return [name for name, function in found if function is not getattr(PoolVectorEnv, name)]

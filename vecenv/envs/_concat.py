@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from vecenv._data.rows import autoreset_mode_of
 from vecenv._engine import Description, Dialect, Plan, checked_factories
 from vecenv.envs import _pools, _spaces
 from vecenv.envs._absences import Absences
 from vecenv.envs._attributes import write_rows
 from vecenv.envs._base import PoolVectorEnv
 from vecenv.envs._markov import MarkovVectorEnv
-from vecenv.envs._rows import JoinedEnv, autoreset_mode_of
+from vecenv.envs._rows import JoinedEnv
 
 
 class ConcatVectorEnv(PoolVectorEnv[Any, Any]):

@@ -9,8 +9,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv._data.infos import Info
+from vecenv._data.rows import ALIVE
 from vecenv._data.values import itself
-from vecenv._engine import ALIVE, Description, Dialect, Game, GameWithDeaths, Plan, StepResult
+from vecenv._engine import Description, Dialect, Game, GameWithDeaths, Plan, StepResult
 from vecenv._wording import import_extra
 from vecenv.envs import _pools
 from vecenv.envs._absences import Absences

@@ -12,9 +12,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecenv._data import infos as info_columns
 from vecenv._data.layout import Layout
+from vecenv._data.rows import autoreset_mode_of
 from vecenv._data.values import Array, as_numpy, object_array, snapshot
 from vecenv.compat._any_api import as_gymnasium_space
-from vecenv.envs._rows import autoreset_mode_of
 from vecenv.utils import concatenate, create_empty_array
 
 Results = dict[str, Any]

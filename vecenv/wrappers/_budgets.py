@@ -14,10 +14,10 @@ from vecenv._data import infos as info_columns
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array, as_numpy, is_count
 from vecenv.envs._infos import WHOLE_KEYS
-from vecenv.envs._rows import RowTracker
+from vecenv.envs._rows import SavedRowTracker, resting_rows
 from vecenv.errors import ClosedEnvironmentError
 from vecenv.wrappers._either import EitherWrapper
-from vecenv.wrappers._torch import torch_layer
+from vecenv.wrappers._torch import converter_of
 
 
 class _Usage(NamedTuple):
@@ -35,7 +35,7 @@ class _Budget(EitherWrapper):
     """
 
     _resource: str
-    _rows: RowTracker
+    _rows: SavedRowTracker
     _used: int
     _closed: bool
     _begun: Array
@@ -49,7 +49,9 @@ class _Budget(EitherWrapper):
             )
         super().__init__(env, **limit)
         self._rows = (
-            RowTracker.of(env) if self._is_vector else RowTracker(1, AutoresetMode.DISABLED)
+            SavedRowTracker.of(env)
+            if self._is_vector
+            else SavedRowTracker(1, AutoresetMode.DISABLED)
         )
         self._used = 0
         self._closed = False
@@ -80,7 +82,7 @@ class _Budget(EitherWrapper):
             options.get("reset_mask") if isinstance(options, Mapping) and self._is_vector else None
         )
         observations, infos = self.env.reset(seed=seed, options=options)
-        started = self._rows.after_reset(mask, infos)
+        started = self._rows.after_reset(mask, infos) & self._awake()
         abandoned = self._begun & (started | ~self._rows.playing)
         self._begun = started | (self._begun & self._rows.playing)
         if self._spend(_Usage(abandoned.sum(), started.sum(), 0)):
@@ -92,20 +94,27 @@ class _Budget(EitherWrapper):
         self._require_open()
         observations, rewards, terminated, truncated, infos = self.env.step(actions)
         done = np.atleast_1d(np.logical_or(as_numpy(terminated), as_numpy(truncated)))
-        acted = self._rows.after_step(done, infos)
+        awake = self._awake()
+        acted = self._rows.after_step(done, infos) & awake
         if not self._is_vector:
             acted = np.ones(1, np.bool_)  # Even past the end of its episode, a single env acts.
         # Truncations by an inner budget are not counted, so the order of budgets does not matter.
         forced_beneath = np.any([budget._forced for budget in self._budgets()], axis=0)
         ended = acted & done & ~forced_beneath
         self._begun = acted & ~done
-        if self._spend(_Usage(ended.sum(), (acted | self._rows.playing).sum(), acted.sum())):
+        if self._spend(
+            _Usage(ended.sum(), (acted | self._rows.playing & awake).sum(), acted.sum())
+        ):
             self._forced = self._begun
             truncated = self._truncate(truncated)
             if self._rows.mode is AutoresetMode.SAME_STEP and self._forced.any():
                 infos = self._with_finals(observations, infos)
             self.close()
         return observations, rewards, terminated, truncated, infos
+
+    def _awake(self) -> Any:
+        resting = resting_rows(self) if self._is_vector else None
+        return True if resting is None else ~resting
 
     def _spend(self, usage: _Usage) -> bool:
         self._used += int(getattr(usage, self._resource))
@@ -127,9 +136,9 @@ class _Budget(EitherWrapper):
         rows = info_columns.split(as_numpy(infos), count)
         for row in np.flatnonzero(self._forced):
             rows[row] = {**rows[row], "final_obs": samples[row], "final_info": rows[row]}
-        is_dict, torch = isinstance(infos, dict), torch_layer(self)
+        is_dict, torch = isinstance(infos, dict), converter_of(self)
         updated: Any = info_columns.Joiner(count, WHOLE_KEYS).from_rows(rows) if is_dict else rows
-        updated = torch._convert_infos(updated) if torch else updated
+        updated = torch.infos(updated) if torch else updated
         keys = ("final_obs", "_final_obs", "final_info", "_final_info")
         return {**infos, **{key: updated[key] for key in keys}} if is_dict else updated
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -35,43 +35,56 @@ class TorchWrapper(EitherWrapper):
         self.reward_dtype = reward_dtype or torch.float32
 
     @property
-    def _gets_own_arrays(self) -> bool:
-        """Whether the env copies what it takes and gives, so that we need not."""
-        return isinstance(self.env, PoolVectorEnv) and self.env.copy
+    def _converter(self) -> Converter:
+        space = self.single_observation_space if self._is_vector else self.observation_space
+        gets_own_arrays = isinstance(self.env, PoolVectorEnv) and self.env.copy
+        return Converter(space, self.device, self.reward_dtype, gets_own_arrays)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         """Reset the env, and return its results as tensors. `options` may hold tensors."""
         observations, infos = self.env.reset(seed=seed, options=as_numpy(options))
-        return self._observation(observations), self._convert_infos(infos)
+        return self._converter.observations(observations), self._converter.infos(infos)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
         """Step the env with tensors or arrays, and return its results as tensors."""
-        actions = as_numpy(actions)
+        actions, converter = as_numpy(actions), self._converter
         if not isinstance(self.env, PoolVectorEnv):
             actions = snapshot(actions)  # The env may keep or edit what is the tensor's memory.
         observations, rewards, terminated, truncated, infos = self.env.step(actions)
-        rewards = self._tensor(np.asarray(rewards)).to(self.reward_dtype)
+        rewards = converter.rewards(rewards)
         return (
-            self._observation(observations),
+            converter.observations(observations),
             rewards if self._is_vector else rewards.reshape(()),
-            self._tensor(np.asarray(terminated, np.bool_)),
-            self._tensor(np.asarray(truncated, np.bool_)),
-            self._convert_infos(infos),
+            converter.convert(np.asarray(terminated, np.bool_)),
+            converter.convert(np.asarray(truncated, np.bool_)),
+            converter.infos(infos),
         )
 
     def sample(self) -> Any:
         """A random action, as tensors."""
-        return self._convert(self.action_space.sample())
+        return self._converter.convert(self.action_space.sample())
 
-    def _observation(self, value: Any) -> Any:
-        space = self.single_observation_space if self._is_vector else self.observation_space
-        return self._convert(_with_float_dtypes(space, value))
 
-    def _convert(self, value: Any) -> Any:
+class Converter(NamedTuple):
+    """Makes a TorchWrapper's tensors. It holds no env, and so can be sent to a worker."""
+
+    observation_space: Any
+    device: Any
+    reward_dtype: Any
+    gets_own_arrays: bool
+    """Whether the env copies what it gives, so that we need not."""
+
+    def observations(self, value: Any) -> Any:
+        return self.convert(_with_float_dtypes(self.observation_space, value))
+
+    def rewards(self, rewards: Any) -> Any:
+        return self._tensor(np.asarray(rewards)).to(self.reward_dtype)
+
+    def convert(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: self._convert(item) for key, item in value.items()}
+            return {key: self.convert(item) for key, item in value.items()}
         if isinstance(value, tuple):
-            items = [self._convert(item) for item in value]
+            items = [self.convert(item) for item in value]
             return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
         if isinstance(value, (np.ndarray, *_NUMBERS)):
             array = np.asarray(value)
@@ -81,18 +94,18 @@ class TorchWrapper(EitherWrapper):
                 return self._tensor(array.view(np.uint64))
         return value
 
-    def _convert_infos(self, infos: Any) -> Any:
+    def infos(self, infos: Any) -> Any:
         if isinstance(infos, list):  # Behind Gymnasium's DictInfoToList.
-            return [self._convert_infos(info) for info in infos]
+            return [self.infos(info) for info in infos]
         return {key: self._convert_info(key, value) for key, value in infos.items()}
 
     def _convert_info(self, key: Any, value: Any) -> Any:
         if key == "final_obs":
             is_per_env = isinstance(value, np.ndarray) and value.dtype.hasobject
-            return [*map(self._observation, value)] if is_per_env else self._observation(value)
+            return [*map(self.observations, value)] if is_per_env else self.observations(value)
         if isinstance(value, dict):
-            return self._convert_infos(value)
-        return value if isinstance(value, tuple) else self._convert(value)
+            return self.infos(value)
+        return value if isinstance(value, tuple) else self.convert(value)
 
     def _tensor(self, array: Any) -> Any:
         import torch
@@ -105,14 +118,15 @@ class TorchWrapper(EitherWrapper):
             return staging.to(self.device, non_blocking=True)
         if self.device.type == "mps" and array.dtype.char in "dD":  # It has no double precision.
             array = array.astype(np.float32 if array.dtype.char == "d" else np.complex64)
-        if not (self._gets_own_arrays and array.flags.carray):
+        if not (self.gets_own_arrays and array.flags.carray):
             array = array.copy()
         tensor = torch.from_numpy(array)
         return tensor if self.device.type == "cpu" else tensor.to(self.device)
 
 
-def torch_layer(env: Any) -> TorchWrapper | None:
-    return next((layer for layer in wrapped_layers(env) if isinstance(layer, TorchWrapper)), None)
+def converter_of(env: Any) -> Converter | None:
+    layers = (layer for layer in wrapped_layers(env) if isinstance(layer, TorchWrapper))
+    return next((layer._converter for layer in layers), None)
 
 
 def _with_float_dtypes(space: Any, value: Any) -> Any:

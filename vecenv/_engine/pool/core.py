@@ -17,7 +17,7 @@ from gymnasium import logger
 
 from vecenv._data.values import check_seconds, is_count
 from vecenv._engine import messages
-from vecenv._engine.exceptions import ResetRequired
+from vecenv._engine.exceptions import ResetRequired, copy_of_error
 from vecenv._engine.messages import QUIET, Description, EnvFn, Keywords, Plan, Reply
 from vecenv._engine.pool.batches import Batches
 from vecenv._engine.pool.calls import Order, PendingCall, split_evenly
@@ -37,10 +37,12 @@ from vecenv._engine.pool.state import (
     StateMachine,
 )
 from vecenv._engine.pool.supervisor import Supervisor
+from vecenv._engine.pool.terms import Terms
 from vecenv._engine.shard.roster import Dialect
 from vecenv._engine.workers.base import Backend
 from vecenv._engine.workers.resources import fill_standard_descriptors
 from vecenv._interrupts import pass_on_interrupt
+from vecenv._surroundings.streams import Onlooker
 from vecenv._wording import name_envs
 from vecenv.errors import AlreadyPendingCallError
 
@@ -77,7 +79,7 @@ def guarded(method: Callable[Concatenate[_Part, _P], _T]) -> Callable[Concatenat
 
     @functools.wraps(method)
     def guard(part: _Part, /, *arguments: _P.args, **keywords: _P.kwargs) -> _T:
-        machine = part.machine
+        machine, onlooker = part.machine, None
         inside = machine.inside
         inside.append(_own_frame())  # Not kept in a local, which would make a reference cycle.
         try:
@@ -89,6 +91,8 @@ def guarded(method: Callable[Concatenate[_Part, _P], _T]) -> Callable[Concatenat
                 machine.refuse(method.__name__)
             if machine.phase is WORKING or machine.closed_because:
                 part.core.recover()
+            if onlooker := part.core.onlooker:
+                onlooker.tick()
             return method(part, *arguments, **keywords)
         except Exception as error:
             pass_on_interrupt(error)
@@ -96,6 +100,8 @@ def guarded(method: Callable[Concatenate[_Part, _P], _T]) -> Callable[Concatenat
             raise
         finally:
             inside.remove(_own_frame())
+            if onlooker and onlooker.before is not None:
+                onlooker.end()
 
     return guard
 
@@ -120,10 +126,16 @@ class Core:
         factories = Factories(given, keeps_copy=self.recovery.restarts)
         self.supervisor = Supervisor(backend, factories, config.dialect, self.recovery)
         self.lifetime = Lifetime(backend, self.machine, self.supervisor)
+        self.has_one_factory = all(factory is given[0] for factory in given)
+        self.onlooker = None if backend.isolates else Onlooker()
         try:
             if backend.forks:
                 import_simulators(given)
+            if self.onlooker:
+                self.onlooker.begin()
             self._open(planner)
+            if self.onlooker:
+                self.onlooker.end()
         except BaseException:
             self.lifetime.discard()
             raise
@@ -150,7 +162,6 @@ class Core:
         self.buffers, lends = self.batches.buffers, bool(self.batches.lender)
         self.plan = plan._replace(step_timeout=config.step_timeout, lends=lends)
         self._set_up(lambda _: messages.Open(plan=self.plan))
-        self.has_normalisers = any(each.is_normalised for each in descriptions)
         is_async = any(each.is_async for each in descriptions)
         self.supervisor.open(self.plan, self.buffers, backend.clock() - launched_at, is_async)
 
@@ -160,7 +171,7 @@ class Core:
         self.scheduler.submit(call.orders, call)
         while True:
             for each in (*earlier, call):
-                self._raise_failure(each)
+                self.raise_failure(each)
             if call.is_done:
                 return list(call.results().values())
             self.scheduler.advance(self.scheduler.deadline(None))
@@ -217,10 +228,18 @@ class Core:
                 machine.give_up()
             raise
 
-    def reset_orders(self, keywords: Mapping[int, Keywords], is_partial: bool) -> list[Order]:
+    def reset_orders(
+        self, keywords: Mapping[int, Keywords], is_partial: bool, terms: Terms | None
+    ) -> list[Order]:
+        if self.onlooker and any(own.get("seed") is not None for own in keywords.values()):
+            self.onlooker.begin()
+        how: Any = (
+            {"runs_tasks": terms.runs_tasks, "reports_losses": terms.retries} if terms else {}
+        )
+
         def request(members: Sequence[int]) -> messages.Reset:
             own = {member: keywords[member] for member in members}
-            return messages.Reset(keywords=own, is_partial=is_partial)
+            return messages.Reset(keywords=own, is_partial=is_partial, **how)
 
         return self.maker.orders(keywords, request)
 
@@ -273,7 +292,7 @@ class Core:
                 if reply.failures:
                     machine.note_lost(call.members)
                     machine.finish()
-                    self._raise_failure(call)
+                    self.raise_failure(call)
         if self.recovery.restarts:
             self.recovery.keep(self.buffers, (call.chosen or self.everyone).index)
         return news
@@ -295,10 +314,10 @@ class Core:
     def finish_asking(self, call: PendingCall, timeout: float | None) -> dict[int, Any]:
         self.wait(call, timeout)
         self.machine.finish()
-        self._raise_failure(call)
+        self.raise_failure(call)
         return call.results()
 
-    def _raise_failure(self, call: PendingCall) -> None:
+    def raise_failure(self, call: PendingCall) -> None:
         """That of the first env, whichever worker was faster."""
         for order in call.orders:
             for member, error in call.replies.get(order.lane, QUIET).failures.items():
@@ -308,7 +327,7 @@ class Core:
         """Raise if the pool is of no more use, and else clear up after an interrupt."""
         self.machine.require_open()
         if self.supervisor.fatal:
-            raise self.supervisor.fatal
+            raise copy_of_error(self.supervisor.fatal)
         self.abandon()
 
     def abandon(self) -> None:

@@ -15,6 +15,7 @@ from vecenv._engine.pool.core import Part, guarded
 from vecenv._engine.pool.results import StepResult, split_by_row
 from vecenv._engine.pool.selection import Selection
 from vecenv._engine.pool.state import WORKING, AsyncState
+from vecenv._engine.pool.terms import Terms
 from vecenv._wording import name_envs
 from vecenv.errors import NoAsyncCallError
 
@@ -68,10 +69,12 @@ class FirstReady(Part):
         return [] if self.machine.phase is WORKING else list(self.machine.underway)
 
     @guarded
-    def send_reset(self, keywords: Mapping[int, Keywords], drops_all: bool) -> None:
+    def send_reset(
+        self, keywords: Mapping[int, Keywords], drops_all: bool, terms: Terms | None = None
+    ) -> None:
         if not drops_all:
             self.core.require_not_underway(keywords)
-        orders = self.core.reset_orders(keywords, is_partial=not drops_all)
+        orders = self.core.reset_orders(keywords, not drops_all, terms)
         if drops_all:
             self.core.abandon()
         self._send(AsyncState.WAITING_RESET, orders, list(keywords))
@@ -79,21 +82,32 @@ class FirstReady(Part):
         self.machine.finish()
 
     @guarded
-    def send(self, actions: Any, chosen: Selection) -> None:
-        if self.machine.needs_reset:
-            self.core.require_not_underway(chosen.members)
-            self._require_sound()
-        self._send_step(actions, chosen)
+    def send_autoreset(self, members: Sequence[int], terms: Terms) -> None:
+        """For envs whose next step ignores its action."""
+        orders = self.core.maker.autoreset_orders(members, terms)
+        self._send(AsyncState.WAITING_STEP, orders, members)
         self.machine.finish()
 
     @guarded
-    def receive(self, least: int | None, most: int | None, timeout: float | None) -> StepResult:
+    def send(self, actions: Any, chosen: Selection, terms: Terms | None = None) -> None:
+        """With `terms`, the envs that rest may never have been reset."""
+        if self.machine.needs_reset and not terms:
+            self.core.require_not_underway(chosen.members)
+            self._require_sound()
+        self._send_step(actions, chosen, terms)
+        self.machine.finish()
+
+    @guarded
+    def receive(
+        self, least: int | None, most: int | None, timeout: float | None, terms: Terms | None = None
+    ) -> StepResult:
         """Wait for `least` members, and return `most` at most. For either, None means all.
 
         Those that have been ready longest come first, so that none starves.
         """
         check_seconds(timeout)
-        self._require_sound()
+        if not terms:
+            self._require_sound()
         underway = len(self.machine.underway)
         least = underway if least is None else least
         if underway < least:
@@ -104,7 +118,7 @@ class FirstReady(Part):
             )
         self.machine.require_idle("recv")
         self.machine.begin()
-        if not self._gather(least, timeout):
+        if not self._gather(least, timeout) and not terms:  # `collect` has other work meanwhile.
             self.machine.finish()
             raise multiprocessing.TimeoutError(f"The wait has timed out after {timeout} second(s).")
         return self._take(most)
@@ -129,9 +143,11 @@ class FirstReady(Part):
             self._gather(1, None)
         return self._take(None)
 
-    def _send_step(self, actions: Any, chosen: Selection) -> None:
+    def _send_step(self, actions: Any, chosen: Selection, terms: Terms | None = None) -> None:
         self.core.require_steppable(chosen)
-        orders = self.core.maker.step_orders(self.core.plan, self.core.buffers, actions, chosen)
+        orders = self.core.maker.step_orders(
+            self.core.plan, self.core.buffers, actions, chosen, terms
+        )
         self._send(AsyncState.WAITING_STEP, orders, chosen.members)
 
     def _send(self, state: AsyncState, orders: list[Order], members: Sequence[int]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vecenv._data.values import check_seconds
@@ -13,12 +13,17 @@ from vecenv._engine.pool.core import Part, guarded
 from vecenv._engine.pool.results import StepResult
 from vecenv._engine.pool.selection import Selection
 from vecenv._engine.pool.state import TIMED_OUT, AsyncState
+from vecenv._engine.pool.terms import Terms
 
 _RESET, _STEP = AsyncState.WAITING_RESET, AsyncState.WAITING_STEP
 
 
 class LockStep(Part):
     """Each call can be made whole, or as an `_async` half and then `wait`."""
+
+    terms: Terms | None = None
+    lost_rows: Sequence[int] = ()
+    """Those that the last call reported as restarted. An env's own info could fake that key."""
 
     @guarded
     def reset(self, /, keywords: Mapping[int, Keywords], **how: Any) -> StepResult:
@@ -64,7 +69,10 @@ class LockStep(Part):
         """
         machine = self.machine
         has_timed_out = machine.phase is TIMED_OUT
-        if keeps_rows and (machine.needs_reset or has_timed_out):
+        if (terms := self.terms) and terms.resting is not None:
+            keywords = {m: own for m, own in keywords.items() if not terms.resting[m]}
+            keeps_rows = True
+        elif keeps_rows and (machine.needs_reset or has_timed_out):
             raise ResetRequired(
                 "The last call failed or was abandoned, so the envs outside `reset_mask` have no "
                 "observation to report. Reset all of them."
@@ -72,7 +80,7 @@ class LockStep(Part):
         if not (cancel or has_timed_out):
             machine.require_idle("reset_async")
         self.core.require_not_underway(keywords)
-        orders = self.core.reset_orders(keywords, is_partial=masked or chosen is not None)
+        orders = self.core.reset_orders(keywords, masked or chosen is not None, terms)
         if machine.call:
             self.core.abandon()
         chosen = chosen or self.core.everyone
@@ -84,14 +92,27 @@ class LockStep(Part):
 
     def _begin_step(self, actions: Any, chosen: Selection | None, copy: bool) -> PendingCall:
         machine, chosen = self.machine, chosen or self.core.everyone
+        core, terms, stepping = self.core, self.terms, chosen
+        if terms and terms.awake:
+            stepping = terms.awake
+            actions = core.plan.actions.take(actions, core.num_rows, stepping.rows, "actions")
         if machine.call or machine.needs_reset or machine.halted or machine.underway:
             machine.require_idle("step_async")
-            self.core.require_steppable(chosen)
-        orders = self.core.maker.step_orders(self.core.plan, self.core.buffers, actions, chosen)
-        return self.core.begin(PendingCall(_STEP, orders, chosen), copy and chosen.is_everyone)
+            core.require_steppable(stepping)
+        orders = core.maker.step_orders(core.plan, core.buffers, actions, stepping, terms)
+        return core.begin(PendingCall(_STEP, orders, chosen), copy and stepping.is_everyone)
 
     def _finish_rows(self, call: PendingCall, timeout: float | None, copy: bool) -> StepResult:
-        news = self.core.wait_for_rows(call, timeout)
-        result = self.core.batches.result(call.chosen or self.core.everyone, news, copy)
+        core = self.core
+        news = core.wait_for_rows(call, timeout)
+        result = core.batches.result(call.chosen or core.everyone, news, copy)
+        self.lost_rows = result.restarted
+        if terms := self.terms:
+            terms.result = result
+            if terms.resting is not None:
+                for outcome in (result.rewards, result.terminated, result.truncated):
+                    outcome[terms.resting] = 0
+            if terms.shown is not None:
+                result.observations = core.buffers.batch(terms.shown.tolist())
         self.machine.finish()
         return result

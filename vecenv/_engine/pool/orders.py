@@ -16,8 +16,10 @@ from vecenv._data.values import Array, stack_alike
 from vecenv._engine.messages import PLAIN_STEP, Plan, Request, Step
 from vecenv._engine.pool.calls import Lane, Order
 from vecenv._engine.pool.selection import Selection
+from vecenv._engine.pool.terms import Terms
 from vecenv._engine.workers.base import Backend
 
+_MOST_FORMS = 16
 MakeRequest = Callable[[Sequence[int]], Request]
 """Gives the request for some members of one worker."""
 
@@ -53,12 +55,13 @@ class OrderMaker:
         return Order(lane, request, self._encode(request) if encode_now else None)
 
     def step_orders(
-        self, plan: Plan, buffers: Buffers, actions: Any, chosen: Selection
+        self, plan: Plan, buffers: Buffers, actions: Any, chosen: Selection, terms: Terms | None
     ) -> list[Order]:
         """The actions go into shared memory if they can, and else into the requests."""
         array, as_python = stack_alike(actions) if type(actions) is list else (actions, False)
+        how = (terms.holds, terms.runs_tasks) if terms else ((), False)
         if type(array) is np.ndarray:
-            form = array.dtype, array.shape, as_python
+            form = array.dtype, array.shape, as_python, how
             if known := chosen.step_orders.get(form) or self._note_form(form, buffers, chosen):
                 shared, orders = known
                 shared[chosen.index] = array
@@ -69,19 +72,31 @@ class OrderMaker:
 
         def with_actions(some: Sequence[int]) -> Step:
             places = [place[row] for row in plan.row_list(some)] if place else plan.rows_of(some)
-            return Step(columns=[column[places] for column in columns])
+            return _step(some, *how, columns=[column[places] for column in columns])
 
         return self.orders(None if chosen.is_everyone else chosen.members, with_actions)
+
+    def autoreset_orders(self, members: Sequence[int], terms: Terms) -> list[Order]:
+        return self.orders(members, lambda some: _step(some, (), terms.runs_tasks, columns=[]))
 
     def _note_form(
         self, form: tuple[Any, ...], buffers: Buffers, chosen: Selection
     ) -> tuple[Array, list[Order]] | None:
         """The shared room and the orders for actions of this form, if there is such a room."""
-        dtype, shape, as_python = form
+        dtype, shape, as_python, how = form
         shared = buffers.actions(dtype)
         if shared is None or shape != (len(chosen.rows), *buffers.action_shape):
             return None
         name = None if shared is buffers.plain_actions else dtype.str
-        orders = self.orders(chosen.members, lambda _: Step(dtype=name, as_python=as_python))
+        orders = self.orders(
+            chosen.members, lambda some: _step(some, *how, dtype=name, as_python=as_python)
+        )
+        if len(chosen.step_orders) >= _MOST_FORMS:
+            chosen.step_orders.clear()
         chosen.step_orders[form] = shared, orders
         return shared, orders
+
+
+def _step(members: Sequence[int], holds: tuple[int, ...], runs_tasks: bool, **actions: Any) -> Step:
+    own = tuple(sorted(set(holds).intersection(members))) if holds else ()
+    return Step(holds=own, runs_tasks=runs_tasks, **actions)

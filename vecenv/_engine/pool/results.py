@@ -46,6 +46,9 @@ class StepResult:
                 result.restarted = [*result.restarted, *reply.restarted]
         return result
 
+    def ending(self, row: int) -> Ending | None:
+        return self.endings.get(row)
+
     def infos(self) -> list[Info]:
         """A dict for each of `rows`."""
         found: dict[int, Info] = {}

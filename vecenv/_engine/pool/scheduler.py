@@ -15,7 +15,7 @@ from vecenv._engine.host import CANCELLED
 from vecenv._engine.messages import Greeting, Rebuild, Reply, Request
 from vecenv._engine.pool.calls import Lane, Order, PendingCall, Role
 from vecenv._engine.pool.results import merge_replies
-from vecenv._engine.pool.state import AsyncState, StateMachine
+from vecenv._engine.pool.state import AsyncState, Cancelled, StateMachine
 from vecenv._engine.pool.supervisor import Decision, Supervisor
 from vecenv._engine.workers.base import Backend, Worker
 from vecenv._engine.workers.resources import fill_standard_descriptors
@@ -125,6 +125,8 @@ class Scheduler:
         workers = (lane.worker for lane in self._busy)
         ready = self._backend.wait(workers, timeout) if self._busy else ()
         self._machine.require_open()  # A signal handler may have closed the pool meanwhile.
+        if self._machine.is_cancelled:
+            raise Cancelled
         for worker in ready:
             lane = self._lane_of.get(worker)
             if lane and lane.order and (reply := worker.receive(0)):
@@ -141,7 +143,7 @@ class Scheduler:
         lane.order, call = None, self._busy.pop(lane)
         if call and (reply.rows or reply.reseeded or order.request.is_remembered):
             self._supervisor.take_note(order, reply, call)
-        if order.role or reply.failures:
+        if order.role or reply.failures or reply.results:  # The last may be only a part.
             self._finish_after_trouble(order, reply, call)
         elif call and call.finished is None:
             # The usual reply. Only a retry, which has a role, has earlier ones to be merged with.
@@ -180,8 +182,9 @@ class Scheduler:
         elif isinstance(order.request, Rebuild):
             lane.needs_repair = False
         elif rest := order.request.rest(reply):
-            lane.failures_in_a_row = 0
-            self._supervisor.keep_rows(order, reply)
+            if reply.results:
+                lane.failures_in_a_row = 0
+                self._supervisor.keep_rows(order, reply)
             _set_aside(lane, reply, call)
             return self._queue_first(lane, [rest], Role.RETRY, call)
         if call:

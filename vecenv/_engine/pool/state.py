@@ -56,6 +56,10 @@ ErrorClass = Callable[[type[Exception]], type[Exception]]
 _SECONDS_TO_LEAVE = 0.25
 
 
+class Cancelled(BaseException):
+    """Ends a wait that nobody wants any more. The pool takes it for an interrupt."""
+
+
 class StateMachine:
     """`owner` is the name of the front, for error messages."""
 
@@ -69,6 +73,8 @@ class StateMachine:
         self.underway: dict[int, None] = {}
         """Members that a first-ready caller has started, and has not received yet."""
         self.abandonments = 0
+        self.is_cancelled = False
+        """Set from another thread, to end a wait as an interrupt would."""
         self.closed_because: str | None = None
         """Closed is not a phase: a signal handler or a thread may close the pool in any phase."""
         self.inside: list[FrameType] = []
@@ -116,6 +122,9 @@ class StateMachine:
         self.phase = ABANDON[self.phase]
         self.abandonments += 1
         self.call, self.needs_reset, self.underway = None, set(range(self._num_members)), {}
+
+    def cancel_waits(self, is_cancelled: bool) -> None:
+        self.is_cancelled = is_cancelled
 
     def close(self, reason: str) -> None:
         self.closed_because = reason

@@ -20,6 +20,7 @@ from vecenv._engine.pool.recovery import Recovery, logger
 from vecenv._engine.shard.roster import Dialect
 from vecenv._engine.shard.shard import Shard
 from vecenv._engine.workers.base import Backend
+from vecenv._surroundings.sharing import keep_classes_across_fork
 from vecenv._wording import name_envs
 from vecenv.errors import WorkerDiedError
 
@@ -75,6 +76,8 @@ class Supervisor:
             env_fns = (
                 factories.originals_in_fork() if self._backend.forks else factories.originals()
             )
+        if self._backend.forks:
+            keep_classes_across_fork(factories.given)
         spans = (lane.members for lane in lanes)
         return [Shard(env_fns[span.start : span.stop], span.start, self._dialect) for span in spans]
 
@@ -124,12 +127,14 @@ class Supervisor:
 
     def allowance(self, order: Order) -> float:
         """The seconds that a worker may take over this order."""
-        step_timeout, count = self.recovery.step_timeout, order.request.num_timeouts
+        step_timeout = self.recovery.step_timeout
         if order.role is Role.ABANDONED:
             return step_timeout or ABANDONED_GRACE
         if step_timeout and order.role is Role.REPAIR:
             return step_timeout + _REBUILD_GRACE + 3 * self._startup_seconds
-        return step_timeout * count + self._cancelling_grace if step_timeout and count else math.inf
+        if not step_timeout:
+            return math.inf
+        return order.request.seconds_allowed(step_timeout) + self._cancelling_grace
 
     def death(self, lane: Lane) -> BaseException | None:
         return lane.worker.failure(self._env_ids(lane.members))
@@ -238,7 +243,7 @@ class Supervisor:
 
 def _deserves_restart(order: Order, reply: Reply) -> bool:
     """A full reset that fails, and a step before any reset, are the caller's to mend."""
-    if isinstance(order.request, Reset):
+    if isinstance(order.request, Reset) and not order.request.reports_losses:
         return order.request.is_partial and order.role is not Role.RETRY
     kinds = (cls.__name__ for error in reply.failures.values() for cls in type(error).__mro__)
     return "ResetNeeded" not in kinds  # Gymnasium's or gym's.

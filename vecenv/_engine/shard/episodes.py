@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,13 @@ from vecenv._data.values import Array, as_reward, object_array, snapshot, snapsh
 from vecenv._engine import messages
 from vecenv._engine.host import RUNNING
 from vecenv._engine.messages import QUIET, Keywords, Memo, Plan, Reply
+from vecenv._engine.normalisers import frozen
 from vecenv._engine.shard.output import Output
 from vecenv._engine.shard.roster import Roster
 from vecenv._engine.shard.runner import EnvCoroutine
 from vecenv._engine.shard.turns import RESETTING, STEPPING
 from vecenv._surroundings.sharing import copy_of
+from vecenv._surroundings.streams import Streams
 
 # What a member's next step will do.
 STEP, AUTORESET, REPORT_LOSS = range(3)
@@ -25,6 +28,7 @@ _ACTIVITY = (STEPPING, RESETTING, RESETTING)
 """Of a turn, by what the member's next step will do."""
 _STEPS_BETWEEN_LOOKS = 256
 _WHOLE = slice(None)
+_NO_TERMS = contextlib.nullcontext()
 _NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
 
 
@@ -50,20 +54,47 @@ class Episodes:
         self.is_revoked, self.turns, self._steps = False, self.runner.turns, 0
         self._is_timed = self.runner.shows_progress = plan.step_timeout is not None
         self._resets_next_step = plan.autoreset_mode is _NEXT_STEP
+        self._holds: Collection[int] = ()
+        self._runs_tasks = False
+        self._borrowed_streams: Streams | None = None
         roster.take_rows(self.output, self._rows)
 
     def rows_of(self, indices: Sequence[int]) -> list[int] | None:
         """The shard's rows that these members fill. None stands for all of them."""
         return None if indices is self.all else [row for i in indices for row in self._rows[i]]
 
+    def on_terms(
+        self, indices: Sequence[int], runs_tasks: bool, holds: Collection[int]
+    ) -> contextlib.AbstractContextManager[None]:
+        """What `collect` asks for lasts one request, so no error can leave it in force."""
+        return self._on_terms(indices, runs_tasks, holds) if runs_tasks or holds else _NO_TERMS
+
+    @contextlib.contextmanager
+    def _on_terms(
+        self, indices: Sequence[int], runs_tasks: bool, holds: Collection[int]
+    ) -> Iterator[None]:
+        borrows = runs_tasks and self.roster.host.is_callers_thread
+        wrappers = [w for index in indices for w in self.members[index].normalisers]
+        try:
+            self._runs_tasks, self._holds = runs_tasks, frozenset(holds)
+            if borrows:
+                self._borrowed_streams = self._borrowed_streams or Streams(len(self.all), None)
+                self.turns.borrow(self._borrowed_streams)
+            with frozen(wrappers) if runs_tasks and wrappers else _NO_TERMS:
+                yield
+        finally:
+            self._runs_tasks, self._holds = False, ()
+            if borrows:
+                self.turns.borrow(None)
+
     # Episodes
 
     def reset(self, indices: Sequence[int], request: messages.Reset) -> Reply:
-        self.output.clear_flags(rows := self.rows_of(indices))
-        self.output.forget_infos(rows)
+        self.output.clear_flags(self.rows_of(indices))
         for index in indices:
             self.members[index].write_no_reward()
             keywords = request.keywords[self.roster.first + index]
+            self.output.forget_infos(self.members[index].rows_to_reset(keywords))
             self.runner.start(index, self._reset(index, keywords), RESETTING)
         return self._reply(indices, exports=True)
 
@@ -176,6 +207,8 @@ class Episodes:
     def _end(self, index: int) -> bool:
         """Apply the autoreset mode. Returns whether it asks for a reset at once."""
         mode = self.plan.autoreset_mode
+        if mode is _SAME_STEP and self.roster.first + index in self._holds:
+            mode = _NEXT_STEP
         self.upcoming[index] = AUTORESET if mode is _NEXT_STEP else STEP
         if mode is AutoresetMode.DISABLED:
             self.output.halted.update(self._rows[index])
@@ -188,7 +221,9 @@ class Episodes:
         given = member.autoreset_keywords() if keywords is None else keywords
         if self.turns.stopwatch:
             self.turns.stopwatch.begin(index, RESETTING)
-        if given.get("seed") is not None and self.roster.host.isolated:
+        if given.get("seed") is not None and self._runs_tasks:
+            self.turns.follow_seed(index, given["seed"])
+        elif given.get("seed") is not None:
             self.turns.watch(index)
         await self._finish_reset(index, member.reset(given), given)
         if keywords is None and member.next_autoreset and "seed" not in member.next_reset:
@@ -202,6 +237,12 @@ class Episodes:
             result = await self.runner.result(result)
         self.members[index].write_reset(result, keywords)
         self.members[index].spare_info = {}
+
+    def finish_held(self) -> Reply:
+        """Make the same-step autoresets that `collect` has left undone."""
+        is_due = (i for i in self.all if self.upcoming[i] == AUTORESET)
+        held = list(is_due) if self.output.keeps_endings else []
+        return self.step(held, [None] * len(held), exports=False) if held else QUIET
 
     def _reply(self, indices: Sequence[int], exports: bool) -> Reply:
         output = self.output

@@ -8,14 +8,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from vecenv._data.rows import ALIVE
 from vecenv._data.values import Array, as_reward
 from vecenv._engine.exceptions import ResetRequired
 from vecenv._engine.messages import Description, Keywords
 from vecenv._engine.shard.member import Adapter, Member
 from vecenv.utils import create_empty_array
-
-ALIVE = "alive"
-"""The info key that says, under black death, which rows will act in the next step."""
 
 
 class Game(Member):

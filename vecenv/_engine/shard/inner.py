@@ -13,10 +13,11 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv._checkpoint.capture import wrapped_layers
 from vecenv._data import infos as info_columns
+from vecenv._data.rows import ALIVE, RowTracker
 from vecenv._data.values import Array, fit, snapshot_info
 from vecenv._engine.messages import Description, Keywords
-from vecenv._engine.shard.game import ALIVE
 from vecenv._engine.shard.member import Adapter, Member, find_reward_space
+from vecenv._engine.shard.output import Output
 
 
 class InnerVectorEnv(Member):
@@ -24,6 +25,7 @@ class InnerVectorEnv(Member):
 
     has_one_row = False
     noun = "inner env"
+    _last_info: dict[Any, Any] = {}
 
     def __init__(self, env: Any, adapter: Adapter | None, number: int) -> None:
         super().__init__(env, adapter, number)
@@ -33,7 +35,6 @@ class InnerVectorEnv(Member):
                 "single envs, use SharedMemoryVectorEnv."
             )
         self._core = getattr(env, "unwrapped", env)
-        self._playing = np.ones(self.api.num_envs, np.bool_)
         self._has_deaths = bool(self.api.metadata.get("black_death"))
 
     def describe(self) -> Description:
@@ -43,6 +44,11 @@ class InnerVectorEnv(Member):
         return Description(
             *spaces, dict(inner.metadata), inner.render_mode, inner.num_envs, rewards
         )
+
+    def take_rows(self, output: Output, rows: range) -> None:
+        super().take_rows(output, rows)
+        mode = output.plan.autoreset_mode or AutoresetMode.DISABLED
+        self._tracker = RowTracker(len(rows), mode, self._has_deaths)
 
     @property
     def _span(self) -> slice:
@@ -60,6 +66,9 @@ class InnerVectorEnv(Member):
         self.forget_loss()
         return super().reset(keywords)
 
+    def rows_to_reset(self, keywords: Keywords) -> Sequence[int]:
+        return self.rows if (mask := _mask(keywords)) is None else self._rows_in(mask)
+
     def set_autoreset(self, keywords: Keywords, options: Any) -> None:
         if not hasattr(self._core, "set_autoreset"):
             raise TypeError(f"{self.name} resets its rows itself, and has no `set_autoreset`.")
@@ -73,8 +82,10 @@ class InnerVectorEnv(Member):
         if mask is not None and not self._has_deaths:
             self._require_untouched(observations, ~mask)
         self._write(observations, infos)
-        self._mark_starts(np.ones(len(self.rows), np.bool_) if mask is None else mask, None)
-        self.output.halted.difference_update(self.rows if mask is None else self._rows_in(mask))
+        self._last_info = self.output.infos.get(self.rows[0], self._last_info)
+        self._tracker.after_reset(mask, infos)
+        self._mark_starts()
+        self.output.halted.difference_update(self.rows_to_reset(keywords))
 
     def _rows_in(self, mask: Array) -> list[int]:
         return (np.flatnonzero(mask) + self.rows.start).tolist()
@@ -103,45 +114,39 @@ class InnerVectorEnv(Member):
             rows[...] = fit(values, rows.shape, rows.dtype, f"The {what} of {self.name}")
         output.flags_are_clear = False
         self._write(observations, infos)
-        self._mark_starts(None, buffers.terminated[span] | buffers.truncated[span])
-        output.restarted += [self.rows[row] for row in self.restarted_rows()]
+        self._tracker.after_step(buffers.terminated[span] | buffers.truncated[span], infos)
+        self._mark_starts()
+        lost = [self.rows[row] for row in self.restarted_rows()]
+        output.restarted += lost
+        # A lost row has no info, but a policy must still find its keys.
+        self.spare_info = self._last_info if lost else {}
+        if not lost:
+            self._last_info = output.infos.get(self.rows[0], self._last_info)
         if output.plan.autoreset_mode is AutoresetMode.DISABLED and not (
             self._has_deaths and any(output.infos.get(row, {}).get(ALIVE) for row in self.rows)
         ):
             output.halted.update(self._rows_in(buffers.terminated[span] | buffers.truncated[span]))
         return False
 
-    def _mark_starts(self, was_reset: Array | None, ended: Array | None) -> None:
-        """The inner env resets its own rows, so we follow which of them are in an episode."""
-        output, before = self.output, self._playing
-        if was_reset is not None:
-            playing, is_new = before | was_reset, was_reset
-        else:
-            assert ended is not None
-            playing, is_new = ~ended | output.keeps_endings, ended
-        if self._has_deaths:
-            pairs = zip(self.rows, playing, strict=True)
-            playing = np.array(
-                [output.infos.get(row, {}).get(ALIVE, was) for row, was in pairs], bool
-            )
-        self._playing = playing
-        np.asarray(output.starts)[self._span] = playing & (is_new | ~before)
-        output.flags_are_clear = False
+    def _mark_starts(self) -> None:
+        np.asarray(self.output.starts)[self._span] = self._tracker.starts
+        self.output.flags_are_clear = False
 
     def own_state(self) -> dict[str, Any]:
-        return {"playing": self._playing.tolist()}
+        return {"playing": self._tracker.playing.tolist(), "starts": self._tracker.starts.tolist()}
 
     def load_own_state(self, state: dict[str, Any]) -> None:
         buffers, span = self.output.buffers, self._span
         goes_on = ~(buffers.terminated[span] | buffers.truncated[span]) | self.output.keeps_endings
-        self._playing = np.array(state.get("playing", goes_on))  # Format 1 lacks it.
+        self._tracker.playing = np.array(state.get("playing", goes_on))  # Format 1 lacks it.
+        self._tracker.starts[:] = state.get("starts", False)
 
     def _info_of_one_row(self, info: Any) -> Any:
         return info_columns.split(info, len(self.rows))[0]
 
     def write_loss(self) -> None:
         super().write_loss()
-        self._playing = np.zeros_like(self._playing)
+        self._tracker.stop(slice(None))
 
     def restarted_rows(self) -> Sequence[int]:
         """Those whose envs the inner vector env has lost in its last step. A front may know."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import gymnasium
@@ -17,6 +17,7 @@ from gymnasium.vector import VectorEnv
 from vecenv._checkpoint.capture import wrapped_layers
 from vecenv._data.values import Array, as_reward, fit, snapshot, snapshot_info
 from vecenv._engine.messages import Description, Keywords
+from vecenv._engine.normalisers import normalisers
 from vecenv._engine.shard.output import Output
 from vecenv._interrupts import pass_on_interrupt
 
@@ -50,6 +51,7 @@ class Member:
         They are kept apart from the user's `set_autoreset` values, and override them.
         """
         self._last_good: list[Array] | None = None
+        self.normalisers = normalisers(env)
 
     def describe(self) -> Description:
         api = self.api
@@ -77,7 +79,6 @@ class Member:
             getattr(api, "render_mode", None),
             reward_space=find_reward_space(layers),
             is_async=is_async(self.env),
-            is_normalised=bool(normalisers(self.env)),
         )
 
     def take_rows(self, output: Output, rows: range) -> None:
@@ -94,6 +95,9 @@ class Member:
         if isinstance(keywords.get("options"), dict):
             keywords = {**keywords, "options": copy.copy(keywords["options"])}
         return self.api.reset(**keywords)
+
+    def rows_to_reset(self, keywords: Keywords) -> Sequence[int]:
+        return self.rows
 
     def step(self, action: Any) -> Any:
         return self.api.step(action)
@@ -204,11 +208,6 @@ def find_reward_space(layers: list[Any]) -> Any:
         else:
             return space if isinstance(space, gymnasium.Space) else None
     return None
-
-
-def normalisers(env: Any) -> list[Any]:
-    """Gymnasium's NormalizeObservation and NormalizeReward around an env or a vector env."""
-    return [layer for layer in wrapped_layers(env) if hasattr(type(layer), "update_running_mean")]
 
 
 def is_async(env: Any, methods: Iterable[str] = ("reset", "step")) -> bool:

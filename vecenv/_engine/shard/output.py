@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,7 @@ class Output:
     def mark_start(self, row: int) -> None:
         self.starts[row], self.flags_are_clear = True, False
 
-    def forget_infos(self, rows: list[int] | None) -> None:
+    def forget_infos(self, rows: Sequence[int] | None) -> None:
         """These rows, or all, are about to get new observations."""
         if rows is None:
             self.latest_infos = {}
@@ -155,7 +156,7 @@ class Output:
         # Sorted, because async envs and the agents of a game give their infos in any order.
         rows = sorted(self.infos)
         infos = [*map(self.infos.__getitem__, rows)]
-        self.latest_infos.update(self.infos)
+        self.latest_infos.update(self.infos if self._is_isolated else snapshot(self.infos))
         self.infos = {}
         if self._tables and len(rows) == self.num_rows and (table := self._tables.write(infos)):
             return table

@@ -48,13 +48,15 @@ class Shard:
     def _dispatch(self, request: Request, indices: Sequence[int]) -> Reply:
         match request:
             case messages.Step():
-                return self.episodes.step(indices, self.episodes.actions(indices, request))
+                with self.episodes.on_terms(indices, request.runs_tasks, request.holds):
+                    return self.episodes.step(indices, self.episodes.actions(indices, request))
             case messages.Rebuild():
                 return self.episodes.rebuild(indices, request)
         unfinished, self.unfinished = self.unfinished, None
         match request:
             case messages.Reset():
-                return self.episodes.reset(indices, request)
+                with self.episodes.on_terms(indices, request.runs_tasks, ()):
+                    return self.episodes.reset(indices, request)
             case messages.Call():
                 return self.roster.call(indices, request)
             case messages.SetAttribute():

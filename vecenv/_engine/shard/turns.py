@@ -65,6 +65,12 @@ class Turns:
             "each env a process, or give each env a `BulletClient` of its own."
         )
 
+    def lend(self, owner: int | None) -> None:
+        """The generators that no env uses go to this owner, or with None come back."""
+        if self.streams:
+            self.streams.leave_unused_to(owner)
+            self.end()
+
     def look(self) -> None:
         """Now and then, for an env that has begun to draw late."""
         if self.streams:
@@ -92,5 +98,6 @@ class Turns:
 
     def borrow(self, streams: Streams | None) -> None:
         """In the caller's own process, envs have streams only while they run tasks."""
-        self.streams = streams
         self.end()
+        self.streams = streams
+        self.begin = self._begin

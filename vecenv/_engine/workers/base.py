@@ -105,8 +105,8 @@ class Backend(ABC):
     def start(self, index: int, shard: Shard) -> Worker:
         """Start worker `index`, ending the one that had that place before."""
 
-    def sharing(self, size: int) -> contextlib.AbstractContextManager[system.Segment]:
-        """New memory that every worker can map for a while. Only for processes on this machine."""
+    def sharing(self, segment: system.Segment) -> contextlib.AbstractContextManager[None]:
+        """Offer memory to the processes on this machine. Each must map it, or its pipe fills up."""
         raise NotImplementedError
 
     def encode(self, request: Request) -> Any:

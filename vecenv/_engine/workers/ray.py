@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import multiprocessing
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 
 from vecenv._engine import wire
 from vecenv._engine.host import Host, new_board
-from vecenv._engine.messages import Reply, Request
+from vecenv._engine.messages import Errand, Reply, Request
 from vecenv._engine.shard.shard import Shard
 from vecenv._engine.workers.base import Backend, Worker
 from vecenv._surroundings.streams import Origin, Source
@@ -36,9 +37,9 @@ class ShardActor:
             self._shard.settle_in(Host(new_board()).take_generators(origin, worker_key, count))
         return greeting
 
-    def answer(self, message: bytes) -> bytes:
+    def answer(self, message: bytes, attachment: bytes | None = None) -> bytes:
         assert self._shard
-        reply = wire.answer(self._shard, message)
+        reply = wire.answer(self._shard, message, attachment)
         if self._shard.roster.closed:
             self._shard.roster.drop_envs()
         return reply
@@ -75,8 +76,8 @@ class RayWorker(Worker):
     def connected(self) -> bool:
         return _session(self._ray) == self._session
 
-    def send(self, message: bytes) -> None:
-        self.pending = self.actor.answer.remote(message) if self.connected else False
+    def send(self, message: tuple[Any, ...]) -> None:
+        self.pending = self.actor.answer.remote(*message) if self.connected else False
 
     def receive(self, timeout: float) -> Reply | None:
         if self._death or not self.connected:
@@ -136,6 +137,8 @@ class RayBackend(Backend):
         self._started = 0
         self._nodes: dict[int, str] = {}
         """Where each worker was placed."""
+        self._attached: tuple[bytes | None, Any] = None, None
+        """The last attachment, and where Ray's object store has it."""
         self._source = Source()
 
     @property
@@ -193,8 +196,14 @@ class RayBackend(Backend):
         )
         return self._actor_class.options(scheduling_strategy=strategy)
 
-    def encode(self, request: Request) -> bytes:
-        return wire.encode_request(request, forked=False, is_local=False)
+    def encode(self, request: Request) -> tuple[Any, ...]:
+        if not (isinstance(request, Errand) and request.attachment and self.can_start):
+            return (wire.encode_request(request, forked=False, is_local=False),)
+        if self._attached[0] is not request.attachment:
+            self._attached = request.attachment, self._ray.put(request.attachment)
+        bare = copy.copy(request)
+        bare.attachment = None
+        return *self.encode(bare), self._attached[1]
 
     def wait(self, workers: Iterable[Any], timeout: float) -> Iterable[Worker]:
         if not self.can_start:

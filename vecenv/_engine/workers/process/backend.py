@@ -169,16 +169,14 @@ class ProcessBackend(Backend):
         return worker
 
     @contextlib.contextmanager
-    def sharing(self, size: int) -> Iterator[system.Segment]:
-        segment = self._on_offer = system.Segment()
+    def sharing(self, segment: system.Segment) -> Iterator[None]:
+        self._on_offer = segment
         try:
-            segment.reserve(size)
             for worker in self.workers.values():
                 system.offer(segment, worker.notes)
-            yield segment
+            yield
         finally:
             self._on_offer = None
-            segment.close()
 
     def encode(self, request: Request) -> bytes:
         return wire.encode_request(request, self.forks, is_local=True)
