@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import io
+import itertools
 import marshal
 import pickle
 import sys
@@ -86,6 +88,13 @@ class Unpickler(pickle.Unpickler):
     def __init__(self, pickled: bytes, resolve: Hook) -> None:
         super().__init__(io.BytesIO(pickled))
         self.persistent_load = resolve  # type: ignore[method-assign,assignment,unused-ignore]
+
+
+def reduce_count(value: Any) -> Any:
+    """From Python 3.14 on, `itertools.count` does not pickle itself."""
+    if type(value) is not itertools.count:
+        return None
+    return itertools.count, ast.literal_eval(f"({repr(value)[len('count(') : -1]},)")
 
 
 def reduce_code(code: types.CodeType) -> tuple[Any, ...]:

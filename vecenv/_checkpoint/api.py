@@ -19,7 +19,7 @@ from vecenv.envs._base import PoolVectorEnv
 from vecenv.envs._select import Selected
 
 _MAGIC = b"vecenv state"
-_VERSION = 2
+_VERSION = 3
 _HEADER = struct.Struct(f">{len(_MAGIC)}sI32s")
 """The magic, the version, and the SHA-256 of the rest."""
 _NAME = "the vector env"
@@ -28,8 +28,8 @@ _NAME = "the vector env"
 def save_state(envs: Any, *, exact: bool = True) -> bytes:
     """Return the state of a vector env and its wrappers, for `load_state`.
 
-    The envs are not disturbed. State outside the env objects, such as a module's globals, is not
-    saved.
+    That includes their random streams, and what they have changed in their classes and modules.
+    The envs are not disturbed.
 
     Args:
         envs: A lock-step vector env of ours, with or without wrappers. Or `envs.select(ids)`, to
@@ -56,7 +56,7 @@ def save_state(envs: Any, *, exact: bool = True) -> bytes:
     return file.getvalue()
 
 
-def load_state(envs: Any, state: bytes) -> None:
+def load_state(envs: Any, state: bytes, *, force: bool = False) -> None:
     """Put a saved state into `envs`. From here on, results are those of the run that was saved.
 
     Args:
@@ -64,20 +64,23 @@ def load_state(envs: Any, state: bytes) -> None:
             mode, on any backend. Or `envs.select(ids)`, to load only those envs, in that order.
             The state of one env loads into a selection of any size.
         state: What `save_state` returned. It is a pickle, so load only what you trust.
+        force: Let the saved values win where a load would be refused: over the settings that
+            `envs` were built with, and over objects of your own process that they share.
 
     Raises:
-        ValueError: The state is damaged, from a later release, or for other envs. Nothing has
-            changed. After any other error in the middle of a load, the envs need a `reset`.
+        ValueError: The state is damaged, from a later release or for other envs, or it would
+            override a value of yours. Nothing has changed. After any other error in the middle of
+            a load, the envs need a `reset`.
     """
     if not isinstance(envs, Selected):
         _require_ours(envs, "load_state")
-    saved = _decoded(state)
+    saved, loading = _decoded(state), Loading(bool(force))
     if isinstance(envs, Selected):
-        envs._pool.checkpoints.prepare_load(_of_the_envs(saved), Loading(), envs._chosen).commit()
+        envs._pool.checkpoints.prepare_load(_of_the_envs(saved), loading, envs._chosen).commit()
     elif "selection" not in saved:
-        _run(Restoration(envs, _NAME, saved, Loading()).apply(_resolve))
+        _run(Restoration(envs, _NAME, saved, loading).apply(_resolve))
     elif isinstance(envs, PoolVectorEnv):
-        envs._pool.checkpoints.prepare_load(saved["selection"], Loading()).commit()
+        envs._pool.checkpoints.prepare_load(saved["selection"], loading).commit()
     else:
         raise ValueError(
             "The state is for other envs: it is of a selection, and so lacks the state of "
@@ -106,6 +109,27 @@ def _run(coroutine: Coroutine[Any, Any, Any]) -> Any:
         raise
 
 
+class _Inflater:
+    """Reads gzip as a stream, which needs less memory. `GzipFile`'s finalizer swallows Ctrl-C."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._rest, self._zlib = data, zlib.decompressobj(zlib.MAX_WBITS | 16)
+
+    def read(self, size: int) -> bytes:
+        parts = []
+        while size and not self._zlib.eof:
+            if not (given := self._zlib.unconsumed_tail):
+                given, self._rest = self._rest[: 1 << 16].tobytes(), self._rest[1 << 16 :]
+            parts.append(self._zlib.decompress(given, size))
+            size -= len(parts[-1])
+            if not (given or parts[-1]):
+                break
+        return b"".join(parts)
+
+    def readline(self) -> bytes:
+        raise pickle.UnpicklingError("protocol 4 has no lines")
+
+
 def _decoded(state: Any) -> Any:
     try:
         data = state if type(state) is bytes else memoryview(state).tobytes()
@@ -126,9 +150,7 @@ def _decoded(state: Any) -> Any:
     try:
         if version == 1:
             return pickle.loads(zlib.decompress(body))
-        file = io.BytesIO(data)
-        file.seek(_HEADER.size)
-        return pickle.load(gzip.GzipFile(fileobj=file))  # As a stream, which needs less memory.
+        return pickle.load(_Inflater(body))
     except Exception as error:
         pass_on_interrupt(error)
         raise ValueError(

@@ -7,6 +7,7 @@ import threading
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from vecenv._surroundings.bullet import DefaultWorld
+from vecenv._surroundings.snapshot import Snapshot
 from vecenv._surroundings.streams import Origin, Streams, derived_origin
 
 if TYPE_CHECKING:
@@ -46,6 +47,9 @@ class Commons:
     def __init__(self) -> None:
         self.owners: dict[int, int] = {}
         """Which member each env object is, by its `id`, to catch a factory that repeats one."""
+        self.snapshot: Snapshot | None = None
+        self.given: dict[int, dict[str, Any]] = {}
+        """For each member, the objects that `set_attr` and `call` have handed it, by name."""
         self.bullet_world = DefaultWorld()
         self.turn = threading.Lock()
         """Held by the thread that is using a rollout's policy and the global generators."""

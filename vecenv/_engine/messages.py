@@ -37,6 +37,8 @@ class Description(NamedTuple):
     num_rows: int = 1
     reward_space: Space[Any] | None = None
     is_async: bool = False
+    overwrites: str | None = None
+    """The wrapper that would empty a file of this run, if the env were built again."""
 
 
 class Plan(NamedTuple):
@@ -59,6 +61,7 @@ class Plan(NamedTuple):
     """Each member's first row, then the number of rows."""
     step_timeout: float | None = None
     lends: bool = False
+    restarts: bool = False
 
     def rows_of(self, members: Sequence[int]) -> Rows:
         starts = self.row_starts
@@ -88,8 +91,11 @@ class Memo:
     """For its next autoreset alone."""
     autoreset_options: Any = None
     """The options of all its autoresets."""
-    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    settings: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    """By name for `set_attr`; by the wrapper's depth and the name for what a `call` assigned."""
     rebuilds: int = 0
+    statistics: Any = None
+    """Those of its normalisers, from a recent step."""
 
 
 # Requests
@@ -228,6 +234,8 @@ class Call(Request):
     function: Callable[..., Any]
     arguments: list[tuple[Any, ...]]
     """Each member runs `function(env, *arguments)`."""
+    is_users: bool = False
+    """Whether that calls a method that the user has named, in the first argument."""
 
 
 @dataclass(kw_only=True)
@@ -265,7 +273,8 @@ class Save(Request):
     skipped: list[int]
     """Members whose envs are not captured, because they can copy themselves."""
     saving: Saving | None
-    """For shards in the caller's process, whose envs may share arrays with each other."""
+    """For shards in the caller's process, whose envs may share objects with each other."""
+    is_whole: bool = False
 
 
 @dataclass(kw_only=True)
@@ -277,7 +286,12 @@ class PrepareLoad(Request):
     memos: list[Memo]
     rows: list[Any]
     """As `Buffers.export` gives them."""
-    loading: Loading | None
+    loading: Loading
+    sources: dict[int, Any]
+    """What the envs shared, by the process that saved it."""
+    is_whole: bool
+    shared: Any = None
+    """In the caller's process, its `SharedLoader`. A worker process makes its own."""
 
 
 @dataclass(kw_only=True)
@@ -315,6 +329,9 @@ class Reply(NamedTuple):
     """Those of the request's rows that wait for a reset, because autoreset is disabled."""
     reseeded: Sequence[int] = ()
     """Members that have used up the keywords for their next autoreset."""
+    assigned: Mapping[int, dict[Any, Any]] = {}
+    """By member, for `Memo.settings`."""
+    statistics: Mapping[int, Any] = {}
 
 
 QUIET = Reply()

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 from vecenv._checkpoint.capture import wrapped_layers
 
@@ -14,7 +17,27 @@ _RETURNS = ("discounted_reward", "accumulated_reward", "_prev_dones")
 
 
 def normalisers(env: Any) -> list[Any]:
-    return [layer for layer in wrapped_layers(env) if hasattr(type(layer), "update_running_mean")]
+    return [layer for layer in wrapped_layers(env) if _is_normaliser(layer)]
+
+
+def _is_normaliser(layer: Any) -> bool:
+    has_switch = hasattr(type(layer), "update_running_mean")
+    return has_switch and (hasattr(layer, "obs_rms") or hasattr(layer, "return_rms"))
+
+
+def _moments(wrapper: Any) -> Any:
+    return wrapper.obs_rms if hasattr(wrapper, "obs_rms") else wrapper.return_rms
+
+
+def finite_statistics(wrappers: Iterable[Any]) -> list[tuple[Any, ...]] | None:
+    """Not copies, as an update makes new arrays."""
+    found = [(each.mean, each.var, each.count) for each in map(_moments, wrappers)]
+    return found if all(math.isfinite(np.add.reduce(var, None)) for _, var, _ in found) else None
+
+
+def set_statistics(wrappers: Iterable[Any], statistics: list[tuple[Any, ...]]) -> None:
+    for moments, saved in zip(map(_moments, wrappers), statistics, strict=False):
+        moments.mean, moments.var, moments.count = copy.deepcopy(saved)
 
 
 @contextlib.contextmanager

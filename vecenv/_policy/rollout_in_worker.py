@@ -288,6 +288,7 @@ class ShardRollout:
             failures=failures,
             restarted=[row for each in replies for row in each.restarted if log.step > first_step],
             reseeded=[member for reply in replies for member in reply.reseeded],
+            statistics={m.number: m.statistics for m in episodes.members if m.statistics},
         )
         if failures or self._host.board[CANCELLED]:
             self.is_unfinished = bool(failures) and request.may_resume and None not in failures

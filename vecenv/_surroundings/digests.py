@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import hashlib
 import pickle
@@ -14,15 +13,20 @@ from typing import Any
 import numpy as np
 
 from vecenv._data.values import Array, as_numpy
+from vecenv._interrupts import pass_on_interrupt
 from vecenv._surroundings import generators, objects
 from vecenv._surroundings.objects import Contents
 
 
-def checksum(array: Array) -> tuple[Any, ...]:
+class Checksum(str):
+    """Of an array's shape, dtype and numbers."""
+
+
+def checksum(array: Array) -> Checksum:
     if array.dtype.hasobject:
-        return array.shape, repr(array.tolist())
-    flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    return array.shape, array.dtype.str, zlib.crc32(flat)  # type: ignore[arg-type,unused-ignore]
+        return Checksum((array.shape, array.tolist()))
+    flat: Any = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return Checksum((array.shape, array.dtype.str, zlib.crc32(flat)))
 
 
 def fingerprint(value: Any, contents: Contents | None) -> Any:
@@ -35,7 +39,7 @@ def fingerprint(value: Any, contents: Contents | None) -> Any:
     if generators.is_generator(value) or objects.is_shared_on_purpose(value):
         return kind.__name__
     if contents and contents.data is not None:  # A snapshot may hold just the checksum.
-        return contents.data if type(contents.data) is tuple else checksum(contents.data)
+        return contents.data if type(contents.data) is Checksum else checksum(contents.data)
     if isinstance(value, np.ndarray) and (value.dtype != object or not contents):
         return checksum(value)
     return (kind.__name__, len(contents.items)) if contents else _of_opaque(value)
@@ -47,17 +51,26 @@ def _of_opaque(value: Any) -> Any:
         return name, len(value)
     if name in ("count", "repeat"):  # Those of `itertools` no longer pickle.
         return repr(value)
-    with contextlib.suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    try:
         if hasattr(type(value), "__array__"):
             return checksum(np.asarray(as_numpy(value)))
-    with contextlib.suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return name, zlib.crc32(pickle.dumps(value))
+    except Exception as error:
+        pass_on_interrupt(error)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            return name, zlib.crc32(pickle.dumps(value))
+    except Exception as error:
+        pass_on_interrupt(error)
+    return name, zlib.crc32(pickle.dumps(value))
     return name
 
 
-def digest(value: Any, look: Callable[[Any], Contents | None] = objects.contents_of) -> str:
+def digest(
+    value: Any,
+    look: Callable[[Any], Contents | None] = objects.contents_of,
+    with_generators: bool = False,
+) -> str:
     """Of an object and all that it holds. It is the same in any process."""
     under_way: set[int] = set()
     known: dict[int, tuple[str, Any]] = {}
@@ -70,7 +83,8 @@ def digest(value: Any, look: Callable[[Any], Contents | None] = objects.contents
         under_way.add(id(part))
         contents = look(part)
         is_view = isinstance(part, np.ndarray) and part.dtype != object
-        own = fingerprint(part, contents)
+        is_drawn = with_generators and contents and generators.is_generator(part)
+        own = generators.state_of(part) if is_drawn else fingerprint(part, contents)
         inner = objects.parts(part, contents) if contents and not is_view else ()
         if isinstance(part, set | frozenset):
             items = sorted(summary(item, depth + 1) for _, item in inner)

@@ -97,6 +97,10 @@ def is_inline_function(value: Any) -> bool:
     )
 
 
+def global_names(function: types.FunctionType) -> list[str]:
+    return _global_names(function.__code__)
+
+
 def globals_used(function: types.FunctionType) -> Namespace:
     """The variables of its module that a function names."""
     namespace = function.__globals__

@@ -233,6 +233,13 @@ def parts(value: Any, contents: Contents) -> Iterator[tuple[Any, Any]]:
             yield ("value", at), item
 
 
+def part_at(value: Any, contents: Contents, step: Any) -> Any:
+    """None if there is no such step."""
+    if type(step) is str:
+        return contents.attributes.get(step, contents.fixed.get(step))
+    return next((part for own, part in parts(value, contents) if own == step), None)
+
+
 def is_long(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, np.ndarray):

@@ -202,7 +202,7 @@ class Streams:
         if TORCH.name in saved["moved"] and TORCH not in self._holders:
             importlib.import_module("torch")
             self._take_over(TORCH)
-        self.start(index, saved["origin"], saved["moved"])
+        self.start(index, saved["origin"] or self._origins[index], saved["moved"])
         if saved["watch"] is not None:
             self.watch(index, saved["watch"])
 

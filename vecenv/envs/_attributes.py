@@ -6,11 +6,13 @@ Workers import these functions by name, so they must stay clear of heavy package
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from gymnasium import Wrapper
 
 from vecenv._data.differences import Comparison
+
+_Function = TypeVar("_Function")
 
 
 def read_attribute(env: Any, name: str) -> Any:
@@ -18,11 +20,19 @@ def read_attribute(env: Any, name: str) -> Any:
     return env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
 
 
+def _calls_by_name(function: _Function) -> _Function:
+    """Marks one that takes a method's name and arguments. A restart keeps what that assigns."""
+    vars(function)["calls_by_name"] = True
+    return function
+
+
+@_calls_by_name
 def call_attribute(env: Any, name: str, arguments: Any, keywords: Any) -> Any:
     attribute = read_attribute(env, name)
     return attribute(*arguments, **keywords) if callable(attribute) else attribute
 
 
+@_calls_by_name
 def call_method(env: Any, name: str, arguments: Any, keywords: Any) -> Any:
     if not callable(method := read_attribute(env, name)):
         raise TypeError(f"The env's `{name}` is not callable: it is {method!r}.")
@@ -61,6 +71,7 @@ def only_value(what: str, values: Sequence[Any]) -> Any:
     return values[0]
 
 
+@_calls_by_name
 def call_rows(env: Any, name: str, arguments: Any, keywords: Any) -> tuple[Any, ...]:
     """One result per row of an inner vector env."""
     if not hasattr(env, "num_envs"):  # SuperSuit joins single envs too.
@@ -80,6 +91,7 @@ def write_rows(env: Any, name: str, values: list[Any]) -> None:
         setattr(holder, name, only_value(repr(name), values))
 
 
+@_calls_by_name
 def call_game(game: Any, name: str, arguments: Any, keywords: Any) -> tuple[Any, ...]:
     # Only some of PettingZoo's wrappers forward attributes.
     holder = game if hasattr(game, name) else game.unwrapped

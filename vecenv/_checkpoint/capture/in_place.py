@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -19,6 +20,13 @@ class Saving:
         self.definitions: dict[Any, Any] = {}
         """What has been worked out about classes, functions and globals."""
         self.lock = threading.Lock()
+        self.shared: Any = None
+        """The `SharedSaver` of the envs that are being saved, if they are to keep their links."""
+
+    def with_shared(self, shared: Any) -> Saving:
+        saving = copy.copy(self)
+        saving.shared = shared
+        return saving
 
     def split(self, data: Any, size: int) -> list[bytes]:
         view = memoryview(data)
@@ -29,9 +37,13 @@ class Saving:
 class Loading:
     """What all the envs of one process share during one load."""
 
-    def __init__(self) -> None:
+    def __init__(self, force: bool = False, is_in_worker: bool = False) -> None:
+        self.force, self.is_in_worker = force, is_in_worker
         self.large_arrays: dict[Any, Any] = {}
         self.lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Loading, (self.force, True)  # It is on its way to a worker.
 
 
 class Change(NamedTuple):

@@ -101,6 +101,21 @@ def has_state_dict(layer: Any) -> bool:
     return all(method and not str(method.__module__).startswith("torch.") for method in methods)
 
 
+def saves_itself(env: Any) -> bool:
+    return any(map(has_state_dict, find_layers(env).values()))
+
+
+def saved_attributes(env: Any) -> dict[tuple[Path, str], Any]:
+    """Those of all its layers that a capture pickles, by the layer's path and their name."""
+    return {
+        (path, name): value
+        for path, layer in find_layers(env).items()
+        if not has_state_dict(layer)
+        for name, value in attributes_of(layer).items()
+        if not is_for_display(layer, value) and not (records_video(layer) and name == "video_path")
+    }
+
+
 def name_of(layer: Any) -> str:
     """What must match in the layer that is to take its state. A pickled env has lost the id."""
     name = getattr(type(layer), "_state_name", None) or type(layer).__name__

@@ -18,9 +18,13 @@ import numpy as np
 from vecenv._checkpoint.capture.in_place import Change, InPlace, Loading, Saving
 from vecenv._checkpoint.capture.layers import Path
 
+NO_BINDING = "MuJoCo cannot restore the signature by which `bind` knows the data of an MjSpec"
 _CHUNK_BYTES = 1 << 15
 """Most chunks of a model are the same in every env, and so are stored once."""
 _SETTINGS = ("MjOption", "MjStatistic", "MjVisual")
+_OMITTED = ("nl", "solver_niter", "solver_nnz")
+"""Statistics that MuJoCo's own pickle always loses."""
+_whole: set[Any] = set()
 _INTEGRATED = ("time", "qpos", "qvel", "act", "qacc_warmstart")
 
 
@@ -60,6 +64,65 @@ def require_capturable(struct: Any) -> None:
         raise TypeError("MuJoCo cannot save a model in which sleeping is enabled")
 
 
+def _differing(one: Any, other: Any) -> list[str]:
+    """The fields of two MjData that differ, but for the bookkeeping of their memory."""
+    names = (n for n in dir(one) if n[0] != "_" and n not in ("parena", "signature"))
+    values = ((name, getattr(one, name), getattr(other, name)) for name in names)
+    return [
+        name
+        for name, ours, theirs in values
+        if isinstance(ours, np.ndarray | int | float)
+        and np.asarray(ours).tobytes() != np.asarray(theirs).tobytes()
+    ]
+
+
+def _statistics(data: Any) -> dict[str, Any]:
+    return {
+        name: np.array(getattr(data, name)).tolist() for name in _OMITTED if hasattr(data, name)
+    }
+
+
+def _put_statistics(data: Any, statistics: dict[str, Any]) -> None:
+    for name, value in statistics.items():
+        setattr(data, name, value)
+
+
+def _recomputed(data: Any) -> Any:
+    """With what follows from its positions and velocities worked out anew, as by `mj_step1`."""
+    library = sys.modules["mujoco"]
+    library.mj_fwdPosition(data.model, data)
+    library.mj_fwdVelocity(data.model, data)
+    return data
+
+
+def omitted_fields(data: Any) -> list[str]:
+    """Those that MuJoCo's own pickle loses, and that a next `mj_step2` would read.
+
+    A round trip is slow, so a kind of model that has once lost nothing is not tried again.
+    """
+    model = data.model
+    counts = [bool(getattr(data, name)) for name in ("ncon", "nefc", "time")]
+    kind = (model.nq, model.nbody, repr(model.opt), *counts)
+    if kind in _whole:
+        return []
+    copied = copy_by_pickle(data)
+    _put_statistics(copied, _statistics(data))
+    if not (lost := _differing(data, copied)):
+        _whole.add(kind)
+        return []
+    sys.modules["mujoco"].mj_kinematics(copied.model, copied)
+    # After a whole `mj_step` they describe the state before it, and the next makes them anew.
+    return lost if np.array_equal(copied.xpos, data.xpos) else []
+
+
+def copy_by_pickle(struct: Any) -> Any:
+    return new_struct(type(struct).__name__, [struct.__getstate__()])
+
+
+def is_spec(value: Any) -> bool:
+    return str(type(value).__module__).startswith("mujoco._specs")
+
+
 def require_unchanged(originals: list[Any], copies: list[Any]) -> None:
     """An object that holds an MjData may recompute it when it is unpickled, as dm_control's do."""
     datas = ([s for s in side if type(s).__name__ == "MjData"] for side in (originals, copies))
@@ -75,11 +138,22 @@ class Mujoco(InPlace):
     def __init__(self, struct: Any) -> None:
         self._struct = struct
 
-    def save_state(self, saving: Saving) -> list[bytes]:
-        require_capturable(self._struct)
-        return saving.split(self._struct.__getstate__(), _CHUNK_BYTES)
+    def save_state(self, saving: Saving) -> Any:
+        struct = self._struct
+        require_capturable(struct)
+        if saving.shared and saving.shared.holds_mujoco_spec:
+            raise TypeError(NO_BINDING)
+        chunks = saving.split(struct.__getstate__(), _CHUNK_BYTES)
+        if type(struct).__name__ != "MjData":
+            return chunks
+        state = {"chunks": chunks, "statistics": _statistics(struct), "recomputes": False}
+        if lost := omitted_fields(struct):
+            state["recomputes"] = True
+            if still := set(_differing(struct, new_struct("MjData", state))).intersection(lost):
+                raise TypeError(f"MuJoCo does not save `{min(still)}` of its MjData")
+        return state
 
-    def prepare_load(self, state: list[bytes], loading: Loading) -> Change:
+    def prepare_load(self, state: Any, loading: Loading) -> Change:
         ours = self._struct
         is_data = type(ours).__name__ == "MjData"
         if not is_data and b"".join(state) == ours.__getstate__():
@@ -106,7 +180,11 @@ def describe(anchors: Iterable[tuple[Path, Any]]) -> dict[Path, tuple[str, Path 
     }
 
 
-def new_struct(class_name: str, state: list[bytes]) -> Any:
+def new_struct(class_name: str, state: Any) -> Any:
+    if type(state) is dict:  # An MjData, from format 3 on.
+        data = new_struct(class_name, state["chunks"])
+        _put_statistics(_recomputed(data) if state["recomputes"] else data, state["statistics"])
+        return data
     cls = getattr(importlib.import_module("mujoco"), class_name)
     struct = cls.__new__(cls)
     struct.__setstate__(b"".join(state))

@@ -8,12 +8,13 @@ import functools
 import gc
 import importlib
 import io
+import itertools
 import operator
 import pickle
 import sys
 import types
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -23,11 +24,19 @@ from gymnasium.utils import EzPickle
 from vecenv._checkpoint.capture import definitions, mujoco, views
 from vecenv._checkpoint.capture.definitions import Finder, Namer
 from vecenv._checkpoint.capture.in_place import InPlace, Loading, Saving
-from vecenv._checkpoint.capture.large_arrays import ArrayLoader, view_of
+from vecenv._checkpoint.capture.large_arrays import (
+    ArrayLoader,
+    address,
+    bytes_of,
+    geometry_of,
+    view_of,
+)
 from vecenv._checkpoint.capture.layers import Path, follow
 from vecenv._checkpoint.capture.views import Later, Views
+from vecenv._data.values import owner_of
 from vecenv._interrupts import pass_on_interrupt
-from vecenv._pickling import Pickler, Unpickler, load_code, reduce_code
+from vecenv._pickling import Pickler, Unpickler, load_code, reduce_code, reduce_count
+from vecenv._surroundings import objects
 from vecenv._surroundings.modules import Namespace
 
 Anchors = Mapping[int, tuple[Path, Any]]
@@ -42,6 +51,7 @@ _DICT_VIEWS: dict[type, Any] = {types.MappingProxyType: types.MappingProxyType} 
     for name in ("keys", "values", "items")
 }
 _DROP_ATTRIBUTES: Any = (collections.Counter.__reduce__, collections.defaultdict.__reduce__)
+_TRUSTED = ("dm_control", "gym", "gymnasium", "numpy", "pandas", "scipy", "torch", "vecenv")
 _FUNCTION_FIELDS = ("__module__", "__name__", "__qualname__", "__defaults__", "__kwdefaults__")
 
 
@@ -75,14 +85,12 @@ def can_pack(value: Any) -> bool:
     return True
 
 
-def refuse_pybullet(cls: type) -> None:
-    """Its world lives in a server, and an env holds no more than that server's number."""
-    if not (pybullet := sys.modules.get("pybullet")):
-        return
-    parts = (part for base in cls.__mro__ for part in definitions.parts_of(base).values())
-    for method in (part for part in parts if type(part) is types.FunctionType):
-        if any(method.__globals__.get(name) is pybullet for name in method.__code__.co_names):
-            raise TypeError(f"{cls.__name__} uses PyBullet, whose world is outside the env")
+def is_users_code(function: Any) -> bool:
+    """Whether it is Python code that we cannot trust to have no effect outside its object."""
+    if type(function) is not types.FunctionType:
+        return False
+    package = str(function.__module__).partition(".")[0]
+    return package not in _TRUSTED and package not in sys.stdlib_module_names
 
 
 class _Packer:
@@ -92,6 +100,7 @@ class _Packer:
         structs = [anchor for _, anchor in anchors.values() if mujoco.is_struct(anchor)]
         self.views = Views(root, structs, saving, earlier)
         self.blobs: list[bytes] = []
+        self.shared: dict[Any, Any] = {}
         self.named: list[Any] = []
         """The objects that are stored by name, in the order of their numbers."""
         self.met: set[int] = set()
@@ -121,11 +130,15 @@ class _Packer:
         return pickled
 
     def _refer(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in _PLAIN:
+        kind, shared = type(value), self._saving.shared
+        if kind in objects.SCALARS and kind is not bytes:
             return None
-        if key := self._keys.get(id(value)):
+        if key := self._keys.get(id(value)) or (shared and shared.key_for(value)):
+            if key[0] == "shared" or key[0] == "layer of":
+                self.shared[key] = value
             return key
+        if kind in _PLAIN or (kind is np.ndarray and self._is_in_shared(value)):
+            return None
         self.met.add(id(value))
         if kind is bytes and len(value) >= _SMALLEST_BLOB:
             self.blobs.append(self._saving.chunks.setdefault(value, value))
@@ -135,6 +148,11 @@ class _Packer:
         if kind is bytearray:
             self.views.note_buffer(value)
         return None
+
+    def _is_in_shared(self, array: Any) -> bool:
+        owner, shared = owner_of(array), self._saving.shared
+        is_usable = not owner.dtype.hasobject and bytes_of(owner) is not None
+        return bool(shared and owner is not array and is_usable and shared.key_for(owner))
 
     def _reduce(self, value: Any) -> Any:
         kind = type(value)
@@ -154,7 +172,16 @@ class _Packer:
             return types.CellType, (), (None, {"cell_contents": contents[0]}) if contents else None
         elif kind in _DICT_VIEWS:
             return _DICT_VIEWS[kind], (gc.get_referents(value)[0],)
+        elif kind is np.ndarray and self._is_in_shared(value):
+            owner = owner_of(value)
+            return _view_in, (owner, geometry_of(value, address(owner)))
         elif isinstance(value, np.ndarray):
+            if (
+                kind is np.memmap
+                and objects.is_shared_on_purpose(value)
+                and not self._is_in_shared(value)
+            ):
+                raise TypeError("what is written to a memory map would no longer reach its file")
             return self.views.reduce_array(value)
         elif isinstance(value, np.void):
             return self.views.reduce_record(value)
@@ -164,7 +191,17 @@ class _Packer:
             return self.views.reduce_settings(value)
         elif mujoco.is_struct(value):
             mujoco.require_capturable(value)
+            if kind.__name__ == "MjData" and (lost := mujoco.omitted_fields(value)):
+                raise TypeError(f"MuJoCo does not save `{lost[0]}` of an MjData in there")
             self.views.pickled_structs.append(value)
+        elif mujoco.is_spec(value):
+            raise TypeError(mujoco.NO_BINDING)
+        elif kind is itertools.count:
+            return reduce_count(value)
+        elif is_users_code(getattr(kind, "__del__", None)):
+            raise TypeError(
+                f"a load would drop a {kind.__name__} in there, and so run its `__del__`"
+            )
         elif _loses_state(value):
             raise TypeError(f"a {kind.__name__} in there would be pickled without its state")
         elif isinstance(value, dict) and kind.__dictoffset__ and vars(value) is value:
@@ -176,12 +213,11 @@ class _Packer:
             return *reduction[:2], vars(value), *reduction[3:]
         else:
             self.views.note_buffer(value)
+            return _with_users_code_marked(value)
         return None
 
     def _reduce_code(self, value: Any) -> Any:
         is_sentinel, is_class = type(value) is object, isinstance(value, type)
-        if is_class:
-            refuse_pybullet(value)
         if not is_sentinel and definitions.is_importable(value):
             self._namer.note_class(value if is_class else object)
             return None
@@ -220,6 +256,31 @@ class _Packer:
         return _function, arguments, (vars(function), fields)
 
 
+def _with_users_code_marked(value: Any) -> Any:
+    """The trial load of a save must not run it: it may, say, open a log file anew."""
+    kind = type(value)
+    makes = any(is_users_code(getattr(kind, name)) for name in ("__reduce__", "__reduce_ex__"))
+    if not (makes or is_users_code(getattr(kind, "__setstate__", None))):
+        return None
+    reduction = value.__reduce_ex__(4)
+    if isinstance(reduction, str) or len(reduction) > 5:
+        return None
+    make, arguments, state, *items = (*reduction, None, None, None)[:5]
+    if makes:
+        make, arguments = _make, (make, arguments)
+    has_setter = state is not None and hasattr(kind, "__setstate__")
+    return make, arguments, state, *items, _set_state if has_setter else None
+
+
+class _StandIn:
+    """What a trial makes in place of an object that the user's own code would make."""
+
+    def _ignore(self, *arguments: Any) -> None:
+        pass
+
+    __setstate__ = __setitem__ = append = extend = _ignore
+
+
 def _classes_of(layer: Any) -> dict[str, type]:
     return {cls.__name__: cls for cls in reversed(type(layer).__mro__)}
 
@@ -229,11 +290,8 @@ def _loses_state(value: Any) -> bool:
     is_linked = isinstance(value, memoryview) and not (
         isinstance(value.obj, bytes) and value.format == "B" and value.ndim == 1
     )
-    is_pybullet = value is sys.modules.get("pybullet")
     return (is_file and value not in (sys.stdout, sys.stderr)) or (
-        is_linked
-        or is_pybullet
-        or isinstance(value, Connection | EzPickle | InPlace | weakref.finalize)
+        is_linked or isinstance(value, Connection | EzPickle | InPlace | weakref.finalize)
     )
 
 
@@ -258,7 +316,9 @@ class Unpacker:
         loading: Loading,
         replacements: Mapping[Any, Any] | None = None,
         packer: _Packer | None = None,
+        shared: Callable[[Any], Any] | None = None,
     ) -> None:
+        self._shared = packer.shared.__getitem__ if packer else shared
         self._root, self._packed, self._packer = root, packed, packer
         self._replacements = {} if replacements is None else replacements
         self._arrays = ArrayLoader(root, packed.get("arrays", []), loading)
@@ -307,6 +367,12 @@ class Unpacker:
             case "global generator", name:
                 importlib.import_module(name.split()[0])
                 return _global_generators()[name]
+            case ("shared", _) | ("layer of", _, _) if self._shared:
+                return self._shared(key)
+            case "helper", "make" if self._packer:
+                return lambda make, arguments: _StandIn()
+            case "helper", "set state" if self._packer:
+                return _set_attributes
             case "helper", "find":
                 return self._find
             case "helper", "script globals":
@@ -376,6 +442,24 @@ def _function(code: types.CodeType, namespace: Namespace, cells: Any, is_bare: b
     return types.FunctionType(code, namespace, None, None, cells)
 
 
+def _make(make: Any, arguments: tuple[Any, ...]) -> Any:
+    return make(*arguments)
+
+
+def _set_state(value: Any, state: Any) -> None:
+    value.__setstate__(state)
+
+
+def _set_attributes(value: Any, state: Any) -> None:
+    """In a trial, which may need them to put the object into a set."""
+    if type(state) is dict and type(value).__dictoffset__:
+        vars(value).update(state)
+
+
+def _view_in(owner: Any, geometry: Any) -> Any:
+    return view_of(bytes_of(owner), geometry)
+
+
 def _find() -> None:
     """Stands for the unpacker's method."""
 
@@ -390,6 +474,9 @@ _HELPERS = {
     "part": _part,
     "function": _function,
     "code": load_code,
+    "make": _make,
+    "set state": _set_state,
+    "view in": _view_in,
     "view": view_of,
     "view of objects": views.view_of_objects,
     "subclass": views.as_subclass,

@@ -12,8 +12,10 @@ from vecenv._checkpoint.capture import mujoco
 from vecenv._checkpoint.capture.atari import Atari
 from vecenv._checkpoint.capture.in_place import Change, InPlace, Loading, Saving
 from vecenv._checkpoint.capture.layers import Path
-from vecenv._checkpoint.capture.pickling import Anchors, Unpacker, pack, refuse_pybullet
+from vecenv._checkpoint.capture.pickling import Anchors, Unpacker, pack
+from vecenv._checkpoint.capture.settings import spec_of
 from vecenv._interrupts import pass_on_interrupt
+from vecenv._surroundings import bullet
 
 Resolve = Callable[[Any], Awaitable[Any]]
 """Gives what a user's `state_dict` or `load_state_dict` returned, awaited if need be."""
@@ -22,8 +24,8 @@ _Fault = tuple[Path, str, BaseException]
 _GENERATOR = ("_np_random", "_np_random_seed", "np_random")
 
 
-class Uncapturable(ValueError, TypeError):
-    """Also a TypeError, because that is what pickle raises."""
+class Uncapturable(ValueError):
+    """A refusal to save."""
 
 
 def _in_place(value: Any) -> InPlace | None:
@@ -44,6 +46,10 @@ async def capture(
     contents: dict[Path, dict[str, Any]] = {}
     natives: dict[Path, Any] = {}
     faults: list[_Fault] = []
+    if may_truncate and bullet.has_client() and not finding.saves_itself(root):
+        innermost = list(layers)[-1]
+        problem = "this process has a PyBullet client, whose world is outside the env"
+        faults += [(innermost, "step", TypeError(problem))] * (not _holds_pool(layers[innermost]))
     for path, layer in layers.items():
         if finding.has_state_dict(layer):
             contents[path] = {"state_dict": await resolve(layer.state_dict())}
@@ -58,7 +64,7 @@ async def capture(
         packed = None if faults and saving.exact else pack(contents, saving, anchors, root)
     except Exception as error:
         pass_on_interrupt(error)
-        culprits = [*_culprits(root, contents, anchors)]
+        culprits = [*_culprits(root, contents, anchors, saving)]
         faults += culprits or [(path, "__dict__", error) for path in contents]
     if faults and (saving.exact or not may_truncate):
         path, culprit, cause = faults[0]
@@ -73,7 +79,13 @@ async def capture(
         packed = pack(contents, saving, anchors, root)
     names = {path: finding.name_of(layer) for path, layer in layers.items()}
     structs = mujoco.describe(anchors.values())
-    return {"layers": names, **(packed or {}), "natives": natives, "structs": structs}
+    rest = {"natives": natives, "structs": structs, "spec": spec_of(root)}
+    return {"layers": names, **(packed or {}), **rest}
+
+
+def _holds_pool(layer: Any) -> bool:
+    """Then it is an inner vector env, whose own envs are asked in their turn."""
+    return any(isinstance(value, InPlace) for value in finding.attributes_of(layer).values())
 
 
 def _save_natives(
@@ -85,15 +97,12 @@ def _save_natives(
     saving: Saving,
 ) -> Iterator[_Fault]:
     """Adds the layer's simulators and pools to `anchors`, and their states to `natives`."""
-    try:
-        refuse_pybullet(type(layer))
-    except TypeError as error:
-        yield path, "step", error
     for key, value in attributes.items():
         if id(value) not in anchors and (native := _in_place(value)):
             anchors[id(value)] = (*path, key), value
             try:
-                natives[(*path, key)] = native.save_state(saving)
+                own = saving.with_shared(None) if native is value else saving
+                natives[(*path, key)] = native.save_state(own)
             except TypeError as error:
                 pass_on_interrupt(error)
                 if native is value:  # One of ours, whose error names the env already.
@@ -104,18 +113,19 @@ def _save_natives(
 def intern_again(state: dict[str, Any], saving: Saving) -> None:
     """A state from another process has its own copies of the chunks that its siblings have."""
     entries = (entry["chunks"] for entry in state["arrays"])
-    for chunks in (state["blobs"], *entries, *state["natives"].values()):
+    natives = (n.get("chunks") if type(n) is dict else n for n in state.get("natives", {}).values())
+    for chunks in (state["blobs"], *entries, *natives):
         if type(chunks) is list:
             chunks[:] = [saving.chunks.setdefault(chunk, chunk) for chunk in chunks]
 
 
 def _culprits(
-    root: Any, contents: dict[Path, dict[str, Any]], anchors: Anchors
+    root: Any, contents: dict[Path, dict[str, Any]], anchors: Anchors, saving: Saving
 ) -> Iterator[_Fault]:
     for path, content in contents.items():
         for key, value in content.get("attributes", content).items():
             try:
-                pack(value, Saving(exact=True), anchors, root)
+                pack(value, Saving(exact=True).with_shared(saving.shared), anchors, root)
             except Exception as error:
                 pass_on_interrupt(error)
                 yield path, key, error
@@ -143,7 +153,9 @@ class Restoration:
     cancelled.
     """
 
-    def __init__(self, root: Any, name: str, state: dict[str, Any], loading: Loading) -> None:
+    def __init__(
+        self, root: Any, name: str, state: dict[str, Any], loading: Loading, shared: Any = None
+    ) -> None:
         self._name = name
         self._layers = {path: finding.follow(root, path) for path in state["layers"]}
         for path, layer in self._layers.items():
@@ -153,7 +165,7 @@ class Restoration:
             raise self._misfit("two of its inner envs are one object here")
         self._changes: list[Change] = []
         self._replacements: dict[Any, Any] = {}
-        self._unpacker = Unpacker(root, state, loading, self._replacements)
+        self._unpacker = Unpacker(root, state, loading, self._replacements, shared=shared)
         try:
             for path, native_state in state["natives"].items():
                 struct = state.get("structs", {}).get(path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from vecenv._checkpoint import capture
@@ -13,10 +13,17 @@ from vecenv._checkpoint.capture import Change, Loading, Saving, Uncapturable
 from vecenv._data.values import is_plain
 from vecenv._engine import messages
 from vecenv._engine.exceptions import ResetRequired
+from vecenv._engine.host import Commons
 from vecenv._engine.messages import Memo, Request
+from vecenv._engine.pool import supervisor
+from vecenv._engine.pool.calls import PendingCall
 from vecenv._engine.pool.core import Part, guarded
+from vecenv._engine.pool.dealing import deal
 from vecenv._engine.pool.selection import Selection
 from vecenv._engine.pool.state import IDLE, TIMED_OUT
+from vecenv._engine.shard.checkpoint import finish_saving, start_loading, start_saving
+from vecenv._surroundings import bullet
+from vecenv._surroundings.generators import BY_NAME
 
 _STORED_NAMES = {"next_autoreset": "once", "autoreset_options": "standing"}
 """Of the memo's fields that the format knows by other names."""
@@ -27,6 +34,7 @@ class Checkpoints(Part):
 
     @guarded
     def save_state(self, saving: Saving, chosen: Selection | None = None) -> dict[str, Any]:
+        is_whole = chosen is None
         chosen, machine = chosen or self.core.everyone, self.machine
         machine.require_idle("save_state")
         if not machine.needs_reset.isdisjoint(chosen.members):
@@ -34,7 +42,7 @@ class Checkpoints(Part):
                 "The last call failed or was interrupted, so there is no state that a run could go "
                 "on from. Call `reset()` first."
             )
-        state = self._gather_state(saving, chosen, ())
+        state = self._gather_state(saving, chosen, (), is_whole)
         for memo in state["progress"]["memos"]:
             # These serve only a restart. An env that has kept an unpicklable one as an attribute
             # has been refused already, unless its `state_dict()` saves it some other way.
@@ -56,34 +64,61 @@ class Checkpoints(Part):
     @guarded
     def _state_for_copy(self, envs: list[Any]) -> dict[str, Any]:
         self.machine.require_idle("copy")
+        if bullet.has_client():
+            raise ValueError(
+                "A copy of these envs would share their PyBullet world, which is outside them. "
+                "Build another vector env from the factories instead."
+            )
         everyone = self.core.everyone
         complete = {at for at, env in enumerate(envs) if not capture.forgets_when_pickled(env)}
         try:
             return self._gather_state(Saving(exact=True), everyone, complete)
         except Uncapturable as error:
             warnings.warn(f"The copy's envs will start afresh. {error}", stacklevel=2)
-            return self._gather_state(Saving(exact=True), everyone, everyone.members)
+        state = self._gather_state(Saving(exact=True), everyone, everyone.members)
+        state["progress"]["needs_reset"] += [at for at in everyone.members if at not in complete]
+        return state
 
     def _gather_state(
-        self, saving: Saving, chosen: Selection, skipped: Collection[int]
+        self,
+        saving: Saving,
+        chosen: Selection,
+        skipped: Collection[int],
+        is_whole: bool | None = None,
     ) -> dict[str, Any]:
+        """With no word on `is_whole` it is for a copy, which is to share nothing."""
         self.core.require_not_underway(chosen.members)
         is_local = not self.core.backend.isolates
+        if is_local and is_whole is not None:
+            saving = start_saving(self._commons, self._envs, chosen.members, saving, is_whole)
 
         def request(members: Sequence[int]) -> Request:
             own = [member for member in members if member in skipped]
             return messages.Save(
-                exact=saving.exact, skipped=own, saving=saving if is_local else None
+                exact=saving.exact,
+                skipped=own,
+                saving=saving if is_local else None,
+                is_whole=bool(is_whole),
             )
 
         results = self.core.ask("save_state", self.core.maker.orders(chosen.members, request))
         envs = [results[member][0] for member in chosen.members]
         if is_local:
-            envs_here = (env for shard in self.core.shards for env in shard.roster.envs)
-            others = (env for member, env in enumerate(envs_here) if member not in results)
+            others = (env for member, env in self._envs.items() if member not in results)
             capture.note_sharing(saving, others)
-        for env in () if is_local else envs:
-            capture.intern_again(env, saving)
+        shared = [results[member][2] for member in chosen.members]
+        if is_local and saving.shared:
+            own = finish_saving(saving, dict(zip(chosen.members, envs, strict=True)))
+            shared = [own | {"generators": self._callers_generators(bool(is_whole))}] * len(envs)
+        processes = list({id(each): each for each in shared if each}.values())
+        numbers = {id(each): number for number, each in enumerate(processes)}
+        for env, each in zip(envs, shared, strict=True):
+            if each:
+                env["process"] = numbers[id(each)]
+        copies = (entry.get("copy") for each in processes for entry in each["entries"])
+        packed = (*envs, *copies, *(each["packed"] for each in processes))
+        for each in () if is_local else filter(None, packed):
+            capture.intern_again(each, saving)
         memos = (vars(self.core.recovery.memos[member]) for member in chosen.members)
         stale = self.machine.needs_reset
         progress = {
@@ -92,16 +127,30 @@ class Checkpoints(Part):
             "rows": self.core.buffers.export(self.core.plan.rows_of(chosen.members), arrays=True),
             "needs_reset": [at for at, member in enumerate(chosen.members) if member in stale],
         }
-        return {"traits": self._traits(chosen.members), "envs": envs, "progress": progress}
+        traits = self._traits(chosen.members)
+        return {"traits": traits, "envs": envs, "processes": processes, "progress": progress}
+
+    @property
+    def _commons(self) -> Commons:
+        commons: Commons = self.core.shards[0].host.commons
+        return commons
+
+    @property
+    def _envs(self) -> dict[int, Any]:
+        return {m: env for shard in self.core.shards for m, env in shard.roster.by_member.items()}
+
+    def _callers_generators(self, is_whole: bool) -> dict[str, Any]:
+        """The states of those that the envs were seen to draw from."""
+        seen = self.core.onlooker.seen if self.core.onlooker and is_whole else ()
+        return {name: BY_NAME[name].now() for name in sorted(seen)}
 
     @guarded
     def prepare_load(
         self, state: dict[str, Any], loading: Loading, chosen: Selection | None = None
     ) -> Change:
         """The state of one member may fill any number of `chosen` ones."""
-        if self.machine.phase is TIMED_OUT:
-            self.core.abandon()
-        self.machine.require_idle("load_state")
+        if self.machine.phase is not TIMED_OUT:
+            self.machine.require_idle("load_state")
         members = (chosen or self.core.everyone).members
         self.core.require_not_underway(members)
         envs, progress = _opened(state)
@@ -120,39 +169,72 @@ class Checkpoints(Part):
             spans = (range(starts[place[member]], starts[place[member] + 1]) for member in some)
             return saved.export([row for span in spans for row in span], arrays=True)
 
-        def request(some: Sequence[int]) -> Request:
+        sources = dict(enumerate(state.get("processes", ())))
+        is_whole = chosen is None and any(each["is_whole"] for each in sources.values())
+        shared = None
+
+        def request(some: Sequence[int]) -> messages.PrepareLoad:
+            own = [envs[place[member]] for member in some]
             return messages.PrepareLoad(
-                envs=[envs[place[member]] for member in some],
+                envs=own,
                 progress=[progress["members"][place[member]] for member in some],
                 memos=[memos[member] for member in some],
                 rows=rows_for(some),
-                loading=None if self.core.backend.isolates else loading,
+                loading=loading,
+                sources={e["process"]: sources[e["process"]] for e in own if e and "process" in e},
+                is_whole=is_whole,
+                shared=shared,
             )
 
+        changes: list[Callable[[], Any]] = []
+        if is_whole:
+            changes += deal(self.core, envs, progress["members"], sources, loading)
+        if not self.core.backend.isolates and (
+            shared := start_loading(self._commons, self._envs, members, request(members))
+        ):
+            changes.append(shared.commit)
+        late = self._set_aside_late_call()
         try:
             # One at a time: each worker's message may hold a copy of the same large array.
             self.core.ask("load_state", self.core.maker.orders(members, request, encode_now=False))
         except Exception:
             if self.machine.phase is IDLE:
-                self._cancel_load(members)
+                self._cancel_load(members, late)
             raise
         stale = [member for member in members if place[member] in progress["needs_reset"]]
+        if late:  # Its result is dropped, so the envs that are not loaded must be reset.
+            changes.append(lambda: self.machine.note_lost(self.core.everyone.members))
         return Change(
-            commit=lambda: self.load_state(memos, rows_for(members), stale),
-            cancel=lambda: self._cancel_load(members),
+            commit=lambda: self.load_state(memos, rows_for(members), stale, changes),
+            cancel=lambda: self._cancel_load(members, late),
             fail=lambda: self.machine.note_lost(members),
         )
 
-    def _cancel_load(self, members: Sequence[int]) -> None:
+    def _set_aside_late_call(self) -> PendingCall | None:
+        """A call that has timed out must end first, yet still be there if the load is refused."""
+        if not (call := self.machine.call):
+            return None
+        self.core.wait(self.machine.resume(call.state), supervisor.ABANDONED_GRACE)
+        self.machine.finish()
+        return call
+
+    def _cancel_load(self, members: Sequence[int], late: PendingCall | None) -> None:
         orders = self.core.maker.orders(members, lambda _: messages.FinishLoad(commits=False))
         self.core.ask("load_state", orders)
+        if late:
+            self.machine.begin(late)
+            self.machine.time_out()
 
     @guarded
-    def load_state(self, memos: dict[int, Memo], rows: list[Any], stale: list[int]) -> None:
+    def load_state(
+        self, memos: dict[int, Memo], rows: list[Any], stale: list[int], changes: list[Any]
+    ) -> None:
         """Commit what `prepare_load` has left in the workers of these memos' members."""
         machine, own_rows = self.machine, self.core.plan.row_list(list(memos))
         machine.require_idle("load_state")
         machine.note_lost(memos)
+        for change in changes:
+            change()
         self.core.batches.prepare(for_lending=False)
         orders = self.core.maker.orders(memos, lambda _: messages.FinishLoad(commits=True))
         self.core.finish_asking(call := self.core.begin_asking("load_state", orders), None)
@@ -202,7 +284,8 @@ def _opened(state: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
 
 
 def _memo(stored: dict[str, Any]) -> Memo:
-    memo = Memo(**{name: stored[_STORED_NAMES.get(name, name)] for name in vars(Memo())})
+    names = {name: _STORED_NAMES.get(name, name) for name in vars(Memo())}
+    memo = Memo(**{name: stored[key] for name, key in names.items() if key in stored})
     memo.settings = dict(memo.settings)  # The only field that is changed in place.
     return memo
 

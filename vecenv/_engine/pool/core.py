@@ -38,7 +38,7 @@ from vecenv._engine.pool.state import (
 )
 from vecenv._engine.pool.supervisor import Supervisor
 from vecenv._engine.pool.terms import Terms
-from vecenv._engine.shard.roster import Dialect
+from vecenv._engine.shard.roster import Dialect, snapshot_of
 from vecenv._engine.workers.base import Backend
 from vecenv._engine.workers.resources import fill_standard_descriptors
 from vecenv._interrupts import pass_on_interrupt
@@ -124,7 +124,9 @@ class Core:
         self.owner, self.backend, self.config = owner, backend, config
         self.machine = StateMachine(owner, self.num_members, config.error_class)
         factories = Factories(given, keeps_copy=self.recovery.restarts)
-        self.supervisor = Supervisor(backend, factories, config.dialect, self.recovery)
+        self.supervisor = Supervisor(
+            backend, factories, config.dialect, self.recovery, self.machine
+        )
         self.lifetime = Lifetime(backend, self.machine, self.supervisor)
         self.has_one_factory = all(factory is given[0] for factory in given)
         self.onlooker = None if backend.isolates else Onlooker()
@@ -154,13 +156,25 @@ class Core:
         launched_at = backend.clock()
         descriptions = self._set_up(lambda _: messages.Build(), greetings)
 
+        for member, each in enumerate(descriptions):
+            if each.overwrites and self.recovery.restarts:
+                raise ValueError(
+                    f"A restart would build env {member}'s {each.overwrites} anew, which empties "
+                    "its file. Give it no file, and put SB3's `VecMonitor(envs, filename)` around "
+                    "the vector env instead."
+                )
+        if not backend.isolates:
+            rosters = [shard.roster for shard in self.shards]
+            rosters[0].host.commons.snapshot = snapshot_of(rosters, is_callers=True)
         starts = list(itertools.accumulate((each.num_rows for each in descriptions), initial=0))
         plan = planner(descriptions)._replace(row_starts=starts)
         self.num_rows, self.selector = starts[-1], Selector(starts)
         self.everyone = self.selector.everyone
         self.batches = Batches(plan, backend)
         self.buffers, lends = self.batches.buffers, bool(self.batches.lender)
-        self.plan = plan._replace(step_timeout=config.step_timeout, lends=lends)
+        self.plan = plan._replace(
+            step_timeout=config.step_timeout, lends=lends, restarts=self.recovery.restarts
+        )
         self._set_up(lambda _: messages.Open(plan=self.plan))
         is_async = any(each.is_async for each in descriptions)
         self.supervisor.open(self.plan, self.buffers, backend.clock() - launched_at, is_async)

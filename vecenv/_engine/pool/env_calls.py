@@ -42,7 +42,9 @@ class EnvCalls(Part):
         self, function: Callable[..., Any], arguments: Mapping[int, Any]
     ) -> list[Order]:
         def request(members: Sequence[int]) -> Request:
-            return messages.Call(function=function, arguments=[arguments[m] for m in members])
+            is_users = getattr(function, "calls_by_name", False)
+            own = [arguments[member] for member in members]
+            return messages.Call(function=function, arguments=own, is_users=is_users)
 
         return self.core.maker.orders(arguments, request)
 

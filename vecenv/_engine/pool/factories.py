@@ -10,7 +10,7 @@ import ctypes
 import functools
 import io
 import types
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import Pickler, Unpickler
 from vecenv._surroundings.generators import global_source
 from vecenv._surroundings.modules import is_inline_function
+from vecenv._surroundings.objects import is_code, is_value
 
 _SMALL_BYTES, _MOST_BYTES_TO_COPY = 1 << 12, 1 << 24
 """Small objects are always copied. Larger ones past the second limit are taken for a data set."""
@@ -52,8 +53,13 @@ def checked_factories(env_fns: Iterable[EnvFn]) -> list[EnvFn]:
 class Factories:
     """With `keeps_copy`, it pickles what can be copied, and refers to everything else."""
 
-    def __init__(self, given: list[EnvFn], keeps_copy: bool) -> None:
-        self.given = given
+    def __init__(
+        self, given: list[EnvFn], keeps_copy: bool, swaps: dict[int, Any] | None = None
+    ) -> None:
+        self.given, self._swaps = given, swaps or {}
+        self._copied: dict[int, Any] = {}
+        self._places: dict[int, int] = {}
+        """Where in the pickle's memo each copied object is, by its `id`."""
         self._pickled = b""
         self._shared: dict[int, Any] = {}
         self._globals: dict[int, dict[str, Any]] = {}
@@ -64,31 +70,50 @@ class Factories:
             self._stand_ins: dict[int, dict[str, Any]] = pickler.globals_ref
             try:
                 self._pickled = pickler.dumps(given)
+                for key, (place, value) in pickler.memo.copy().items():
+                    self._places[key], self._copied[key] = place, value
             except Exception as error:  # Then a restart uses the factories as they are by then.
                 pass_on_interrupt(error)
 
-    def originals(self) -> list[EnvFn]:
-        """The factories as they were at construction. Their functions have private globals."""
-        return self._unpickled(into_globals=False)
+    def originals(self, kept: Container[int]) -> list[EnvFn]:
+        """The factories as they were at construction. Their functions have private globals.
+
+        Objects whose `id` is among the `kept` are not copies, but themselves.
+        """
+        is_kept = (key for key, value in self._copied.items() if key in kept and _can_change(value))
+        if not (live := {key: self._copied[key] for key in is_kept}):
+            return self._unpickled(into_globals=False)
+        # A pickle cannot be edited. So unpickle it, and copy that again with these in their places.
+        copies: dict[int, Any] = {}
+        factories = self._unpickled(into_globals=False, copies=copies)
+        swaps = {id(copies[self._places[key]]): live[key] for key in live if copies}
+        return Factories(factories, keeps_copy=True, swaps=swaps).originals(())
 
     def originals_in_fork(self) -> list[EnvFn]:
         """The same for a forked worker, in whose real globals a factory may set up its env."""
         unpickled = functools.cache(self._unpickled)
         return [lambda at=at: unpickled(True)[at]() for at in range(len(self.given))]  # type: ignore[misc]
 
-    def _unpickled(self, into_globals: bool) -> list[EnvFn]:
+    def _unpickled(self, into_globals: bool, copies: dict[int, Any] | None = None) -> list[EnvFn]:
         referred = self._shared | {
             key: real if into_globals else {n: real[n] for n in _MODULE_NAMES if n in real}
             for key, real in self._globals.items()
         }
         try:
-            return Unpickler(self._pickled, referred.get).load() if self._pickled else self.given
+            unpickler = Unpickler(self._pickled, referred.get)
+            factories: list[EnvFn] = unpickler.load() if self._pickled else self.given
+            if copies is not None:
+                copies.update(unpickler.memo.copy())
+            return factories
         except Exception as error:
             pass_on_interrupt(error)
             return self.given
 
     def _refer(self, value: Any) -> int | None:
         kind = type(value)
+        if id(value) in self._swaps:
+            self._shared[id(value)] = self._swaps[id(value)]
+            return id(value)
         if kind is dict and id(value) in self._globals:
             return id(value)
         if kind in _PLAIN or (kind in (str, bytes) and len(value) <= _SMALL_BYTES):
@@ -113,6 +138,10 @@ class Factories:
             return True
         self._copied_bytes[id(value)] = size
         return False
+
+
+def _can_change(value: Any) -> bool:
+    return not (is_value(value) or is_code(value) or type(value) in (tuple, types.CellType))
 
 
 def _stays_shared(value: Any) -> bool:

@@ -57,18 +57,25 @@ class Recovery:
         self.memos: dict[int, Memo] = collections.defaultdict(Memo)
         self._max_restarts = max_restarts
         self._restart_count = 0
+        self._last_counted_call: int | None = None
         self._last_good: Buffers | None = None
 
-    def grant_restart(self, who: str, cause: BaseException, in_a_row: int) -> bool:
+    def grant_restart(
+        self, who: str, cause: BaseException, in_a_row: int, call_number: int | None = None
+    ) -> bool:
+        """Workers that are lost in one call, as with a node, pass its number and count once."""
         if not self.restarts:
             return False
+        is_counted = call_number is None or call_number != self._last_counted_call
         if self._max_restarts is None and in_a_row > _MOST_RESTARTS_IN_A_ROW:
             logger.error("Not restarting %s: one call has failed %d times in a row.", who, in_a_row)
             return False
-        if self._max_restarts is not None and self._restart_count >= self._max_restarts:
+        if self._max_restarts is not None and self._restart_count + is_counted > self._max_restarts:
             logger.error("Not restarting %s: max_restarts=%d is used up.", who, self._max_restarts)
             return False
-        self._restart_count += 1
+        self._restart_count += is_counted
+        if call_number is not None:
+            self._last_counted_call = call_number
         logger.warning(
             "Restarting %s (restart %d) after %s: %s",
             *(who, self._restart_count, type(cause).__name__, cause),
@@ -97,6 +104,12 @@ class Recovery:
             for place, member in enumerate(members):
                 if member not in reply.failures:
                     _remember(self.memos[member], request, member, place, copy)
+        for member, assigned in reply.assigned.items():
+            for name, value in assigned.items():
+                self.memos[member].settings.pop(name, None)
+                self.memos[member].settings[name] = value
+        for member, statistics in reply.statistics.items():
+            self.memos[member].statistics = statistics
         for member in reply.reseeded:
             memo = self.memos[member]
             memo.seed, memo.next_autoreset = memo.next_autoreset.get("seed", memo.seed), {}

@@ -141,7 +141,13 @@ class Scheduler:
     def _finish(self, order: Order, reply: Reply) -> None:
         lane = order.lane
         lane.order, call = None, self._busy.pop(lane)
-        if call and (reply.rows or reply.reseeded or order.request.is_remembered):
+        if call and (
+            reply.rows
+            or reply.reseeded
+            or reply.assigned
+            or reply.statistics
+            or order.request.is_remembered
+        ):
             self._supervisor.take_note(order, reply, call)
         if order.role or reply.failures or reply.results:  # The last may be only a part.
             self._finish_after_trouble(order, reply, call)
@@ -233,7 +239,9 @@ class Scheduler:
     def _repair(self, lane: Lane, members: Sequence[int], new_worker: bool) -> None:
         if new_worker:
             self._start_workers([Order(lane, Greeting(), role=Role.REPAIR)], None)
-        self._queue_first(lane, self._supervisor.repairs(members, new_worker), Role.REPAIR, None)
+        self._queue_first(
+            lane, self._supervisor.repairs(lane, members, new_worker), Role.REPAIR, None
+        )
 
     def _queue_first(
         self, lane: Lane, requests: list[Request], role: Role, call: PendingCall | None

@@ -72,7 +72,7 @@ class StateMachine:
         """Rows whose episode has ended while autoreset is disabled."""
         self.underway: dict[int, None] = {}
         """Members that a first-ready caller has started, and has not received yet."""
-        self.abandonments = 0
+        self.abandonments = self.calls_begun = 0
         self.is_cancelled = False
         """Set from another thread, to end a wait as an interrupt would."""
         self.closed_because: str | None = None
@@ -96,6 +96,7 @@ class StateMachine:
         """First-ready work passes no `call`, as it leaves none pending."""
         self.phase = BEGIN[self.phase]
         self.call = call
+        self.calls_begun += 1
 
     def hand_back(self) -> None:
         self.phase = HAND_BACK[self.phase]

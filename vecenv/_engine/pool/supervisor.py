@@ -8,18 +8,21 @@ from __future__ import annotations
 import math
 import multiprocessing
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from vecenv._checkpoint.capture import saved_attributes
 from vecenv._data.buffers import Buffers
 from vecenv._engine.exceptions import blame, is_cuda_after_fork
 from vecenv._engine.host import PAUSED, RUNNING
-from vecenv._engine.messages import Call, Open, Ping, Plan, Reply, Request, Reset
+from vecenv._engine.messages import Call, EnvFn, Open, Ping, Plan, Reply, Request, Reset
 from vecenv._engine.pool.calls import Lane, Order, PendingCall, Role
 from vecenv._engine.pool.factories import Factories
 from vecenv._engine.pool.recovery import Recovery, logger
+from vecenv._engine.pool.state import StateMachine
 from vecenv._engine.shard.roster import Dialect
 from vecenv._engine.shard.shard import Shard
 from vecenv._engine.workers.base import Backend
+from vecenv._surroundings import objects
 from vecenv._surroundings.sharing import keep_classes_across_fork
 from vecenv._wording import name_envs
 from vecenv.errors import WorkerDiedError
@@ -53,8 +56,14 @@ class Supervisor:
     buffers: Buffers
 
     def __init__(
-        self, backend: Backend, factories: Factories, dialect: Dialect, recovery: Recovery
+        self,
+        backend: Backend,
+        factories: Factories,
+        dialect: Dialect,
+        recovery: Recovery,
+        machine: StateMachine,
     ) -> None:
+        self._machine = machine
         self.recovery = recovery
         self.fatal: BaseException | None = None
         """The failure that no reset can mend."""
@@ -74,17 +83,25 @@ class Supervisor:
         factories, env_fns = self._factories, self._factories.given
         if self._is_open:
             env_fns = (
-                factories.originals_in_fork() if self._backend.forks else factories.originals()
+                factories.originals_in_fork() if self._backend.forks else self._originals(lanes[0])
             )
         if self._backend.forks:
             keep_classes_across_fork(factories.given)
         spans = (lane.members for lane in lanes)
         return [Shard(env_fns[span.start : span.stop], span.start, self._dialect) for span in spans]
 
-    def repairs(self, members: Sequence[int], is_new_worker: bool) -> list[Request]:
+    def _originals(self, lane: Lane) -> list[EnvFn]:
+        """On threads, a new env shares again what its predecessor shared."""
+        held: dict[int, Any] = {}
+        for env in () if self._backend.isolates else lane.worker.shard.roster.envs:  # type: ignore[attr-defined]
+            roots = saved_attributes(env) if env is not None else {}
+            held |= {id(v): v for _, v, _ in objects.walk(roots, objects.LONGEST, _outside_code)}
+        return self._factories.originals(held)
+
+    def repairs(self, lane: Lane, members: Sequence[int], is_new_worker: bool) -> list[Request]:
         # A thread's own factories are the caller's, whose data may have changed since.
         has_own = is_new_worker or self._backend.isolates
-        env_fns = None if has_own else self._factories.originals()
+        env_fns = None if has_own else self._originals(lane)
         rebuild = self.recovery.rebuild_request(
             members, self.plan.rows_of(members), env_fns and [env_fns[member] for member in members]
         )
@@ -115,7 +132,9 @@ class Supervisor:
                 return self._give_up(self.blamed(member, error))
         if is_repair or (self._is_open and request.writes_rows and _deserves_restart(order, reply)):
             failed = [member for member in failures if member is not None]
-            if None not in failures and all(self._grant(order, [m], failures[m]) for m in failed):
+            if None not in failures and all(
+                self._grant(order, [m], failures[m], is_worker_lost=False) for m in failed
+            ):
                 if request.is_one_step:
                     self.keep_rows(order, reply)
                 return Decision(order.members if is_repair else failed)
@@ -217,9 +236,17 @@ class Supervisor:
         self._warned_of.add(warning)
         return is_first
 
-    def _grant(self, order: Order, members: Sequence[int], cause: BaseException) -> bool:
+    def _grant(
+        self,
+        order: Order,
+        members: Sequence[int],
+        cause: BaseException,
+        is_worker_lost: bool = True,
+    ) -> bool:
         in_a_row = order.lane.failures_in_a_row + 1
-        return self.recovery.grant_restart(self._name(members), cause, in_a_row)
+        is_first_loss = is_worker_lost and order.role is None
+        call_number = self._machine.calls_begun if is_first_loss else None
+        return self.recovery.grant_restart(self._name(members), cause, in_a_row, call_number)
 
     def _give_up(self, error: BaseException) -> Decision:
         self.fatal = error
@@ -247,6 +274,10 @@ def _deserves_restart(order: Order, reply: Reply) -> bool:
         return order.request.is_partial and order.role is not Role.RETRY
     kinds = (cls.__name__ for error in reply.failures.values() for cls in type(error).__mro__)
     return "ResetNeeded" not in kinds  # Gymnasium's or gym's.
+
+
+def _outside_code(value: Any) -> objects.Contents | None:
+    return None if isinstance(value, type) else objects.contents_of(value)
 
 
 def _shown(stack: str) -> str:

@@ -5,20 +5,72 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from vecenv._checkpoint.capture import Loading, Restoration, Saving, can_pack, capture, note_sharing
+from vecenv._checkpoint.capture import (
+    Restoration,
+    Saving,
+    SharedLoader,
+    SharedSaver,
+    Uncapturable,
+    can_pack,
+    capture,
+    note_sharing,
+)
 from vecenv._data.infos import Info
 from vecenv._data.values import is_plain, snapshot
+from vecenv._engine.host import Commons
 from vecenv._engine.messages import FinishLoad, Memo, PrepareLoad, Reply, Save
 from vecenv._engine.shard.episodes import Episodes
+from vecenv._wording import name_envs
 
 _UPCOMING = ("step", "autoreset", "loss")
 """The stored names of what a member's next step will do."""
 
 
+def start_saving(
+    commons: Commons, envs: dict[int, Any], members: Sequence[int], saving: Saving, is_whole: bool
+) -> Saving:
+    """For these members, of the `envs` of one process."""
+    assert commons.snapshot
+    commons.snapshot.forget_digests()
+    shared = SharedSaver(commons.snapshot, envs, list(members), commons.given, saving, is_whole)
+    return saving.with_shared(shared)
+
+
+def finish_saving(saving: Saving, states: dict[int, Any]) -> dict[str, Any]:
+    """Returns what those envs shared."""
+    try:
+        shared: dict[str, Any] = saving.shared.finish(states)
+    except TypeError as error:
+        raise Uncapturable(
+            f"The state of {name_envs(states)} cannot be saved: {error}. Keep it in the env, and "
+            "give that the methods `state_dict()` and `load_state_dict(state)`."
+        ) from error
+    return shared
+
+
+def start_loading(
+    commons: Commons, envs: dict[int, Any], members: Sequence[int], request: PrepareLoad
+) -> SharedLoader | None:
+    """None for a state that holds nothing shared, as those before format 3."""
+    states = {m: s for m, s in zip(members, request.envs, strict=True) if s and "process" in s}
+    if not (states and commons.snapshot):
+        return None
+    commons.snapshot.forget_digests()
+    how = commons.given, request.loading, request.is_whole
+    return SharedLoader(commons.snapshot, envs, states, request.sources, *how)
+
+
 def save(episodes: Episodes, indices: Sequence[int], request: Save) -> Reply:
-    """Each result is the env's capture, and what the shard knows about that env."""
+    """Each result is the env's capture, what the shard knows of it, and what its process shared."""
     states: dict[int, Any] = dict.fromkeys(indices)
-    saving, output = request.saving or Saving(request.exact), episodes.output
+    roster, output, streams = episodes.roster, episodes.output, episodes.turns.streams
+    members = [roster.first + index for index in indices]
+    episodes.turns.look()
+    # Before any `state_dict` runs, which might draw.
+    drawn = {index: streams.saved(index) for index in indices} if streams else {}
+    saving = request.saving or start_saving(
+        roster.host.commons, roster.by_member, members, Saving(request.exact), request.is_whole
+    )
     skipped = set(episodes.roster.indices(request.skipped))
 
     async def save_one(index: int) -> None:
@@ -36,6 +88,8 @@ def save(episodes: Episodes, indices: Sequence[int], request: Save) -> Reply:
                 "starts": [bool(output.starts[row]) for row in member.rows],
                 "infos": [_storable(output.latest_infos.get(row, {})) for row in member.rows],
                 "own": member.own_state(),
+                "spare_info": _storable(member.spare_info),
+                "streams": drawn.get(index),
             },
         )
 
@@ -43,11 +97,13 @@ def save(episodes: Episodes, indices: Sequence[int], request: Save) -> Reply:
         if not episodes.runner.failures:
             episodes.runner.start(index, save_one(index))
     failures = episodes.runner.finish()
+    if failures:
+        return Reply(failures=failures)
+    shared = None
     if not request.saving:
-        note_sharing(
-            saving, (env for index, env in enumerate(episodes.roster.envs) if index not in states)
-        )
-    return Reply(results=list(states.values()), failures=failures)
+        note_sharing(saving, (env for index, env in enumerate(roster.envs) if index not in states))
+        shared = finish_saving(saving, {roster.first + i: env for i, (env, _) in states.items()})
+    return Reply(results=[(*state, shared) for state in states.values()])
 
 
 def _storable(info: Info) -> Info:
@@ -69,11 +125,21 @@ class PreparedLoad:
         self._episodes, self._indices = episodes, indices
         self._progress, self._memos, self._rows = request.progress, request.memos, request.rows
         self._restorations: dict[int, Restoration] = {}
-        loading = request.loading or Loading()
+        roster, loading = episodes.roster, request.loading
+        self._own_shared = None
+        if roster.host.isolated:
+            members = [roster.first + index for index in indices]
+            self._own_shared = start_loading(
+                roster.host.commons, roster.by_member, members, request
+            )
+        shared = self._own_shared or request.shared
 
         async def prepare_one(index: int, state: dict[str, Any]) -> None:
             member = episodes.members[index]
-            self._restorations[index] = Restoration(member.env, member.name, state, loading)
+            resolver = shared and shared.resolver(member.number)
+            self._restorations[index] = Restoration(
+                member.env, member.name, state, loading, resolver
+            )
 
         for index, state in zip(indices, request.envs, strict=True):
             if state and not episodes.runner.failures:
@@ -88,9 +154,14 @@ class PreparedLoad:
             return Reply()
         episodes.output.buffers.absorb(slice(None) if rows is None else rows, self._rows)
         episodes.output.flags_are_clear = False
+        if self._own_shared:
+            self._own_shared.commit()
         for index, progress, memo in zip(self._indices, self._progress, self._memos, strict=True):
             episodes.runner.start(index, self._load_one(index, progress, memo))
-        return episodes.output.reply(episodes.runner.finish(), rows, None)
+        failures = episodes.runner.finish()
+        for index, progress in zip(self._indices, self._progress, strict=True):
+            episodes.turns.load(index, progress.get("streams"))
+        return episodes.output.reply(failures, rows, None)
 
     async def _load_one(self, index: int, progress: dict[str, Any], memo: Memo) -> None:
         episodes, restoration = self._episodes, self._restorations.get(index)
@@ -99,6 +170,7 @@ class PreparedLoad:
             episodes.replay_settings(index, memo)
             await restoration.apply(episodes.runner.result)
         member.load_own_state(progress["own"])
+        member.spare_info, member.statistics = progress.get("spare_info", {}), None
         # These three are never changed in place, so branches of one env may share them.
         member.next_autoreset, member.next_reset = progress["once"], progress["errand"]
         member.autoreset_options = progress["standing"]

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from vecenv._checkpoint.capture import records_video
 from vecenv._data.values import Array, as_reward, object_array, snapshot, snapshot_info
 from vecenv._engine import messages
 from vecenv._engine.host import RUNNING
 from vecenv._engine.messages import QUIET, Keywords, Memo, Plan, Reply
-from vecenv._engine.normalisers import frozen
+from vecenv._engine.normalisers import finite_statistics, frozen, set_statistics
+from vecenv._engine.shard import assignments
 from vecenv._engine.shard.output import Output
 from vecenv._engine.shard.roster import Roster
 from vecenv._engine.shard.runner import EnvCoroutine
@@ -27,6 +29,8 @@ STEP, AUTORESET, REPORT_LOSS = range(3)
 _ACTIVITY = (STEPPING, RESETTING, RESETTING)
 """Of a turn, by what the member's next step will do."""
 _STEPS_BETWEEN_LOOKS = 256
+_STEPS_BETWEEN_REPORTS = 32
+"""Of the normalisers' statistics, for when the worker dies."""
 _WHOLE = slice(None)
 _NO_TERMS = contextlib.nullcontext()
 _NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
@@ -56,6 +60,7 @@ class Episodes:
         self._resets_next_step = plan.autoreset_mode is _NEXT_STEP
         self._holds: Collection[int] = ()
         self._runs_tasks = False
+        self._keeps_statistics = plan.restarts and any(m and m.normalisers for m in self.members)
         self._borrowed_streams: Streams | None = None
         roster.take_rows(self.output, self._rows)
 
@@ -117,7 +122,7 @@ class Episodes:
             return self._reply(indices, exports)
         envs, infos, rewards = self.apis, output.infos, output.rewards
         vectors, begin_turn = output.writer.vectors, self.turns.begin
-        has_news = begin_turn is not None
+        has_news = begin_turn is not None or self._keeps_statistics
         board = self.runner.board if self._is_timed else None
         for index, action in zip(indices, actions):  # noqa: B905 - ending an array's iterator is slow
             try:
@@ -248,7 +253,21 @@ class Episodes:
         output = self.output
         failures = self.runner.finish(self.plan.step_timeout)
         rows = self.rows_of(indices)
-        return output.reply(failures, rows, output.export(rows) if exports else None)
+        reply = output.reply(failures, rows, output.export(rows) if exports else None)
+        if self._keeps_statistics and (statistics := self._note_statistics(indices)):
+            return reply._replace(statistics=statistics)
+        return reply
+
+    def _note_statistics(self, indices: Sequence[int]) -> dict[int, Any]:
+        """Returns those that the caller is due to get: often at first, when they change most."""
+        is_due = self._steps < _STEPS_BETWEEN_REPORTS or not self._steps % _STEPS_BETWEEN_REPORTS
+        due = {}
+        for member in (self.members[index] for index in indices):
+            is_first = member.statistics is None
+            member.statistics = finite_statistics(member.normalisers) or member.statistics
+            if member.statistics and (is_due or is_first):
+                due[member.number] = member.statistics
+        return due
 
     def actions(self, indices: Sequence[int], request: messages.Step) -> Any:
         if request.columns is None:
@@ -292,7 +311,14 @@ class Episodes:
         """Replace these members with new ones, whose next step reports the lost episode."""
 
         async def rebuild_one(index: int, memo: Memo, seed: int, rows: slice) -> None:
-            await self.roster.build_one(index, memo.rebuilds)
+            statistics = getattr(self.members[index], "statistics", None) or memo.statistics
+            env = await self.roster.build_one(index, memo.rebuilds)
+            member = self.members[index]
+            member.statistics = statistics
+            set_statistics(member.normalisers, statistics or [])
+            self._keeps_statistics |= bool(member.normalisers)
+            for recorder in filter(records_video, assignments.layers_of(env)):
+                recorder.name_prefix += f"-restart-{memo.rebuilds}"  # It numbers its films anew.
             await self.start_afresh(index, memo, seed)
             saved = request.observations
             self.members[index].stand_in(saved and [column[rows] for column in saved])
@@ -309,7 +335,8 @@ class Episodes:
             memo, seed = request.memos[place], request.seeds[place]
             self.runner.start(index, rebuild_one(index, memo, seed, rows))
         failures = self.runner.finish()
-        self.roster.separate_generators()
+        if not failures:
+            self.roster.survey()
         self.output.forget_news()
         return Reply(failures=failures)
 
@@ -327,5 +354,12 @@ class Episodes:
         self.upcoming[index] = REPORT_LOSS
 
     def replay_settings(self, index: int, memo: Memo) -> None:
+        roster = self.roster
+        # In the caller's process the old env had the program's own object, and so must this one.
+        given = {} if roster.host.isolated else roster.host.commons.given.get(roster.first + index)
         for name, value in memo.settings.items():
-            self.roster.dialect.setter(self.roster.envs[index], name, copy_of(value))
+            if type(name) is tuple:
+                assignments.repeat(roster.envs[index], name[0], name[1], snapshot(value))
+            else:
+                own = given[name] if given and name in given else copy_of(value)
+                roster.dialect.setter(roster.envs[index], name, own)

@@ -52,6 +52,8 @@ class Member:
         """
         self._last_good: list[Array] | None = None
         self.normalisers = normalisers(env)
+        self.statistics: Any = None
+        """Their last finite ones, if a restart may need them."""
 
     def describe(self) -> Description:
         api = self.api
@@ -79,6 +81,7 @@ class Member:
             getattr(api, "render_mode", None),
             reward_space=find_reward_space(layers),
             is_async=is_async(self.env),
+            overwrites=next((type(each).__name__ for each in layers if _overwrites(each)), None),
         )
 
     def take_rows(self, output: Output, rows: range) -> None:
@@ -208,6 +211,14 @@ def find_reward_space(layers: list[Any]) -> Any:
         else:
             return space if isinstance(space, gymnasium.Space) else None
     return None
+
+
+def _overwrites(layer: Any) -> bool:
+    """Whether it is SB3's `Monitor`, with a file that it empties whenever it is built."""
+    if not any(cls.__name__ == "Monitor" for cls in type(layer).__mro__):
+        return False
+    file = getattr(getattr(layer, "results_writer", None), "file_handler", None)
+    return str(getattr(file, "mode", "")).startswith("w")
 
 
 def is_async(env: Any, methods: Iterable[str] = ("reset", "step")) -> bool:

@@ -8,14 +8,21 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from vecenv._data.values import is_plain
 from vecenv._engine.host import CLOSING, Host
 from vecenv._engine.messages import Call, EnvFn, Reply, SetAttribute
+from vecenv._engine.shard import assignments
 from vecenv._engine.shard.member import Adapter, Member
 from vecenv._engine.shard.output import Output
 from vecenv._engine.shard.runner import Runner
 from vecenv._engine.shard.turns import RESETTING
 from vecenv._surroundings import generators
-from vecenv._surroundings.sharing import copy_of, separate_generators
+from vecenv._surroundings.objects import is_value
+from vecenv._surroundings.sharing import copy_of, separate_generators, shared_parts
+from vecenv._surroundings.snapshot import Snapshot
+
+_NO_SETTERS = ("reset", "step", "render", "close")
+"""What these assign belongs to an episode or a window."""
 
 
 class Dialect(NamedTuple):
@@ -47,6 +54,10 @@ class Roster:
             if member:  # A worker that replaces another is opened first, and then built.
                 member.take_rows(output, own)
 
+    @property
+    def by_member(self) -> dict[int, Any]:
+        return dict(zip(self.member_ids, self.envs, strict=True))
+
     def indices(self, members: Sequence[int] | None) -> Sequence[int]:
         return self.all if members is None else [member - self.first for member in members]
 
@@ -76,13 +87,16 @@ class Roster:
             if not self.runner.failures:
                 self.runner.start(index, build_and_describe(index), RESETTING)
         failures = self.runner.finish()
-        self.separate_generators()
+        if not failures:
+            self.survey()
         return Reply(results=None if failures else descriptions, failures=failures)
 
-    def separate_generators(self) -> None:
-        """Only after the factories, which may rely on drawing alike, as for a common map."""
-        if self.host.isolated:
-            separate_generators(self.env_fns, self.envs, self.host.origin, self.host.worker_key)
+    def survey(self) -> None:
+        """In a worker, after the factories. They may need to draw alike, as for a common map."""
+        host = self.host
+        if host.isolated:
+            separate_generators(self.env_fns, self.envs, host.origin, host.worker_key)
+            host.commons.snapshot = host.commons.snapshot or snapshot_of([self], is_callers=False)
 
     async def build_one(self, index: int, rebuilds: int) -> Any:
         self.runner.turns.start_life(index, rebuilds)
@@ -106,24 +120,44 @@ class Roster:
 
     def call(self, indices: Sequence[int], request: Call) -> Reply:
         results: list[Any] = [None] * len(indices)
+        assigned: dict[int, dict[Any, Any]] = {}
 
         async def call_one(place: int, index: int, arguments: tuple[Any, ...]) -> None:
             if self.host.isolated and len(indices) > 1:
                 # As in a process of its own, no env shares a mutable argument with another.
                 arguments = copy_of(arguments)
-            result = request.function(self.envs[index], *arguments)
+            env = self.envs[index]
+            is_noted = request.is_users and arguments[0] not in _NO_SETTERS
+            before = assignments.before_call(env) if is_noted else None
+            if is_noted and any(arguments[1:]):
+                self._note_given(index, f"call {arguments[0]}", arguments[1:])
+            result = request.function(env, *arguments)
             # Only a coroutine is awaited. An attribute that is a task is returned as it is.
             is_async = inspect.iscoroutine(result)
             results[place] = await self.runner.result(result) if is_async else result
+            if before and (changed := assignments.since(before)):
+                assigned[self.first + index] = changed
 
         for place, (index, arguments) in enumerate(zip(indices, request.arguments, strict=True)):
             self.runner.start(index, call_one(place, index, arguments))
-        return Reply(results=results, failures=self.runner.finish())
+        return Reply(results=results, failures=self.runner.finish(), assigned=assigned)
+
+    def _note_given(self, index: int, name: str, value: Any) -> None:
+        """A checkpoint must not cut the link to it. In a worker, most values are mere copies."""
+        given = self.host.commons.given.setdefault(self.first + index, {})
+        given.pop(name, None)
+        if (
+            not is_plain(value) and shared_parts(value)
+            if self.host.isolated
+            else not is_value(value)
+        ):
+            given[name] = value
 
     def set_attribute(self, indices: Sequence[int], request: SetAttribute) -> Reply:
         arguments: list[tuple[Any, ...]] = [(request.attribute, value) for value in request.values]
         reply = self.call(indices, Call(function=self.dialect.setter, arguments=arguments))
         for index, value in zip(indices, request.values, strict=True):
+            self._note_given(index, request.attribute, value)
             if request.attribute == "np_random" and generators.is_generator(value):
                 # This is how copies of one env are made to differ, whatever they draw from.
                 seed = generators.derived_seed(generators.state_of(value))
@@ -152,3 +186,11 @@ class Roster:
     async def close_one(self, index: int) -> None:
         if close := getattr(self.envs[index], "close", None):
             await self.runner.result(close())
+
+
+def snapshot_of(rosters: Sequence[Roster], is_callers: bool) -> Snapshot:
+    layers, env_fns = {}, {}
+    for roster in rosters:
+        for member, env, env_fn in zip(roster.member_ids, roster.envs, roster.env_fns, strict=True):
+            layers[member], env_fns[member] = assignments.layers_of(env), env_fn
+    return Snapshot(layers, env_fns, is_callers)

@@ -89,6 +89,11 @@ class Turns:
             self.streams.start(index, derived_origin(seed))
             self.watch(index)
 
+    def load(self, index: int, saved: dict[str, Any] | None) -> None:
+        if self.streams and saved:
+            self.streams.load(index, saved)
+            self.end()
+
     def watch(self, index: int, num_steps: int = 0) -> None:
         """From now on, which may be in the middle of its turn."""
         if self.streams:

@@ -1,0 +1,318 @@
+"""What lay around some envs when they had been built, so that a change can be told and undone.
+
+Each object there has a name: the path that led to it at that moment, from a module's variable, a
+class or a factory. Another process that has built the same envs has an object of that name too.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import inspect
+import os
+import pickle
+import types
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from vecenv._interrupts import pass_on_interrupt
+from vecenv._pickling import ClassKeeper, reduce_count
+from vecenv._surroundings import objects
+from vecenv._surroundings.digests import Checksum, checksum, digest
+from vecenv._surroundings.modules import (
+    SCRIPT,
+    Variables,
+    global_names,
+    globals_used,
+    is_own,
+    own_modules,
+)
+from vecenv._surroundings.objects import Contents, Path
+from vecenv._surroundings.sharing import MOST_OBJECTS
+
+_BYTES_TO_COPY, _BYTES_TO_CHECK = 1 << 22, 1 << 24
+"""Arrays are copied up to the first total, and have a checksum up to the second."""
+_OBJECTS_PER_ENV = 50
+_MOST_OBJECTS_OF_AN_ENV = 2000
+
+
+class Node(NamedTuple):
+    """One object, as it was."""
+
+    value: Any
+    contents: Contents | None
+    """Their `data` is a copy, a checksum, or for a data set the array itself."""
+    is_tracked: bool
+    """Whether a change in it is put down to the envs."""
+
+
+class Snapshot:
+    """`layers` are each env's wrappers and itself, and `env_fns` its factory, both by number.
+
+    In a worker, only the envs can change anything. In the caller's process the program does too, so
+    there we follow only what the code of the envs' classes names.
+    """
+
+    def __init__(
+        self, layers: Mapping[int, list[Any]], env_fns: Mapping[int, Any], is_callers: bool
+    ) -> None:
+        self.is_callers = is_callers
+        self.nodes: dict[int, Node] = {}
+        self.paths: dict[int, Path] = {}
+        """From a module's variables, for the objects that those lead to."""
+        self._env_fns = env_fns
+        self._digests: dict[int, tuple[str, str, Any]] = {}
+        self._bytes, self._iterators = 0, dict[int, Any]()
+        self._classes = {member: _classes_of(own) for member, own in layers.items()}
+        self.arguments = {member: _arguments_of(own) for member, own in layers.items()}
+        stops = {id(layer): layer for own in layers.values() for layer in own}
+        classes = {id(cls): cls for own in self._classes.values() for cls in own}
+        homes = dict.fromkeys(type(layer).__module__ for layer in stops.values())
+        self._homes = [name for name in homes if is_own(name) and name not in SCRIPT]
+        self.modules: dict[str, Variables] = (
+            _variables_named_by(classes.values())
+            if is_callers
+            else {each.module: each for each in map(Variables, (*self._homes, *own_modules()))}
+        )
+        most, seen = MOST_OBJECTS + _OBJECTS_PER_ENV * len(layers), dict(stops)
+        self._note(classes, most, seen, is_tracked=True)
+        self._note(dict(env_fns), most, seen, is_tracked=not is_callers, follows_globals=True)
+        self._note(self.modules, most, seen, is_tracked=True)
+        # An installed env may compare with its module's objects too, but their caches are its own.
+        foreign = {name: Variables(name) for name in homes if not is_own(name)}
+        self._note(foreign, most, seen, is_tracked=False)
+        self.modules |= foreign
+        found = objects.walk(self.modules, most, self._noted, seen=dict(stops))
+        self.paths = {id(value): path for path, value, _ in found if id(value) in self.nodes}
+        if is_callers:  # What a factory has led to first may be named by the envs' code too.
+            for key, path in self.paths.items():
+                self.nodes[key] = self.nodes[key]._replace(is_tracked=path[0] not in foreign)
+
+    def _note(
+        self,
+        roots: Mapping[Any, Any],
+        most: int,
+        seen: dict[int, Any],
+        is_tracked: bool,
+        follows_globals: bool = False,
+    ) -> None:
+        def look(value: Any) -> Contents | None:
+            contents = objects.contents_of(value)
+            if contents and follows_globals and type(value) is types.FunctionType:
+                return contents._replace(fixed=contents.fixed | globals_used(value))
+            return contents and contents._replace(data=self._kept(contents.data))
+
+        for _, value, contents in objects.walk(roots, most, look, seen=seen):
+            if not objects.is_value(value):
+                self.nodes[id(value)] = Node(value, contents, is_tracked)
+                if not contents and hasattr(type(value), "__next__"):
+                    self._iterators[id(value)] = _position(value)
+
+    def _kept(self, data: Any) -> Any:
+        if not hasattr(data, "nbytes") or not data.flags.writeable:
+            return data
+        if self._bytes + data.nbytes > _BYTES_TO_CHECK:
+            return data
+        self._bytes += data.nbytes
+        is_small = data.nbytes < 4096 or self._bytes <= _BYTES_TO_COPY
+        return data.copy() if is_small else checksum(data)
+
+    def _noted(self, value: Any) -> Contents | None:
+        node = self.nodes.get(id(value))
+        return node.contents if node else None
+
+    def look(self, value: Any) -> Contents | None:
+        """Its contents as they were, or else as they are."""
+        return self._noted(value) or objects.contents_of(value)
+
+    def digests_of(self, value: Any) -> tuple[str, str]:
+        """As it was, and as it is. A data set's is worked out once, until `forget_digests`."""
+        if objects.is_value(value):
+            return (digest(value),) * 2
+        if id(value) not in self._digests:
+            now = digest(value)
+            is_noted = id(value) in self.nodes and getattr(value, "nbytes", 0) <= _BYTES_TO_CHECK
+            self._digests[id(value)] = digest(value, self.look) if is_noted else now, now, value
+        return self._digests[id(value)][:2]
+
+    def forget_digests(self) -> None:
+        self._digests = {}
+
+    # Names
+
+    def roots_of(self, member: int) -> dict[str, Any]:
+        classes = {f"class {cls.__name__}": cls for cls in self._classes[member]}
+        return {"factory": self._env_fns[member], **classes}
+
+    def reached_from(
+        self, roots: Mapping[str, Any], goes_into_classes: bool = True
+    ) -> Iterator[tuple[Path, Any]]:
+        def look(value: Any) -> Contents | None:
+            return self._noted(value) if goes_into_classes or not isinstance(value, type) else None
+
+        found = objects.walk(roots, _MOST_OBJECTS_OF_AN_ENV, look)
+        return ((path, value) for path, value, _ in found)
+
+    def resolve(self, roots: Mapping[Any, Any], path: Path, is_live: bool = False) -> Any:
+        """What the path led to, or if `is_live` leads to now. None if it leads nowhere."""
+        value = roots.get(path[0])
+        for step in path[1:]:
+            contents = (objects.contents_of if is_live else self.look)(value)
+            found = objects.part_at(value, contents, step) if contents else None
+            if found is None and type(value) is Variables and type(step) is str:
+                found = value.namespace.get(step)
+            value = found
+        return value
+
+    def module(self, name: str) -> Variables:
+        return self.modules.get(name) or Variables(name)
+
+    # Changes
+
+    def has_changed(self, value: Any) -> bool:
+        """False if that is unknown, as for a data set."""
+        node = self.nodes.get(id(value))
+        if id(value) in self._iterators:
+            return bool(_position(value) != self._iterators[id(value)])
+        if not (node and (old := node.contents) and (new := objects.contents_of(value))):
+            return False
+        if old.data is not None:
+            return not _is_same_data(old.data, new.data)
+        is_set = isinstance(value, set)
+        if len(old.items) != len(new.items) or any(self.changed_attributes(value, new)):
+            return True
+        pairs = zip(
+            *(sorted(c.items, key=id) if is_set else c.items for c in (old, new)), strict=True
+        )
+        return not all(self._is_unchanged(*pair) for pair in pairs)
+
+    def changed_attributes(self, value: Any, new: Contents) -> list[str]:
+        old = (self._noted(value) or Contents()).attributes
+        is_home = isinstance(value, type) or (
+            type(value) is Variables and value.module in self._homes
+        )
+
+        def has_changed(name: str) -> bool:
+            now = new.attributes.get(name)
+            if name not in old:  # An import of a submodule adds it to its package.
+                return not isinstance(now, types.ModuleType)
+            # Nobody can see how far a running generator has got.
+            if is_home and self._iterators.get(id(now)) == inspect.GEN_SUSPENDED:
+                return True
+            return name not in new.attributes or not self._is_unchanged(old[name], now)
+
+        return [name for name in old | new.attributes if has_changed(name)]
+
+    def _is_unchanged(self, old: Any, new: Any) -> bool:
+        if old is new:
+            return id(old) not in self._iterators or not self.has_changed(old)
+        return type(old) is type(new) and type(old) in objects.SCALARS and bool(old == new)
+
+    def changed(self, only_variables: bool = False) -> list[Any]:
+        """The objects whose changes are put down to the envs."""
+        late = [] if self.is_callers else [n for n in own_modules() if n not in self.modules]
+        for name in late:  # We never saw it unchanged, so all its variables count as new.
+            self.modules[name] = variables = Variables(name)
+            self.nodes[id(variables)] = Node(variables, Contents(), True)
+            self.paths[id(variables)] = (name,)
+        return [
+            node.value
+            for node in list(self.nodes.values())
+            if node.is_tracked
+            and node.contents
+            and (is_namespace(node.value) or not only_variables)
+            and self.has_changed(node.value)
+        ]
+
+    def as_it_was(self, value: Any) -> Contents | None:
+        """Contents for `put_back`. None if they were too large to keep."""
+        contents = self._noted(value)
+        if not contents or type(contents.data) is Checksum:
+            return None
+        return contents._replace(
+            attributes={name: self._rewound(part) for name, part in contents.attributes.items()},
+            items=[*map(self._rewound, contents.items)],
+        )
+
+    def _rewound(self, value: Any) -> Any:
+        """An iterator cannot go back, so a new one takes its place."""
+        position = self._iterators.get(id(value))
+        is_lost = type(position) is not bytes or not self.has_changed(value)
+        return value if is_lost else pickle.loads(position or b"")
+
+
+def is_namespace(value: Any) -> bool:
+    """Whether it is a class or a module, of which only single variables are saved and restored."""
+    return type(value) is Variables or issubclass(type(value), type)
+
+
+def _is_same_data(old: Any, new: Any) -> bool:
+    if type(old) is Checksum:
+        return bool(old == checksum(new))
+    if not hasattr(old, "nbytes"):
+        return bool(old == new)
+    return old.base is not None or (old.shape == new.shape and old.tobytes() == new.tobytes())
+
+
+def _position(iterator: Any) -> Any:
+    if inspect.isgenerator(iterator):
+        return inspect.getgeneratorstate(iterator)
+    if not str(type(iterator).__module__).startswith(("builtins", "itertools")):
+        return None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            return ClassKeeper(reduce=reduce_count).dumps(iterator)
+    except Exception as error:
+        pass_on_interrupt(error)
+        return None
+
+
+def _classes_of(layers: list[Any]) -> list[type]:
+    return [cls for kind in dict.fromkeys(map(type, layers)) for cls in _own_bases(kind)]
+
+
+@functools.lru_cache(maxsize=256)
+def _own_bases(kind: type) -> list[type]:
+    return [cls for cls in kind.__mro__ if is_own(cls.__module__)]
+
+
+def _variables_named_by(classes: Iterable[type]) -> dict[str, Variables]:
+    names: dict[str, set[str] | None] = collections.defaultdict(set)
+    roots = dict(enumerate(classes))
+    for _, value, contents in objects.walk(roots, MOST_OBJECTS, follows_globals=True):
+        if isinstance(value, types.ModuleType) and is_own(value.__name__):
+            names[value.__name__] = None
+        elif contents and type(value) is types.FunctionType:
+            module = str(value.__globals__.get("__name__"))
+            if is_own(module) and (known := names[module]) is not None:
+                known.update(global_names(value))
+    return {each.module: each for each in map(Variables, names, names.values())}
+
+
+def _arguments_of(layers: list[Any]) -> dict[str, Any]:
+    """The attributes that are named after a parameter of their class, and hold a plain setting.
+
+    That shows what a factory has passed even if it is written into the factory's code.
+    """
+    found = {}
+    for layer in layers:
+        kind: Any = type(layer)
+        for name, may_be_drawn in _parameters(kind) if _own_bases(kind) else ():
+            with contextlib.suppress(AttributeError):
+                value = None if hasattr(kind, name) else object.__getattribute__(layer, name)
+                is_text = isinstance(value, str | os.PathLike)
+                if is_text or (isinstance(value, int | float) and not may_be_drawn):
+                    found[f"{kind.__name__}({name}=)"] = value
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(kind: Any) -> list[tuple[str, bool]]:
+    """Each, and whether its default is None, for which an env often draws a value itself."""
+    if type(kind.__init__) is not types.FunctionType:
+        return []
+    parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]
+    return [(mark + each.name, each.default is None) for each in parameters for mark in ("", "_")]
