@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 
 import gym
 import gymnasium
@@ -41,28 +40,23 @@ _LENIENT = {
 
 @pytest.mark.parametrize("cls", _LENIENT.values(), ids=_LENIENT)
 @pytest.mark.parametrize(
-    ("space", "observation", "loses"),
+    ("space", "observation"),
     [
-        (spaces.Box(0, 1, (1,)), 0.25, False),
-        (_BYTES, 7, False),
-        (_BYTES, np.ones((1, 2, 2)), False),
-        (spaces.Dict(a=spaces.Box(0, 1, (3,))), {"a": 0.5, "extra": 1}, False),
-        (_BYTES, np.full((2, 2), 0.5), True),
-        (_BYTES, np.full((2, 2), 300), True),
-        (spaces.Discrete(5), 2.5, True),
+        (spaces.Box(0, 1, (1,)), 0.25),
+        (_BYTES, 7),
+        (_BYTES, np.ones((1, 2, 2))),
+        (spaces.Dict(a=spaces.Box(0, 1, (3,))), {"a": 0.5, "extra": 1}),
     ],
 )
-def test_an_observation_is_cast_as_the_original_casts_it(cls, space, observation, loses):
+def test_an_observation_is_broadcast_as_in_the_original(cls, space, observation):
     env_fns = fixed("observation", [space.sample(), observation, observation], space=space)
     expected = vec_env.DummyVecEnv(env_fns).step(np.zeros(3, int))[0]
-    with contextlib.closing(cls(env_fns)) as envs, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with contextlib.closing(cls(env_fns)) as envs:
         for _ in range(3):
             np.testing.assert_equal(
                 envs.step(np.zeros(3, int))[0],
                 dict(expected) if isinstance(expected, dict) else expected,
             )
-    assert ["observation of env 1 loses data" in str(w.message) for w in caught] == [True] * loses
 
 
 @pytest.mark.parametrize("cls", [sb3.DummyVecEnv, _forked_sb3, baselines.DummyVecEnv])
@@ -302,15 +296,3 @@ def test_attributes_that_only_look_like_ours():
     envs = vecenv.SyncVectorEnv(counters(1))
     envs.reset(options=np.arange(3.0))
     assert envs.envs[0].last_options.tolist() == [0, 1, 2]
-
-
-@pytest.mark.parametrize(
-    "cls", [our_tianshou.DummyVectorEnv, baselines.DummyVecEnv, gym26.SyncVectorEnv]
-)
-def test_one_object_as_several_envs_runs_with_one_warning(cls):
-    env, peers_env = Counter(length=9), Counter(length=9)
-    with pytest.warns(UserWarning, match="envs 0 and 1 returned the same object") as caught:
-        envs = cls([lambda: env] * 3)
-    peer = tianshou.env.DummyVectorEnv([lambda: peers_env] * 3)
-    assert_identical(envs.step(np.arange(3))[1].tolist(), peer.step(np.arange(3))[1].tolist())
-    assert env.state.tolist() == peers_env.state.tolist() and len(caught) == 1

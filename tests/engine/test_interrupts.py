@@ -149,7 +149,9 @@ def test_a_call_does_not_wait_for_ever_behind_an_interrupted_step(interrupt_afte
             envs.step([1])
         with pytest.raises(multiprocessing.TimeoutError, match="still running in env 0"):
             envs.get_attr("index")
-        assert envs.reset()[0][:, 2:].tolist() == [[0, 0]]
+        with pytest.raises(multiprocessing.TimeoutError, match="still running in env 0"):
+            envs.reset()
+        envs.close(terminate=True)
 
 
 def test_ctrl_c_while_workers_start_leaves_the_callers_threads_uncapped(tmp_path, monkeypatch):

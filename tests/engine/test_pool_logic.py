@@ -52,7 +52,7 @@ def test_an_overrun_is_raised_after_step_timeout_each_time_it_is_waited_for():
 
 @pytest.mark.parametrize(("delay", "starts", "elapsed"), [(5, 2, 5), (HANG, 3, 11)])
 def test_a_reset_waits_ten_seconds_for_an_interrupted_step(delay, starts, elapsed):
-    pool, backend = _pool()
+    pool, backend = _pool(on_failure="restart")
     backend.script[1, "Step"], backend.interrupt_at = [delay], 1
     with pytest.raises(KeyboardInterrupt):
         pool.lockstep.step(ONES)
@@ -61,6 +61,18 @@ def test_a_reset_waits_ten_seconds_for_an_interrupted_step(delay, starts, elapse
     assert not pool.lockstep.reset(BOTH).observations[:, 2].any()
     assert (backend.starts, backend.now) == (starts, pytest.approx(elapsed, abs=0.3))
     assert not pool.lockstep.step(ONES).truncated.any()
+
+
+def test_with_restarts_off_a_reset_gives_up_after_ten_seconds_and_can_wait_again():
+    pool, backend = _pool()
+    backend.script[1, "Step"], backend.interrupt_at = [15], 1
+    with pytest.raises(KeyboardInterrupt):
+        pool.lockstep.step(ONES)
+    with pytest.raises(multiprocessing.TimeoutError, match="still running in env 1"):
+        pool.lockstep.reset(BOTH)
+    assert backend.now == pytest.approx(11, abs=0.3)
+    assert not pool.lockstep.reset(BOTH).observations[:, 2].any()
+    assert (backend.starts, backend.now) == (2, pytest.approx(15, abs=0.3))
 
 
 def test_an_interrupt_in_the_middle_of_a_repair_starts_it_again():

@@ -12,7 +12,7 @@ import pytest
 
 import vecenv
 from tests import toy_envs
-from tests.support import within
+from tests.support import wait_until, within
 from tests.toy_envs import Faulty, counters, one_faulty
 from vecenv._engine.pool import supervisor
 
@@ -57,9 +57,23 @@ def test_a_late_reply_is_not_taken_for_a_later_call(workers):
     assert envs.call("add", 5) == (5, 6)
 
 
-def test_a_reset_replaces_a_worker_that_stays_stuck(workers, monkeypatch, caplog):
+def test_a_reset_behind_a_slow_step_times_out_and_keeps_the_envs(workers, monkeypatch, tmp_path):
     monkeypatch.setattr(supervisor, "ABANDONED_GRACE", 0.2)
-    envs = workers(one_faulty(toy_envs.hang))
+    gate = tmp_path / "gate"
+    envs = workers(one_faulty(functools.partial(wait_until, gate.exists, 60)))
+    pids = envs.call("pid")
+    _time_out(envs)
+    with pytest.raises(multiprocessing.TimeoutError, match="still running in env 2"):
+        envs.reset()
+    monkeypatch.undo()
+    gate.touch()
+    assert envs.reset()[0][:, 1].min() > 0, "no env is in its first episode"
+    assert envs.call("pid") == pids
+
+
+def test_with_restarts_a_reset_replaces_a_worker_that_stays_stuck(workers, monkeypatch, caplog):
+    monkeypatch.setattr(supervisor, "ABANDONED_GRACE", 0.2)
+    envs = workers(one_faulty(toy_envs.hang), on_failure="restart")
     envs.set_attr("length", 55)
     _time_out(envs)
     envs.reset(seed=4)
@@ -73,8 +87,9 @@ def test_step_timeout_raises_unless_asked_to_restart(workers):
     envs.reset()
     with pytest.raises(multiprocessing.TimeoutError, match="step of env 2 overran"):
         envs.step(SLOW)
-    envs.reset()
-    assert envs.step(FINE)[1].tolist() == [1, 2, 3]
+    with pytest.raises(multiprocessing.TimeoutError, match="still running in env 2"):
+        envs.reset()
+    envs.close(terminate=True)
 
 
 def test_a_stopped_worker_cannot_block_a_large_request(processes):

@@ -203,7 +203,8 @@ def test_rewards(backend):
 def test_each_worker_has_its_own_global_random_stream(workers):
     def draws(env_fns):
         np.random.seed(1)
-        values = workers(env_fns, num_workers=2).call("run", lambda: np.random.random())
+        with workers(env_fns, num_workers=2) as envs:  # Those open together would differ.
+            values = envs.call("run", lambda: np.random.random())
         assert np.random.random() == np.random.RandomState(1).random()
         return values
 

@@ -8,7 +8,7 @@ import pytest
 
 import vecenv
 from tests import toy_envs
-from tests.support import run_script, within
+from tests.support import run_script, wait_until, within
 from tests.toy_envs import counters, one_faulty
 from vecenv.compat import tianshou
 from vecenv.testing import assert_venvs_equal
@@ -94,6 +94,36 @@ def test_a_removed_nodes_envs_restart_on_the_other(ray, ray_cluster):
         envs.set_attr("delay", 0)
         assert not envs.step([1, 1, 1, 1])[3].any()
     ray_cluster.second = ray_cluster.add_node()
+
+
+@pytest.mark.parametrize("victim", range(2))
+def test_a_rebuilt_actor_leaves_no_node_idle(ray, victim):
+    with vecenv.RayVectorEnv(counters(2), 2, on_failure="restart") as envs:
+        envs.reset()
+        nodes, pids = _nodes(envs, ray), envs.call("pid")
+        ray.kill(envs._pool.backend.workers[victim].actor)
+        assert wait_until(lambda: envs.call("pid") != pids, 30)
+        assert _nodes(envs, ray) == nodes and len(set(nodes)) == 2
+
+
+def test_actors_of_an_earlier_connection_are_dead(tmp_path, ray_cluster):
+    body = f"""
+        import ray
+        ray.init(address={ray_cluster.cluster.address!r})
+        all_envs = [vecenv.RayVectorEnv(counters(1), on_failure=on) for on in ("raise", "restart")]
+        untouched = vecenv.RayVectorEnv(counters(1))
+        ray.shutdown()
+        ray.init(address={ray_cluster.cluster.address!r})
+        for envs in all_envs:
+            try:
+                envs.step([1])
+            except vecenv.WorkerDiedError as error:
+                print(error.env_ids)
+            envs.close()
+        untouched.close()
+    """
+    result = run_script(tmp_path, body)
+    assert (result.returncode, result.stdout.splitlines()[-2:]) == (0, ["(0,)"] * 2), result.stderr
 
 
 def test_tianshous_front():

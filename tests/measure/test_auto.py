@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import random
 
 import gymnasium
+import numpy as np
 import pytest
 
 import vecenv
+from tests.engine.drawing_envs import Drawer, seed_all
 from tests.support import assert_same_rollout
 from tests.toy_envs import Counter
 from vecenv._engine import has_gil
@@ -57,3 +60,41 @@ gymnasium.register("Emulator-v0", Emulator)
 def test_auto_gives_a_lone_emulator_a_process_each(crashes):
     with vecenv.make_vec("Emulator-v0", 5, "auto", crashes=crashes) as envs:
         assert envs.num_workers == 5 and envs.reset()[0].shape == (5, 4)
+
+
+class Crowded(Counter):
+    """Is rewarded for the steps of every copy in its process."""
+
+    steps = 0
+
+    def step(self, action):
+        Crowded.steps += 1
+        observation, _, *rest = super().step(action)
+        return observation, float(Crowded.steps), *rest
+
+
+gymnasium.register("Crowded-v0", Crowded)
+gymnasium.register("Drawer-v0", Drawer, disable_env_checker=True)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "keywords"), [("Crowded-v0", {}), ("Drawer-v0", {"kind": "normal", "seeds": True})]
+)
+def test_auto_chooses_a_class_on_which_an_env_does_as_it_does_alone(env_id, keywords):
+    with (
+        contextlib.closing(gymnasium.make_vec(env_id, 4, "async", **keywords)) as theirs,
+        vecenv.make_vec(env_id, 4, "auto", **keywords) as ours,
+    ):
+        assert assert_same_rollout(ours, theirs, 20)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "keywords"), [("CartPole-v1", {}), ("Drawer-v0", {"kind": "gauss", "starts": 1})]
+)
+def test_the_trial_leaves_the_callers_generators_as_they_were(env_id, keywords):
+    seed_all(0)
+    expected = np.random.normal(), np.random.normal(), random.random()
+    seed_all(0)
+    first = np.random.normal()
+    vecenv.make_vec(env_id, 4, "auto", **keywords).close()
+    assert (first, np.random.normal(), random.random()) == expected
