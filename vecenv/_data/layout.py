@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
-from vecenv._data.values import object_array, snapshot
+from vecenv._data.values import length_of, object_array, snapshot
 from vecenv.utils import batch_space, concatenate, create_empty_array, iterate
 from vecenv.utils._dispatch import ARRAY_SPACES, is_customised
 
@@ -104,7 +104,7 @@ class Layout:
                 column = object_array([snapshot(row) for row in _rows(leaf, column, count, what)])
             if len(column) != count:
                 is_cut = len(column) > count and not isinstance(given, Sized)
-                got = "more" if is_cut else len(given if len(column) > count else column)
+                got = "more" if is_cut else length_of(given if len(column) > count else column)
                 raise ValueError(f"Expected {leaf.name(what)} for {count} envs, got {got}.")
             columns.append(column)
         return columns

@@ -157,12 +157,17 @@ def check_seconds(timeout: Any) -> None:
         raise TypeError(f"`timeout` must be a number of seconds or None, got {timeout!r}.")
 
 
+def length_of(values: Sized) -> float:
+    """As `len`, which raises for a long enough `range`."""
+    try:
+        return len(values)
+    except OverflowError:
+        return float("inf")
+
+
 def listed(values: Iterable[Any], what: str, most: int = MOST_ITEMS) -> list[Any]:
     """As `list`, but it refuses at once what is endless or longer than `most`."""
-    try:
-        is_short = not isinstance(values, Sized) or len(values) <= most
-    except OverflowError:
-        is_short = False
+    is_short = not isinstance(values, Sized) or length_of(values) <= most
     if is_short and len(items := list(itertools.islice(values, most + 1))) <= most:
         return items
     raise ValueError(f"There are too many {what}: at most {most:,} are taken here.")

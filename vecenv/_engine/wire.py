@@ -64,11 +64,15 @@ def dumps(value: Any) -> bytes:
         return ClassKeeper().dumps(value)
 
 
+class _CannotShare(TypeError):
+    """A refusal, which is no failure to pickle."""
+
+
 def _refuse_shared(value: Any) -> None:
     if is_tensor(value) and is_shared_on_purpose(value):
-        raise TypeError(
-            "a tensor under `share_memory()` cannot follow its original to a Ray actor. Pass a "
-            "clone, and send it again with `set_attr` when it changes"
+        raise _CannotShare(
+            "A tensor under `share_memory()` cannot follow its original to a Ray actor. Pass a "
+            "clone, and send it again with `set_attr` when it changes."
         )
 
 
@@ -86,6 +90,8 @@ def pickle_shard(shard: Shard, is_local: bool) -> bytes:
     pickler = Pickler(reduce=reduce)
     try:
         return pickler.dumps((shard, scripts_globals))
+    except _CannotShare:
+        raise
     except Exception as error:
         problem = (
             "A factory cannot be pickled for its worker. Let it create what it needs itself, or "
@@ -126,6 +132,8 @@ def encode_request(request: Request, forked: bool, is_local: bool) -> bytes:
             except Exception as error:
                 pass_on_interrupt(error)
         return ClassKeeper(reduce=share).dumps(request)
+    except _CannotShare:
+        raise
     except Exception as error:
         raise transfer_error("An argument cannot be pickled for the workers", error) from error
 

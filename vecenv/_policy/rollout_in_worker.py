@@ -234,7 +234,7 @@ class ShardRollout:
             unowned = [*(() if self._streams else generators.loaded()), *generators.of_gpus()]
             self._seeded = generators.Replacement(unowned, request.seed, key).installed
         if self._streams:
-            self._streams.look()  # The policy may have imported torch.
+            episodes.turns.look()
             if request.seed is not None:
                 self._streams.start(SEEDED_POLICY, derived_origin(request.seed, key))
         self._owner = POLICY if request.seed is None else SEEDED_POLICY

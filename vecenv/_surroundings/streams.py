@@ -9,10 +9,11 @@ later gets the process's stream until the next `look`.
 
 from __future__ import annotations
 
-import importlib
+import importlib.machinery
 import itertools
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from vecenv._surroundings import generators
@@ -26,7 +27,6 @@ PROCESS, POLICY, SEEDED_POLICY = -1, -2, -3
 STEPS_TO_WATCH = 16
 _CALLS_BETWEEN_LOOKS = 509
 """A prime, so that the looks do not keep time with episodes of a fixed length."""
-_LEAST_SEED_OF_THE_SYSTEM = 1 << 32
 
 
 def derived_origin(origin: Origin | int, *key: Any) -> Origin:
@@ -53,6 +53,23 @@ class Source:
             del self._open[self._number]
 
 
+class _AfterTorchsImport:
+    """A finder that only adds a call to the end of `import torch`."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+
+    def find_spec(self, name: str, *where: Any) -> Any:
+        if name != "torch":
+            return None
+        others = (finder for finder in sys.meta_path if type(finder) is not type(self))
+        spec: Any = next(filter(None, (finder.find_spec(name, *where) for finder in others)), None)
+        if spec and type(spec.loader) is importlib.machinery.SourceFileLoader:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: execute(module) or self._callback()
+        return spec
+
+
 class Streams:
     """With no `origin`, the process is the caller's, whose own streams are only set aside."""
 
@@ -73,6 +90,14 @@ class Streams:
             self._origins[POLICY] = derived_origin(origin, "policy")
         for generator in generators.loaded():
             self._take_over(generator)
+        if origin and TORCH not in self._holders:
+            sys.meta_path.insert(0, _AfterTorchsImport(self._meet_torch))
+
+    def _meet_torch(self) -> None:
+        """Before the env that imports it can draw from it."""
+        if TORCH not in self._holders:
+            self._take_over(TORCH)
+            self._give(TORCH, self._idle if self._running is None else self._running)
 
     @property
     def is_needed(self) -> bool:
@@ -103,6 +128,8 @@ class Streams:
         """This owner's code is about to run."""
         if self._running is not None:
             self._end_watched_turn()
+        if owner not in self._origins:  # It is about to be built.
+            owner = PROCESS
         if owner in self._watched and self._stays_watched(owner, is_step):
             self._running = owner
         for generator in self.used if self._running is None else self._holders:
@@ -112,7 +139,8 @@ class Streams:
         """No env's code is about to run."""
         if self._running is not None:
             self._end_watched_turn()
-        for generator in self.used if self.is_borrowed else ():
+        for generator in generators.loaded() if self.is_borrowed else ():
+            self._holders.setdefault(generator, PROCESS)  # The caller may have imported torch.
             self._give(generator, PROCESS)
 
     def _stays_watched(self, index: int, is_step: bool) -> bool:
@@ -125,18 +153,10 @@ class Streams:
 
     def _end_watched_turn(self) -> None:
         index, self._running = self._running or 0, None
-        if TORCH not in self._holders and TORCH in generators.loaded():
-            self._notice_torch(index)
         for generator in self._holders:
             if generator not in self.used:
                 self._give(generator, self._idle)
         self._review(index, slow_ones=False)
-
-    def _notice_torch(self, index: int) -> None:
-        """An env has just imported it, and may have seeded it too."""
-        if sys.modules["torch"].initial_seed() < _LEAST_SEED_OF_THE_SYSTEM:
-            self._states[TORCH, index] = TORCH.take()
-        self._take_over(TORCH)
 
     def _review(self, owner: int, slow_ones: bool) -> None:
         """Note which of this owner's streams have left their origin, and drop the others."""
@@ -154,8 +174,6 @@ class Streams:
     def look(self) -> None:
         """Notice an env that has begun to draw while it was not watched."""
         self.rest()
-        if TORCH not in self._holders and TORCH in generators.loaded():
-            self._notice_torch(0)
         if not self.is_borrowed:
             self._review(self._home, slow_ones=True)
 
@@ -201,7 +219,6 @@ class Streams:
     def load(self, index: int, saved: dict[str, Any]) -> None:
         if TORCH.name in saved["moved"] and TORCH not in self._holders:
             importlib.import_module("torch")
-            self._take_over(TORCH)
         self.start(index, saved["origin"] or self._origins[index], saved["moved"])
         if saved["watch"] is not None:
             self.watch(index, saved["watch"])

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._data.values import listed
 from vecenv._engine import AsyncState, Description, Plan, StepResult
 from vecenv.compat._same_step import also, one_action_per_env, same_step_plan, step_infos
 from vecenv.compat._sb3_base import VecEnv, VecEnvIndices, VecEnvStepReturn, vec_env
@@ -76,7 +77,7 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
 
     def _members(self, indices: VecEnvIndices) -> list[int]:
         chosen = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
-        return [range(self.num_envs)[index] for index in chosen]
+        return [range(self.num_envs)[index] for index in listed(chosen, "indices")]
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         """This attribute of these envs, or of all, found beneath their wrappers if need be."""

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 import numpy as np
 
 from vecenv._data.infos import Info
 from vecenv._data.layout import Layout
-from vecenv._data.values import Array, as_numpy, object_array
+from vecenv._data.values import Array, as_numpy, length_of, listed, object_array
 from vecenv._engine import Description, Dialect, Plan, Selection, StepResult, checked_factories
 from vecenv.compat import _tianshou_envs as envs
 from vecenv.compat._same_step import also, one_action_per_env
@@ -164,6 +164,7 @@ class BaseVectorEnv:
 
     def _env_ids(self, ids: _Ids) -> list[int]:
         """As indices into a list, which is what they are to Tianshou."""
+        ids = listed(ids, "env ids") if isinstance(ids, range) else ids
         given = self._everyone if ids is None else np.atleast_1d(as_numpy(ids)).tolist()
         for env_id in given:
             if type(env_id) is int and not -self.env_num <= env_id < self.env_num:
@@ -173,6 +174,7 @@ class BaseVectorEnv:
         return [env_id % self.env_num if type(env_id) is int else env_id for env_id in given]
 
     def _chosen(self, ids: _Ids) -> Selection | None:
+        ids = listed(ids, "env ids") if isinstance(ids, range) else ids
         if ids is None or np.array_equal(ids, self._everyone):
             return None
         return self._pool.select(self._env_ids(ids))
@@ -209,8 +211,8 @@ class BaseVectorEnv:
         action = as_numpy(action) if hasattr(action, "detach") else action
         chosen = None if action is None else self._chosen(id)
         count = len(chosen.rows) if chosen else self.env_num
-        if action is not None and len(action) != count:
-            raise _assertion(ValueError)(f"Expected actions for {count} envs, got {len(action)}.")
+        if isinstance(action, Sized) and (got := length_of(action)) != count:
+            raise _assertion(ValueError)(f"Expected actions for {count} envs, got {got}.")
         if self.is_async:
             chosen = None if action is None else chosen or self._pool.select(self._everyone)
             result = self._pool.first_ready.exchange(action, chosen, self.wait_num, self.timeout)

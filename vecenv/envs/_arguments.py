@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._data.values import Array, as_numpy
+from vecenv._data.values import Array, as_numpy, length_of
 
 Seeds = int | np.integer[Any] | Sequence[int | None] | Array | None
 Options = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
@@ -38,10 +38,10 @@ def expand_seeds(seed: Seeds, num_envs: int) -> list[int | None]:
         one is None or isinstance(one, numbers.Integral) for one in islice(given, num_envs + 1)
     ):
         raise TypeError(f"`seed` must be an integer, a list of one per env, or None, got {seed!r}.")
-    if len(given) != num_envs:
+    if length_of(given) != num_envs:
         raise ValueError(
             f"If seeds are passed as a list the length must match num_envs={num_envs} "
-            f"but got length={len(given)}."
+            f"but got length={length_of(given)}."
         )
     return [None if one is None else int(one) for one in given]
 

@@ -190,8 +190,9 @@ class PoolVectorEnv(
     def close(self, timeout: float | None = None, terminate: bool = False, **kwargs: Any) -> None:
         """Close the envs and end the workers. Closing twice is harmless.
 
-        Workers get `timeout` seconds (20 by default, none with `terminate`). Then they are
-        terminated, and a second later killed.
+        By default each env's `close` gets 20 s, and one that overruns that is named in a
+        `multiprocessing.TimeoutError`. `timeout` is one quiet limit for all instead,
+        and `terminate` closes no env. Workers are then terminated, and a second later killed.
         """
         if not self.closed:
             try:

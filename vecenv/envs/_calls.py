@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._data.values import length_of
 from vecenv._engine import AsyncState, Pool
 from vecenv.envs._addressing import Addressing
 from vecenv.envs._arguments import Options, Seeds, values_per_env
@@ -64,7 +65,7 @@ class EachEnv(Calls):
         rows, count = self._addressing, self._addressing.count
         columns = [list(itertools.islice(iterable, count)) for iterable in iterables]
         for given, column in zip(iterables, columns, strict=True):
-            if (length := len(given if isinstance(given, Sized) else column)) != count:
+            if (length := length_of(given if isinstance(given, Sized) else column)) != count:
                 raise ValueError(f"`call_each` got {length} arguments for {count} envs.")
         per_row = list(zip(*columns, strict=True)) if columns else [()] * count
         given_to = rows.one_each(f"`{name}`", per_row)
