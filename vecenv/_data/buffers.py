@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._data.infos import InfoSheet
 from vecenv._data.layout import Layout, Leaf
 from vecenv._data.values import Array, fit, object_array, snapshot
 
@@ -18,6 +19,9 @@ Memory = Callable[[int], Any]
 
 _CACHE_LINE = 64
 _WIDEST_ACTION = 8
+_ROOM_FOR_INFO = 33 * _CACHE_LINE
+"""An odd number of cache lines, so that the rows do not compete for the same places in a cache."""
+_MOST_ROOM_FOR_FINAL_OBS = 64 * _CACHE_LINE
 _OUTCOMES = ("rewards", "terminated", "truncated", "gives_vectors", "reward_vectors")
 
 
@@ -56,7 +60,7 @@ class _Carver:
 
 
 class Buffers:
-    """Observations by leaf, rewards, flags, and room for actions.
+    """Observations by leaf, rewards, flags, infos, and room for actions.
 
     The same arguments give the same arrangement in every process. Leaves that are not arrays are
     kept as objects, outside `memory`.
@@ -67,13 +71,15 @@ class Buffers:
         layout: Layout,
         num_rows: int,
         memory: Memory | None = None,
-        action_space: Any = None,
+        actions: Layout | None = None,
         reward_shape: tuple[int, ...] | None = None,
+        keeps_endings: bool = False,
     ) -> None:
         self.layout = layout
-        self.action_shape: tuple[int, ...] = (0,) if action_space is None else action_space.shape
-        self._action_views: dict[np.dtype[Any], Array] = {}
-        action_bytes = num_rows * math.prod(self.action_shape) * _WIDEST_ACTION
+        spaces: list[Any] = [leaf.space for leaf in actions.leaves] if actions else []
+        self.action_shapes = [space.shape for space in spaces]
+        self._action_views: dict[tuple[Any, ...], list[Array]] = {}
+        action_bytes = [math.prod(shape) * _WIDEST_ACTION for shape in self.action_shapes]
         self._forms = [
             ((num_rows, *leaf.space.shape), _canonical(leaf.space.dtype))  # type: ignore[misc]
             if leaf.is_array
@@ -84,18 +90,23 @@ class Buffers:
             _padded(math.prod(form[0]) * form[1].itemsize) for form in self._forms if form
         )
         vector_shape = (num_rows, *(reward_shape or (0,)))
-        sizes = [8, action_bytes, 8 * num_rows, 3 * num_rows, 4 * math.prod(vector_shape)]
+        final_obs = min(_padded(self.observation_bytes // num_rows), _MOST_ROOM_FOR_FINAL_OBS)
+        room = _ROOM_FOR_INFO + final_obs * keeps_endings
+        per_row = [*action_bytes, 8, 3, 4 * math.prod(vector_shape[1:]), 8, room]
+        sizes = [8, *(num_rows * size for size in per_row)]
         size = sum(map(_padded, sizes)) + self.observation_bytes
         carver = _Carver((memory or PrivateMemory())(size))
 
         self.block: Any = carver.take((1,), np.int64).data
         """Where observations are to be written: see `lending`."""
-        self._action_bytes = carver.take((num_rows, action_bytes // num_rows), np.uint8)
-        self.plain_actions = None if action_space is None else self.actions(action_space.dtype)
+        self._action_bytes = [carver.take((num_rows, size), np.uint8) for size in action_bytes]
+        self.plain_actions = self.actions(tuple(space.dtype for space in spaces))
         self.rewards = carver.take((num_rows,), np.float64)
         self.terminated, self.truncated, self.gives_vectors = carver.take((3, num_rows), np.bool_)
         self.reward_vectors = carver.take(vector_shape, np.float32)
         """The rewards of the rows that `gives_vectors` marks."""
+        self.form_ids = carver.take((num_rows,), np.uint64)
+        self._records = carver.take((num_rows, room), np.uint8)
         self.observations: list[Array] = [
             carver.take(*form) if form else np.full(num_rows, None) for form in self._forms
         ]
@@ -105,6 +116,9 @@ class Buffers:
         carver = _Carver(memory)
         columns = zip(self._forms, self.observations, strict=True)
         return [carver.take(*form) if form else column for form, column in columns]
+
+    def info_sheet(self, rows: slice) -> InfoSheet:
+        return InfoSheet(self.form_ids[rows], self._records[rows])
 
     def part(self, rows: slice) -> Buffers:
         """A view of these rows' results, which it numbers from 0."""
@@ -116,21 +130,26 @@ class Buffers:
 
     @property
     def _arrays(self) -> list[Array]:
-        outcomes = _OUTCOMES if self.reward_vectors.size else _OUTCOMES[:3]
-        return [*(getattr(self, name) for name in outcomes), *self.observations]
+        if self.reward_vectors.size:
+            return [*(getattr(self, name) for name in _OUTCOMES), *self.observations]
+        return [self.rewards, self.terminated, self.truncated, *self.observations]
 
-    def actions(self, dtype: np.dtype[Any]) -> Array | None:
-        """The room for actions, typed as the caller typed them so that none is ever cast.
+    def actions(self, dtypes: tuple[Any, ...]) -> list[Array] | None:
+        """The room for each leaf of the actions, typed as the caller typed it so that none is cast.
 
         A row is in the same place for every dtype, so envs under way can have different ones.
         """
-        view = self._action_views.get(dtype)
-        if view is None and self._action_bytes.size and dtype.kind in "biuf":
-            if dtype.itemsize > _WIDEST_ACTION:
+        if dtypes not in self._action_views:
+            canonical = [*map(_canonical, dtypes)]
+            fits = all(each.kind in "biuf" and each.itemsize <= _WIDEST_ACTION for each in canonical)
+            if not (fits and self._action_bytes and all(each.size for each in self._action_bytes)):
                 return None
-            room = self._action_bytes.view(_canonical(dtype))[:, : math.prod(self.action_shape)]
-            view = self._action_views[dtype] = room.reshape(len(room), *self.action_shape)
-        return view
+            leaves = zip(self._action_bytes, canonical, self.action_shapes, strict=True)
+            self._action_views[dtypes] = [
+                room.view(dtype)[:, : math.prod(shape)].reshape(len(room), *shape)
+                for room, dtype, shape in leaves
+            ]
+        return self._action_views[dtypes]
 
     def store(self, row: int, observation: Any, env_id: Any, broadcasts: bool = False) -> None:
         """Check one env's observation and write it to its row."""

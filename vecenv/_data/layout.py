@@ -69,7 +69,8 @@ class Layout:
         self.leaves: list[Leaf] = []
         self._nesting = self._walk(space, ())
         self.is_nested = not isinstance(self._nesting, int)
-        self.is_one_array = not self.is_nested and self.leaves[0].is_array
+        self.has_only_arrays = all(leaf.is_array for leaf in self.leaves)
+        self.is_one_array = not self.is_nested and self.has_only_arrays
 
     @classmethod
     def opaque(cls) -> Layout:
@@ -127,7 +128,7 @@ class Layout:
         """One value per row of these columns."""
         if not self.is_nested:
             return columns[0]
-        return [self.nest([column[row] for column in columns]) for row in range(count)]
+        return _samples(self._nesting, columns, count)
 
     def batch(self, columns: Sequence[Any]) -> Any:
         """The batch that these columns were taken from."""
@@ -151,6 +152,16 @@ def _rows(leaf: Leaf, column: Any, count: int, what: str) -> list[Any]:
         return leaf.unbatch(column, count)
     except TypeError as error:
         raise TypeError(f"{problem}: {error}") from error
+
+
+def _samples(nesting: Any, columns: Sequence[Any], count: int) -> Any:
+    if type(nesting) is int:
+        return columns[nesting]
+    is_dict = type(nesting) is dict
+    parts = [_samples(each, columns, count) for each in (nesting.values() if is_dict else nesting)]
+    # With `range` first, no array's iterator comes to its end, which is slow.
+    rows = [row[1:] for row in zip(range(count), *parts)]  # noqa: B905
+    return [dict(zip(nesting, row)) for row in rows] if is_dict else rows  # noqa: B905
 
 
 def _fill(nesting: Any, parts: Sequence[Any]) -> Any:

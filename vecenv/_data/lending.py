@@ -3,7 +3,8 @@
 Observations are written to one of several *blocks* of shared memory. The caller is *lent* a
 private, copy-on-write map of that block, so its edits reach nothing of ours. A block is written
 again only once nothing refers to that loan. Block 0 is part of the buffers and is never lent: it
-serves when all the others are out, and for calls that write only some rows.
+serves when all the others are out, and for calls that write only some rows. With restarts, the
+block that was written last is left alone, as it holds the last good observations.
 
 A new map costs a page fault for every few pages read, and a slower one for every page written. So
 a map that comes back unedited is lent again. A caller who edits its batches gets copies for a
@@ -32,6 +33,8 @@ EditCounter = Callable[[mmap.mmap], Callable[[], int]]
 LEAST_BYTES_TO_LEND = 1 << 19
 """A smaller batch is copied faster than it is mapped and its pages are touched."""
 _LENDABLE = range(1, 5)
+_SECOND_OWN = _LENDABLE.stop
+"""Takes turns with block 0, when that must be left alone."""
 _ALIGNMENT = 1 << 16
 _COSTLY_SHARE_OF_EDITS = 0.1
 _COPIES_AFTER_EDITS = 1000
@@ -73,12 +76,12 @@ class Lender(Blocks):
         self._lent: dict[int, weakref.ref[Any]] = {}
         _lenders.add(self)
 
-    def use_free_block(self) -> None:
+    def use_free_block(self, last_good: int | None) -> None:
         """Before a call that writes every row."""
         for block in () if self._copies_to_come else self._lendable:
-            if block not in self._lent or self._lent[block]() is None:
+            if block != last_good and (block not in self._lent or self._lent[block]() is None):
                 return self._use(block)
-        self._use(0)
+        self._use(_SECOND_OWN if last_good == 0 else 0)
 
     def use_own_block(self, latest: list[Array] | None = None) -> None:
         """Before a call that writes only some rows, and so needs the others to be there."""
@@ -89,7 +92,7 @@ class Lender(Blocks):
 
     def lend(self) -> list[Array] | None:
         """The columns that were written last, unless they must be copied."""
-        if not (block := self._buffers.block[0]):
+        if (block := self._buffers.block[0]) not in _LENDABLE:
             self._copies_to_come = max(0, self._copies_to_come - 1)
             return None
         memory, count_edits = self._maps.get(block, (None, None))

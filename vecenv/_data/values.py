@@ -19,6 +19,8 @@ Array = np.ndarray[Any, np.dtype[Any]]
 
 MOST_ITEMS = 1_000_000
 """Of a list of factories or of tasks."""
+MOST_INFO_LEVELS = 32
+"""Of dicts and lists inside each other."""
 _IMMUTABLE = frozenset(
     {type(None), bool, int, float, complex, str, bytes, *np.sctypeDict.values()} - {np.void}
 )
@@ -61,25 +63,32 @@ def snapshot(value: Any, copier: Copier | None = None) -> Any:
         return copy.deepcopy(value)
 
 
-def _copy_tree(value: Any, copier: Copier | None = None) -> Any:
+def _copy_tree(value: Any, copier: Copier | None = None, levels: float = math.inf) -> Any:
+    """Raises RecursionError if containers lie inside each other in more than so many levels."""
     kind = type(value)
     if kind in _IMMUTABLE:
         return value
     if kind is np.ndarray and not value.dtype.hasobject:
         return copier.of_array(value) if copier else value.copy()
+    if levels < 1 and isinstance(value, dict | list | tuple):
+        raise RecursionError
     if kind is dict:
-        return {k: v if type(v) in _IMMUTABLE else _copy_tree(v, copier) for k, v in value.items()}
+        return {
+            key: item if type(item) in _IMMUTABLE else _copy_tree(item, copier, levels - 1)
+            for key, item in value.items()
+        }
     if kind in (list, tuple):
-        is_flat = _IMMUTABLE.issuperset(map(type, value))
-        return value[:] if is_flat else kind([_copy_tree(item, copier) for item in value])
+        if _IMMUTABLE.issuperset(map(type, value)):
+            return value[:]
+        return kind([_copy_tree(item, copier, levels - 1) for item in value])
     # For these three `deepcopy` runs a bare `except` in `copyreg`, which can swallow an interrupt.
     if kind is set and _IMMUTABLE.issuperset(map(type, value)):
         return value.copy()
     if kind is collections.OrderedDict:
-        return kind(_copy_tree(dict(value), copier))
+        return kind(_copy_tree(dict(value), copier, levels))
     if kind is collections.deque:
-        return kind(_copy_tree(list(value), copier), value.maxlen)
-    _descend(value)
+        return kind(_copy_tree(list(value), copier, levels), value.maxlen)
+    _descend(value, levels)
     if copier and copier._copies.get(id(value)) is value:
         return value
     try:
@@ -92,34 +101,39 @@ def _copy_tree(value: Any, copier: Copier | None = None) -> Any:
         return value
 
 
-def _descend(value: Any) -> None:
-    """Raises RecursionError for a subclass of dict that contains itself, as a plain one would."""
-    for item in value.values() if isinstance(value, dict) else ():
-        _descend(item)
+def _descend(value: Any, levels: float) -> None:
+    """Raises RecursionError for a subclass of dict, where a plain one would."""
+    if isinstance(value, dict):
+        if levels < 1:
+            raise RecursionError
+        for item in value.values():
+            _descend(item, levels - 1)
+
+
+def require_dict(info: Any, owner: str) -> None:
+    if not (hasattr(info, "items") and hasattr(info, "values")):
+        raise TypeError(f"An env's info must be a dict, but that of {owner} is {info!r}.")
 
 
 def snapshot_info(info: Any, owner: str) -> dict[Any, Any]:
     """The same for an env's info. `owner` names the env in errors."""
+    require_dict(info, owner)
+    return {
+        key: value if type(value) in _IMMUTABLE else snapshot_value(value, (key,), owner)
+        for key, value in info.items()
+    }
+
+
+def snapshot_value(value: Any, path: tuple[Any, ...], owner: str) -> Any:
+    """The same for the value that these keys lead to in an info."""
     try:
-        values = info.values()
-    except AttributeError:
-        raise TypeError(f"An env's info must be a dict, but that of {owner} is {info!r}.") from None
-    # A plain loop beats `all` or `issuperset`, whose code an env's step pushes out of the cache.
-    for value in values:
-        if type(value) not in _IMMUTABLE:
-            break
-    else:
-        return {**info}
-    copied = {}
-    try:
-        for key, value in info.items():
-            copied[key] = value if type(value) in _IMMUTABLE else _copy_tree(value)
+        return _copy_tree(value, None, MOST_INFO_LEVELS - len(path))
     except RecursionError:
         raise ValueError(
-            f"info[{key!r}] of {owner} contains itself, so it cannot be batched. Put a copy there, "
+            f"info[{path[0]!r}] of {owner} contains itself, or is nested more than "
+            f"{MOST_INFO_LEVELS} levels deep, so it cannot be batched. Put a flatter copy there, "
             "as in `dict(info)`."
         ) from None
-    return copied
 
 
 def as_numpy(value: Any) -> Any:
@@ -222,28 +236,6 @@ def as_reward(value: Any, who: str) -> float:
         pass_on_interrupt(error)
     advice = " For a vector of rewards, give the env a `reward_space`." * np.iterable(value)
     raise ValueError(f"The reward of {who} must be one number, but is {value!r}.{advice}")
-
-
-def stack_alike(values: list[Any]) -> tuple[Array | None, bool]:
-    """These values as one array, if its rows give them back exactly, with their types.
-
-    Also returns whether they are Python's numbers or lists of them, and so need `tolist` for that.
-    """
-    kinds = set(map(type, values))
-    is_nested = kinds == {list} and len(set(map(len, values))) == 1
-    if is_nested:
-        kinds = set(map(type, itertools.chain.from_iterable(values)))
-    kind = kinds.pop() if len(kinds) == 1 else object
-    if kind is int:
-        array = np.array(values)
-        return array if array.dtype.kind == "i" else None, True  # Else one is too wide.
-    if kind in (float, bool):
-        return np.array(values, kind), True
-    if kind is np.ndarray and not is_nested:
-        is_alike = values[0].ndim > 0 and len({(each.dtype, each.shape) for each in values}) == 1
-    else:
-        is_alike = issubclass(kind, np.number | np.bool_) and not is_nested
-    return np.array(values) if is_alike else None, False
 
 
 def is_plain(value: Any, depth: int = 8) -> bool:

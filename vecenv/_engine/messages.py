@@ -17,7 +17,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv._checkpoint.capture import Loading, Saving
 from vecenv._data.buffers import Buffers, Memory, Rows
-from vecenv._data.infos import Columns, Info
+from vecenv._data.infos import Notes
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array
 
@@ -48,10 +48,6 @@ class Plan(NamedTuple):
     actions: Layout
     autoreset_mode: AutoresetMode | None
     """None is like DISABLED, but allows a step after the end."""
-    infos_by_row: bool = False
-    """Keep one info dict per env instead of building columns."""
-    whole_keys: tuple[str, ...] = ()
-    """Info keys whose values are never stacked."""
     reward_shape: tuple[int, ...] | None = None
     """The shape of one env's reward, if that is a vector."""
     broadcasts: bool = False
@@ -74,10 +70,12 @@ class Plan(NamedTuple):
         return [row for member in members for row in range(starts[member], starts[member + 1])]
 
     def buffers(self, num_rows: int, memory: Memory | None) -> Buffers:
-        """Only actions that are one array get room, and only where that can be shared."""
-        shares_actions = memory and self.actions.is_one_array
-        action_space = self.actions.leaves[0].space if shares_actions else None
-        return Buffers(self.observations, num_rows, memory, action_space, self.reward_shape)
+        """Only actions that consist of arrays get room, and only where that can be shared."""
+        actions = self.actions if memory and self.actions.has_only_arrays else None
+        keeps_endings = self.autoreset_mode is AutoresetMode.SAME_STEP
+        return Buffers(
+            self.observations, num_rows, memory, actions, self.reward_shape, keeps_endings
+        )
 
 
 @dataclass
@@ -177,6 +175,8 @@ class Reset(Request):
     keywords: dict[int, Keywords]
     is_partial: bool
     """Whether it stands in for an autoreset, so that a failure deserves a restart."""
+    follows_loss: bool = False
+    """Whether the caller may have dropped a reply since the last reset."""
     runs_tasks: bool = False
     """As for `Step`."""
     reports_losses: bool = False
@@ -195,10 +195,10 @@ class Step(Request):
 
     columns: list[Array] | None = None
     """The actions. None if they are in the buffers; empty if the members only report a loss."""
-    dtype: str | None = None
-    """The dtype of the actions in the buffers, if that is not their space's."""
-    as_python: bool = False
-    """Whether the caller gave those as Python numbers, which the envs must then get too."""
+    dtypes: tuple[str, ...] = ()
+    """Those of the actions in the buffers, by leaf, unless they are all their spaces'."""
+    given_as: tuple[str, ...] = ()
+    """By leaf, what the envs must get, unless that is always NumPy's values."""
     holds: tuple[int, ...] = ()
     """Members whose same-step autoreset is left to their next step, which may never come."""
     runs_tasks: bool = False
@@ -305,24 +305,14 @@ class FinishLoad(Request):
 # Replies
 
 
-class Ending(NamedTuple):
-    """An episode's last observation and info, when its row already holds the next episode's."""
-
-    observation: Any
-    info: Info
-
-
 class Reply(NamedTuple):
     """A shard's answer to one request: all that is not in the buffers."""
 
-    infos: bytes | Columns | dict[int, Info] | None = None
-    """A table, columns, or a dict for each row that has one, as the Plan says."""
+    infos: Notes | None = None
     results: list[Any] | None = None
     rows: list[Any] | None = None
     """What the shard wrote to buffers that the caller cannot see."""
     failures: Mapping[int | None, BaseException] = {}
-    endings: Mapping[int, Ending] = {}
-    """By row."""
     restarted: Sequence[int] = ()
     """Rows whose truncation only reports that their env was lost."""
     halted: Sequence[int] = ()
@@ -336,3 +326,13 @@ class Reply(NamedTuple):
 
 QUIET = Reply()
 """The usual reply to a step: the buffers hold the whole result."""
+
+
+def merge_replies(replies: Sequence[Reply], plan: Plan) -> Reply:
+    """One reply for an order that took several, whose rows and infos have been absorbed."""
+    halted: set[int] = set()
+    for reply in replies:
+        # The envs that failed were asked again, so a later reply has the last word on them.
+        halted |= {*reply.halted} - {*plan.row_list([m for m in reply.failures if m is not None])}
+    results = [result for reply in replies for result in reply.results or ()]
+    return Reply(results=results, failures=replies[-1].failures, halted=list(halted))

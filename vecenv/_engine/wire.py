@@ -20,14 +20,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from vecenv._data.infos import infos_by_row
 from vecenv._engine.exceptions import pack_exception, transfer_error, unpack_exception
 from vecenv._engine.messages import (
     PLAIN_STEP,
     QUIET,
     Build,
     Call,
-    Ending,
     Errand,
     Rebuild,
     Reply,
@@ -45,12 +43,8 @@ from vecenv._surroundings.modules import adopt_script
 from vecenv._surroundings.objects import is_shared_on_purpose, is_tensor
 from vecenv._surroundings.sharing import reduce_shared
 
-_TABLE = b"t"
-"""Starts a reply that is only a table of infos. No pickle starts like this."""
 _SHORT_STEP = b"s"
 """Starts a step whose actions are in shared memory. A training loop repeats the same few."""
-_ONLY_INFOS = QUIET[1:]
-_ENDINGS = Reply._fields.index("endings")
 _PLAIN_TYPES = frozenset({bool, int, float, str})
 _new_tuple = tuple.__new__  # A named tuple's own constructor runs Python code.
 
@@ -187,8 +181,6 @@ def answer(shard: Shard, message: bytes, attachment: bytes | None = None) -> byt
         return _encode_failure(error)
     if reply is QUIET:
         return b""
-    if type(reply.infos) is bytes and reply[1:] == _ONLY_INFOS:
-        return _TABLE + reply.infos
     failures: Any = reply.failures
     if failures:
         for raised in failures.values():
@@ -199,32 +191,12 @@ def answer(shard: Shard, message: bytes, attachment: bytes | None = None) -> byt
             raised.__traceback__ = None  # Its frames may hold a rollout's memory, in a cycle.
         reply = reply._replace(failures=failures)
     try:
-        return dumps(_as_builtins(reply))
+        return dumps(tuple(reply))  # Pickle spends far longer on a class than on builtins.
     except Exception as error:
         culprit = next(_unpicklable_parts(shard, request, reply), "An observation")
         problem = f"{culprit} cannot be pickled, as it must be to leave its worker"
         failures = {**failures, None: pack_exception(transfer_error(problem, error))}
         return dumps(tuple(Reply(failures=failures)))
-
-
-def _as_builtins(reply: Reply) -> tuple[Any, ...]:
-    """Pickle spends far longer on a class or an array than on builtins, and endings are common."""
-    endings = [(row, _packed(end.observation), end.info) for row, end in reply.endings.items()]
-    return (*reply[:_ENDINGS], endings, *reply[_ENDINGS + 1 :])
-
-
-def _packed(observation: Any) -> tuple[Any, ...]:
-    if type(observation) is np.ndarray and observation.dtype.kind in "biuf":
-        return observation.shape, observation.dtype.str, observation.tobytes()
-    return (observation,)
-
-
-def _from_builtins(fields: tuple[Any, ...]) -> Reply:
-    endings = {
-        row: Ending(np.ndarray(*packed).copy() if len(packed) > 1 else packed[0], info)
-        for row, packed, info in fields[_ENDINGS]
-    }
-    return Reply._make((*fields[:_ENDINGS], endings, *fields[_ENDINGS + 1 :]))
 
 
 def _exit(shard: Shard, request: SystemExit) -> NoReturn:
@@ -264,27 +236,22 @@ def _unpicklable_parts(shard: Shard, request: Request, reply: Reply) -> Iterator
 
 def _named_parts(shard: Shard, request: Request, reply: Reply) -> Iterator[tuple[str, Any]]:
     if isinstance(request, Errand):
-        for name, part in request.parts(reply):
-            is_step = isinstance(part, Reply)
-            yield from _named_parts(shard, PLAIN_STEP, part) if is_step else [(name, part)]
+        yield from request.parts(reply)
         return
     what = "spaces or metadata" if isinstance(request, Build) else "result"
     members = request.members or shard.member_ids
     for member, result in zip(members, reply.results or (), strict=False):
         yield f"The {what} of env {member}", result
-    infos: Any = reply.infos or {}
-    by_row = infos and infos_by_row(infos, shard.episodes.plan.infos_by_row)
-    for row, info in [*by_row.items(), *((row, end.info) for row, end in reply.endings.items())]:
-        yield from ((f"info[{key!r}] of env {row}", item) for key, item in info.items())
+    if reply.infos:
+        output = shard.episodes.output
+        yield from output.records.latest_infos().named_values(output.first_row)
 
 
 def decode_reply(message: bytes) -> Reply:
     if not message:
         return QUIET
-    if message[0] == _TABLE[0]:
-        return _new_tuple(Reply, (message[1:], *_ONLY_INFOS))
     try:
-        reply = _from_builtins(pickle.loads(message))
+        reply = _new_tuple(Reply, pickle.loads(message))
     except Exception as error:
         return Reply(failures={None: transfer_error("A worker's reply cannot be unpickled", error)})
     if packed := reply.failures:

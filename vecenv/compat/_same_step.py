@@ -12,7 +12,7 @@ from vecenv._data.infos import Info
 from vecenv._data.layout import Layout
 from vecenv._engine import Plan, StepResult
 from vecenv.compat._any_api import as_gymnasium_space
-from vecenv.envs._infos import RESTARTED
+from vecenv._data.infos import RESTARTED
 
 Turnover = tuple[Any, Info]
 """An episode's last observation, and the first info of the next."""
@@ -20,7 +20,7 @@ Turnover = tuple[Any, Info]
 
 def same_step_plan(observation_space: Any, actions: Layout) -> Plan:
     observations = Layout(as_gymnasium_space(observation_space))
-    return Plan(observations, actions, AutoresetMode.SAME_STEP, infos_by_row=True, broadcasts=True)
+    return Plan(observations, actions, AutoresetMode.SAME_STEP, broadcasts=True)
 
 
 def one_action_per_env(space: Space[Any]) -> Layout:

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.columns import merge, spread
-from vecenv._data.infos import Info, by_key
+from vecenv._data.infos import Info, by_key, merge, spread
 from vecenv._data.values import object_array
 from vecenv._engine import AsyncState
 from vecenv.compat._gym import GymAsync, GymSync, GymVectorEnv, env_factory

@@ -30,7 +30,6 @@ from vecenv.envs import _markov, _pools
 from vecenv.envs._absences import Absences
 from vecenv.envs._attributes import is_wrapped, write_rows
 from vecenv.envs._calls import CallsInHalves, step_in_halves
-from vecenv.envs._infos import row_infos
 from vecenv.envs._rows import JoinedEnv
 from vecenv.envs._spaces import common_spaces
 from vecenv.envs._sync import SyncVectorEnv
@@ -75,7 +74,7 @@ class _SuperSuitEnv(CallsInHalves, VectorEnv[Any, Any, Any]):
         """Finish it: observations, rewards, two flags and infos. A game that ends is reset."""
         result: StepResult = self._pool.lockstep.wait(AsyncState.WAITING_STEP)
         flags = (flag.astype(self._flag_dtype) for flag in (result.terminated, result.truncated))
-        infos = [_flattened(info) for info in row_infos(result)]
+        infos = [_flattened(info) for info in result.shown_infos()]
         if self._absences:
             self._absences.note_step(result.terminated, result.truncated, infos)
         return (

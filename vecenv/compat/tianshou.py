@@ -17,7 +17,6 @@ from vecenv.compat._same_step import also, one_action_per_env
 from vecenv.envs import _pools
 from vecenv.envs._arguments import Seeds, expand_seeds
 from vecenv.envs._attributes import call_method
-from vecenv.envs._infos import row_infos
 from vecenv.errors import ClosedEnvironmentError
 
 __all__ = [
@@ -126,7 +125,7 @@ class BaseVectorEnv:
             if not share_memory and not (are_alike and observations.is_one_array):
                 observations = Layout.opaque()
             actions = one_action_per_env(first.action_space)
-            return Plan(observations, actions, None, infos_by_row=True, broadcasts=True)
+            return Plan(observations, actions, None, broadcasts=True)
 
         dialect = Dialect(adapter=adapter, setter=envs.set_unwrapped)
         self._pool = workers.open(self, env_fns, plan, dialect=dialect, error_class=_assertion)
@@ -220,7 +219,7 @@ class BaseVectorEnv:
             raise ValueError("`action` may be None only with `wait_num` or `timeout`.")
         else:
             result = self._pool.lockstep.step(action, chosen)
-        infos = row_infos(result)
+        infos = result.shown_infos()
         for row, info in zip(result.rows, infos, strict=True):
             info["env_id"] = row
         rewards = envs.restored_rewards(result.rewards, infos)

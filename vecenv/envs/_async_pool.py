@@ -18,7 +18,6 @@ from vecenv.envs import _pools, _spaces
 from vecenv.envs._arguments import Options, Seeds, checked_autoreset_mode
 from vecenv.envs._base import SINGLE_ENVS
 from vecenv.envs._calls import EachEnv
-from vecenv.envs._infos import InfoJoiner
 from vecenv.utils import batch_space
 
 _Step = tuple[Any, Array, Array, Array, Info]
@@ -65,7 +64,6 @@ class AsyncPool(EachEnv):
             raise ValueError(f"`backend` must be one of {list(_WORKERS)}, got {backend!r}.")
         workers = _WORKERS[backend](num_workers, options)
         self._pool = workers.open(self, env_fns, self._plan, dialect=SINGLE_ENVS)
-        self._joiner = InfoJoiner()
         self._started = False
 
     def _plan(self, envs: list[Description]) -> Plan:
@@ -75,7 +73,7 @@ class AsyncPool(EachEnv):
         self.action_space = batch_space(self.single_action_space, self.batch_size)
         layouts = Layout(self.single_observation_space), Layout(self.single_action_space)
         reward_shape = _spaces.reward_shape(envs)
-        return Plan(*layouts, self.autoreset_mode, infos_by_row=True, reward_shape=reward_shape)
+        return Plan(*layouts, self.autoreset_mode, reward_shape=reward_shape)
 
     @property
     def processes(self) -> list[BaseProcess]:
@@ -113,7 +111,7 @@ class AsyncPool(EachEnv):
         return self._five(self._pool.first_ready.receive(None, None, timeout))
 
     def _five(self, result: StepResult) -> _Step:
-        infos = self._joiner.join(result)
+        infos = result.joined_infos()
         infos["env_id"] = np.array(result.rows, np.int32)
         infos["_env_id"] = np.ones(len(result.rows), np.bool_)
         return result.observations, result.rewards, result.terminated, result.truncated, infos

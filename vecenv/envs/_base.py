@@ -18,7 +18,6 @@ from vecenv.envs._absences import Absences
 from vecenv.envs._arguments import Options, Seeds, checked_autoreset_mode
 from vecenv.envs._attributes import write_attribute
 from vecenv.envs._calls import CallsInHalves, EachEnv, show_base
-from vecenv.envs._infos import WHOLE_KEYS, InfoJoiner
 from vecenv.envs._pools import WorkerConfig
 from vecenv.envs._select import Selected
 from vecenv.utils import batch_space
@@ -39,7 +38,7 @@ class PoolVectorEnv(
 
     _state_name = "a vector env"
     _not_state = frozenset(
-        """_addressing _info_keys _joiner _lost_rows autoreset_mode closed context copy daemon
+        """_addressing _info_keys _lost_rows autoreset_mode closed context copy daemon
         env_fns max_concurrency metadata num_envs observation_mode observation_space par_env
         render_mode reward_space shared_memory single_observation_space worker""".split()  # noqa: SIM905
     )
@@ -95,9 +94,9 @@ class PoolVectorEnv(
         self.render_mode = first.render_mode
         if reward_shape := _spaces.reward_shape(members):
             self.reward_space = first.reward_space
-        self._joiner, self._absences = InfoJoiner(), None
+        self._absences = None
         layouts = Layout(observation_space), Layout(action_space)
-        return Plan(*layouts, self.autoreset_mode, whole_keys=WHOLE_KEYS, reward_shape=reward_shape)
+        return Plan(*layouts, self.autoreset_mode, reward_shape=reward_shape)
 
     # Episodes
 
@@ -124,7 +123,7 @@ class PoolVectorEnv(
         return result.observations, infos
 
     def _reset_infos(self, result: StepResult) -> Info:
-        return self._joiner.join(result)
+        return result.joined_infos()
 
     def step(self, actions: ActType) -> _Step[ObsType]:
         """Give each env its action. Returns observations, rewards, terminated, truncated, infos.
@@ -148,7 +147,7 @@ class PoolVectorEnv(
         return self._five(self._pool.lockstep.wait(AsyncState.WAITING_STEP, timeout, self.copy))
 
     def _five(self, result: StepResult) -> _Step[ObsType]:
-        infos = self._joiner.join(result) if result.has_news else {}
+        infos = result.joined_infos()
         if self._absences:
             self._absences.note_step(result.terminated, result.truncated, infos)
         return result.observations, result.rewards, result.terminated, result.truncated, infos
@@ -164,7 +163,7 @@ class PoolVectorEnv(
         The view is beneath any vector wrapper: a wrapper neither transforms nor counts what goes
         through it. Under a wrapper, write `envs.unwrapped.select(ids)`.
         """
-        return Selected(self._pool, self._joiner, env_ids)
+        return Selected(self._pool, env_ids)
 
     # Attributes
 

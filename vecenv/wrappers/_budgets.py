@@ -13,7 +13,6 @@ from vecenv._checkpoint.capture import wrapped_layers
 from vecenv._data import infos as info_columns
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array, as_numpy, is_count
-from vecenv.envs._infos import WHOLE_KEYS
 from vecenv.envs._rows import SavedRowTracker, resting_rows
 from vecenv.errors import ClosedEnvironmentError
 from vecenv.wrappers._either import EitherWrapper
@@ -137,7 +136,7 @@ class _Budget(EitherWrapper):
         for row in np.flatnonzero(self._forced):
             rows[row] = {**rows[row], "final_obs": samples[row], "final_info": rows[row]}
         is_dict, torch = isinstance(infos, dict), converter_of(self)
-        updated: Any = info_columns.Joiner(count, WHOLE_KEYS).from_rows(rows) if is_dict else rows
+        updated: Any = info_columns.join_rows(rows) if is_dict else rows
         updated = torch.infos(updated) if torch else updated
         keys = ("final_obs", "_final_obs", "final_info", "_final_info")
         return {**infos, **{key: updated[key] for key in keys}} if is_dict else updated

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vecenv._data.last_good import LastGood
 from vecenv._data.lending import LEAST_BYTES_TO_LEND, Lender
 from vecenv._data.values import Array
 from vecenv._engine.messages import Plan, Reply
@@ -19,9 +20,12 @@ from vecenv._wording import name_envs
 class Batches:
     """Holds the buffers, and makes the arrays that the caller gets from them."""
 
-    def __init__(self, plan: Plan, backend: Backend) -> None:
+    def __init__(self, plan: Plan, backend: Backend, restarts: bool) -> None:
         self._plan = plan
         self.buffers = plan.buffers(plan.row_starts[-1], backend.memory)
+        self.infos = self.buffers.info_sheet(slice(None))
+        self.last_good = LastGood(self.buffers) if restarts else None
+        self._is_shared, self._has_own_block = bool(backend.memory), False
         self.lender = None
         if self.buffers.observation_bytes >= LEAST_BYTES_TO_LEND:
             is_shared = backend.isolates and backend.memory
@@ -31,17 +35,39 @@ class Batches:
 
     def prepare(self, for_lending: bool) -> None:
         """Choose where the next call writes. Only a call that writes all rows can be lent."""
-        if self.lender:
-            self.lender.use_free_block() if for_lending else self.lender.use_own_block()
+        if not self.lender:
+            return
+        self._has_own_block, last_good = for_lending, self.last_good
+        if for_lending:
+            return self.lender.use_free_block(last_good.block if last_good else None)
+        if last_good:
+            last_good.leave_block()
+        self.lender.use_own_block()
 
-    def result(self, chosen: Selection, news: Sequence[Reply], copy: bool) -> StepResult:
-        buffers = self.buffers
-        if news:
-            result = StepResult.of_news(chosen.rows, news, self._plan.infos_by_row)
-            result.is_in_order = chosen.is_ascending
-        else:
-            result = StepResult()
-            result.rows, result.has_news = chosen.rows, False
+    def absorb(self, members: Sequence[int], reply: Reply) -> None:
+        """Take from a reply what its shard could not write to our buffers."""
+        if reply.rows:
+            rows = self._plan.rows_of(members)
+            self.buffers.absorb(rows, reply.rows)
+            if self.infos.forms and not self._is_shared:
+                self.infos.form_ids[rows] = 0
+        if reply.infos:
+            self.infos.absorb(reply.infos)
+
+    def hide_infos(self, members: Sequence[int]) -> None:
+        """Those of members that a result will show, though its call leaves them alone."""
+        self.infos.form_ids[self._plan.row_list(members)] = 0
+
+    def keep(self, chosen: Selection) -> None:
+        """These rows are complete, and stand in for an env that is lost later."""
+        if self.last_good:
+            self.last_good.keep_block() if self._has_own_block else self.last_good.keep(chosen.index)
+
+    def result(self, chosen: Selection, copy: bool) -> StepResult:
+        buffers, result = self.buffers, StepResult()
+        result.rows = chosen.rows
+        if self.infos.forms and (infos := self.infos.take(chosen.index)):
+            result.note_infos(infos)
         rewards, terminated, truncated = buffers.rewards, buffers.terminated, buffers.truncated
         if self._may_have_vectors:
             rewards = self.choose_rewards(rewards, buffers.reward_vectors)

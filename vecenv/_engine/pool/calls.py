@@ -10,7 +10,7 @@ from typing import Any
 from gymnasium.vector.async_vector_env import AsyncState
 
 from vecenv._data.values import Copier
-from vecenv._engine.messages import Reply, Request
+from vecenv._engine.messages import QUIET, Reply, Request
 from vecenv._engine.pool.selection import Selection
 from vecenv._engine.workers.base import Worker
 
@@ -57,6 +57,15 @@ class Order:
         self.members: Sequence[int] = request.members or lane.members
 
 
+class Volley(list[Order]):
+    """An order for every worker. They can be sent in one pass, and heard from in one pass."""
+
+    def __init__(self, orders: list[Order]) -> None:
+        super().__init__(orders)
+        self.messages = [order.message for order in orders]
+        self.quiet_replies = {order.lane: QUIET for order in orders}
+
+
 class PendingCall:
     """One call of the user's, from its start until each of its workers has replied.
 
@@ -76,6 +85,8 @@ class PendingCall:
     ) -> None:
         self.state, self.orders, self.chosen = state, orders, chosen
         self.replies: dict[Lane, Reply] = {}
+        self.news: list[Reply] = []
+        """Those of the replies that have failures or halted rows."""
 
     @property
     def is_done(self) -> bool:

@@ -239,7 +239,7 @@ class Checkpoints(Part):
         orders = self.core.maker.orders(memos, lambda _: messages.FinishLoad(commits=True))
         self.core.finish_asking(call := self.core.begin_asking("load_state", orders), None)
         self.core.buffers.absorb(own_rows, rows)
-        self.core.recovery.restore(memos, self.core.buffers, own_rows)
+        self.core.recovery.restore(memos, own_rows)
         machine.note_halted(
             own_rows, (row for each in call.replies.values() for row in each.halted)
         )

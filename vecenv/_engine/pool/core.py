@@ -170,14 +170,15 @@ class Core:
         plan = planner(descriptions)._replace(row_starts=starts)
         self.num_rows, self.selector = starts[-1], Selector(starts)
         self.everyone = self.selector.everyone
-        self.batches = Batches(plan, backend)
+        self.batches = Batches(plan, backend, self.recovery.restarts)
+        self.scheduler.absorb, self.recovery.last_good = self.batches.absorb, self.batches.last_good
         self.buffers, lends = self.batches.buffers, bool(self.batches.lender)
         self.plan = plan._replace(
             step_timeout=config.step_timeout, lends=lends, restarts=self.recovery.restarts
         )
         self._set_up(lambda _: messages.Open(plan=self.plan))
         is_async = any(each.is_async for each in descriptions)
-        self.supervisor.open(self.plan, self.buffers, backend.clock() - launched_at, is_async)
+        self.supervisor.open(self.plan, backend.clock() - launched_at, is_async)
 
     def _set_up(self, make_request: MakeRequest, *earlier: PendingCall) -> list[Any]:
         """Run a request on every worker, and raise at the first failure: others may never end."""
@@ -251,6 +252,8 @@ class Core:
             {"runs_tasks": terms.runs_tasks, "reports_losses": terms.retries} if terms else {}
         )
 
+        how["follows_loss"] = bool(self.machine.needs_reset or self.machine.call or not is_partial)
+
         def request(members: Sequence[int]) -> messages.Reset:
             own = {member: keywords[member] for member in members}
             return messages.Reset(keywords=own, is_partial=is_partial, **how)
@@ -291,25 +294,20 @@ class Core:
                 machine.note_lost(machine.call.members)
         machine.finish()
 
-    def wait_for_rows(self, call: PendingCall, timeout: float | None) -> list[Reply]:
-        """For a call that resets or steps. Returns the replies that say anything, in order."""
+    def wait_for_rows(self, call: PendingCall, timeout: float | None) -> None:
+        """For a call that resets or steps."""
         self.wait(call, timeout)
-        machine, news = self.machine, []
+        machine = self.machine
         if machine.halted:
             machine.note_halted(self.plan.row_list(call.members), ())
-        for order in call.orders:
-            reply = call.replies[order.lane]
-            if reply is not QUIET:
-                news.append(reply)
-                if reply.halted:
-                    machine.note_halted((), reply.halted)
-                if reply.failures:
-                    machine.note_lost(call.members)
-                    machine.finish()
-                    self.raise_failure(call)
+        for reply in call.news:
+            machine.note_halted((), reply.halted)
+        if call.news and any(reply.failures for reply in call.news):
+            machine.note_lost(call.members)
+            machine.finish()
+            self.raise_failure(call)
         if self.recovery.restarts:
-            self.recovery.keep(self.buffers, (call.chosen or self.everyone).index)
-        return news
+            self.batches.keep(call.chosen or self.everyone)
 
     def ask(self, method: str, orders: list[Order]) -> dict[int, Any]:
         """A whole call that writes no row. Returns each member's result."""

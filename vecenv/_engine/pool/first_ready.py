@@ -9,10 +9,10 @@ from typing import Any
 
 from vecenv._data.values import check_seconds
 from vecenv._engine.exceptions import ResetRequired
-from vecenv._engine.messages import QUIET, Keywords, Reply
+from vecenv._engine.messages import Keywords, Reply
 from vecenv._engine.pool.calls import Order, PendingCall
 from vecenv._engine.pool.core import Part, guarded
-from vecenv._engine.pool.results import StepResult, split_by_row
+from vecenv._engine.pool.results import StepResult
 from vecenv._engine.pool.selection import Selection
 from vecenv._engine.pool.state import WORKING, AsyncState
 from vecenv._engine.pool.terms import Terms
@@ -21,40 +21,25 @@ from vecenv.errors import NoAsyncCallError
 
 
 class _ReadyEnvs:
-    """The envs that have finished and wait to be received, the earliest first.
-
-    Envs that one worker finished together stay together, so most batches need no work per env.
-    """
+    """The envs that have finished and wait to be received, the earliest first."""
 
     def __init__(self, abandonments: int) -> None:
         self.abandonments = abandonments
         """How often the pool had dropped all that was under way when this was made."""
         self.finished: collections.deque[tuple[Order, Reply]] = collections.deque()
         """The scheduler's input, not yet looked at for failures."""
-        self.count = 0
-        self._groups: collections.deque[tuple[Sequence[int], Reply]] = collections.deque()
+        self.members: collections.deque[int] = collections.deque()
 
-    def add(self, members: Sequence[int], reply: Reply) -> None:
-        self._groups.append((members, reply))
-        self.count += len(members)
+    @property
+    def count(self) -> int:
+        return len(self.members)
 
-    def take(self, count: int) -> tuple[list[int], list[Reply]]:
-        members: list[int] = []
-        news = []
-        while len(members) < count:
-            some, reply = self._groups.popleft()
-            if len(members) + len(some) > count:
-                self._groups.extendleft(reversed(split_by_row(some, reply)))
-                continue
-            members += some
-            if reply is not QUIET:
-                news.append(reply)
-        self.count -= count
-        return members, news
+    def take(self, count: int) -> list[int]:
+        return [self.members.popleft() for _ in range(count)]
 
 
 class FirstReady(Part):
-    """For members of one row each, with infos by row. Idle envs still take any other call."""
+    """For members of one row each. Idle envs still take any other call."""
 
     _known = _ReadyEnvs(-1)
 
@@ -188,23 +173,22 @@ class FirstReady(Part):
         while ready.finished:
             order, reply = ready.finished.popleft()
             if not (failures := reply.failures):
-                ready.add(order.members, reply)
+                ready.members += order.members
                 continue
             first = first or next(iter(failures.items()))
-            for members, own in split_by_row(order.members, reply):
-                if members[0] in failures or None in failures:  # None: the whole worker failed.
-                    self.machine.note_lost(members)
-                    self.machine.note_received(members)
+            for member in order.members:
+                if member in failures or None in failures:  # None: the whole worker failed.
+                    self.machine.note_lost([member])
+                    self.machine.note_received([member])
                 else:
-                    ready.add(members, own)
+                    ready.members.append(member)
         return first
 
     def _take(self, most: int | None) -> StepResult:
         count = self._ready.count
-        members, news = self._ready.take(count if most is None else min(most, count))
+        members = self._ready.take(count if most is None else min(most, count))
         self.machine.note_received(members)
-        result = self.core.batches.result(self.core.selector.of_rows(members), news, copy=True)
-        result.is_in_order = True
+        result = self.core.batches.result(self.core.selector.of_rows(members), copy=True)
         self.machine.finish()
         return result
 

@@ -88,6 +88,8 @@ class LockStep(Part):
         self.core.recovery.copy_arguments(call := PendingCall(_RESET, orders, chosen))
         self.core.begin(call, lend)
         machine.note_reset(keywords)
+        if keeps_rows:
+            self.core.batches.hide_infos([m for m in chosen.members if m not in keywords])
         return call
 
     def _begin_step(self, actions: Any, chosen: Selection | None, copy: bool) -> PendingCall:
@@ -100,12 +102,14 @@ class LockStep(Part):
             machine.require_idle("step_async")
             core.require_steppable(stepping)
         orders = core.maker.step_orders(core.plan, core.buffers, actions, stepping, terms)
+        if stepping is not chosen:
+            core.batches.hide_infos([*set(chosen.members).difference(stepping.members)])
         return core.begin(PendingCall(_STEP, orders, chosen), copy and stepping.is_everyone)
 
     def _finish_rows(self, call: PendingCall, timeout: float | None, copy: bool) -> StepResult:
         core = self.core
-        news = core.wait_for_rows(call, timeout)
-        result = core.batches.result(call.chosen or core.everyone, news, copy)
+        core.wait_for_rows(call, timeout)
+        result = core.batches.result(call.chosen or core.everyone, copy)
         self.lost_rows = result.restarted
         if terms := self.terms:
             terms.result = result

@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._data.actions import ARRAYS, as_array
 from vecenv._data.buffers import Buffers
-from vecenv._data.values import Array, stack_alike
+from vecenv._data.layout import Layout
+from vecenv._data.values import Array
 from vecenv._engine.messages import PLAIN_STEP, Plan, Request, Step
-from vecenv._engine.pool.calls import Lane, Order
+from vecenv._engine.pool.calls import Lane, Order, Volley
 from vecenv._engine.pool.selection import Selection
 from vecenv._engine.pool.terms import Terms
 from vecenv._engine.workers.base import Backend
@@ -38,7 +40,9 @@ class OrderMaker:
     ) -> list[Order]:
         """None stands for all members. Without `encode_now`, each is encoded as it is sent."""
         groups = self._by_lane(members).items()
-        return [self._order(lane, some, make_request(some), encode_now) for lane, some in groups]
+        orders = [self._order(lane, some, make_request(some), encode_now) for lane, some in groups]
+        is_volley = encode_now and len(orders) == len(self._lanes)
+        return Volley(orders) if is_volley and not orders[0].request.is_remembered else orders
 
     def _by_lane(self, members: Iterable[int] | None) -> dict[Lane, Sequence[int]]:
         if members is None:
@@ -58,21 +62,26 @@ class OrderMaker:
         self, plan: Plan, buffers: Buffers, actions: Any, chosen: Selection, terms: Terms | None
     ) -> list[Order]:
         """The actions go into shared memory if they can, and else into the requests."""
-        array, as_python = stack_alike(actions) if type(actions) is list else (actions, False)
         how = (terms.holds, terms.runs_tasks) if terms else ((), False)
-        if type(array) is np.ndarray:
-            form = array.dtype, array.shape, as_python, how
-            if known := chosen.step_orders.get(form) or self._note_form(form, buffers, chosen):
-                shared, orders = known
+        if type(actions) is np.ndarray and plan.actions.is_one_array:
+            arrays, form = [actions], ((actions.dtype, actions.shape, ARRAYS), how)
+        else:
+            arrays, leaves = _as_arrays(plan.actions, actions)
+            form = (*leaves, how)
+        if known := chosen.step_orders.get(form) or self._note_form(form, buffers, chosen):
+            for shared, array in zip(known[0], arrays):  # noqa: B905 - a keyword makes `zip` slow
                 shared[chosen.index] = array
-                return orders
+            return known[1]  # type: ignore[no-any-return]
 
-        columns = plan.actions.columns(actions, len(chosen.rows))
+        given_as = _given_as(form[:-1])
+        batch = plan.actions.nest(arrays) if arrays else actions
+        columns = plan.actions.columns(batch, len(chosen.rows))
         place = {} if chosen.is_everyone else {row: at for at, row in enumerate(chosen.rows)}
 
         def with_actions(some: Sequence[int]) -> Step:
             places = [place[row] for row in plan.row_list(some)] if place else plan.rows_of(some)
-            return _step(some, *how, columns=[column[places] for column in columns])
+            own = [column[places] for column in columns]
+            return _step(some, *how, columns=own, given_as=given_as)
 
         return self.orders(None if chosen.is_everyone else chosen.members, with_actions)
 
@@ -81,20 +90,41 @@ class OrderMaker:
 
     def _note_form(
         self, form: tuple[Any, ...], buffers: Buffers, chosen: Selection
-    ) -> tuple[Array, list[Order]] | None:
+    ) -> tuple[list[Array], list[Order]] | None:
         """The shared room and the orders for actions of this form, if there is such a room."""
-        dtype, shape, as_python, how = form
-        shared = buffers.actions(dtype)
-        if shared is None or shape != (len(chosen.rows), *buffers.action_shape):
+        *leaves, how = form
+        shapes = [(len(chosen.rows), *shape) for shape in buffers.action_shapes]
+        if not shapes or shapes != [shape for _, shape, _ in leaves]:
             return None
-        name = None if shared is buffers.plain_actions else dtype.str
+        if not (shared := buffers.actions(tuple(dtype for dtype, _, _ in leaves))):
+            return None
+        dtypes = () if shared is buffers.plain_actions else tuple(d.str for d, _, _ in leaves)
         orders = self.orders(
-            chosen.members, lambda some: _step(some, *how, dtype=name, as_python=as_python)
+            chosen.members, lambda some: _step(some, *how, dtypes=dtypes, given_as=_given_as(leaves))
         )
         if len(chosen.step_orders) >= _MOST_FORMS:
             chosen.step_orders.clear()
         chosen.step_orders[form] = shared, orders
         return shared, orders
+
+
+def _as_arrays(layout: Layout, actions: Any) -> tuple[list[Array], list[Any]]:
+    """An array for each leaf, and its dtype, its shape and what it was. Or neither."""
+    if not layout.has_only_arrays:
+        return [], []
+    arrays, leaves = [], []
+    for leaf in layout.leaves:
+        array, given_as = as_array(leaf.pick(actions, "actions", "the batch"))
+        if array is None or not array.ndim:
+            return [], []
+        arrays.append(array)
+        leaves.append((array.dtype, array.shape, given_as))
+    return arrays, leaves
+
+
+def _given_as(leaves: Sequence[Any]) -> tuple[str, ...]:
+    given_as = tuple(leaf[-1] for leaf in leaves)
+    return given_as if set(given_as) - {ARRAYS} else ()
 
 
 def _step(members: Sequence[int], holds: tuple[int, ...], runs_tasks: bool, **actions: Any) -> Step:

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.buffers import Buffers, Rows
+from vecenv._data.buffers import Rows
+from vecenv._data.last_good import LastGood
 from vecenv._data.values import Copier, is_count, is_plain
 from vecenv._engine.messages import (
     EnvFn,
@@ -58,7 +59,8 @@ class Recovery:
         self._max_restarts = max_restarts
         self._restart_count = 0
         self._last_counted_call: int | None = None
-        self._last_good: Buffers | None = None
+        self.last_good: LastGood | None = None
+        """With restarts, from when the pool is open."""
 
     def grant_restart(
         self, who: str, cause: BaseException, in_a_row: int, call_number: int | None = None
@@ -114,22 +116,15 @@ class Recovery:
             memo = self.memos[member]
             memo.seed, memo.next_autoreset = memo.next_autoreset.get("seed", memo.seed), {}
 
-    def keep(self, buffers: Buffers, rows: Rows) -> None:
-        """Copy finished observations out of reach of a worker that dies while writing."""
-        if self._last_good is None:
-            self._last_good = Buffers(buffers.layout, len(buffers.rewards))
-        for saved, column in zip(self._last_good.observations, buffers.observations, strict=True):
-            saved[rows] = column[rows]
-
-    def restore(self, memos: dict[int, Memo], buffers: Buffers, rows: Rows) -> None:
+    def restore(self, memos: dict[int, Memo], rows: Rows) -> None:
         self.memos.update(memos)
-        if self.restarts:
-            self.keep(buffers, rows)
+        if self.last_good:
+            self.last_good.keep(rows)
 
     def rebuild_request(
         self, members: Sequence[int], rows: Rows, env_fns: list[EnvFn] | None
     ) -> Rebuild:
-        saved = [c[rows].copy() for c in self._last_good.observations] if self._last_good else None
+        saved = self.last_good.of_rows(rows) if self.last_good else None
         seeds = [self._next_seed(member) for member in members]
         memos = [self.memos[member] for member in members]
         return Rebuild(list(members), memos=memos, seeds=seeds, observations=saved, env_fns=env_fns)

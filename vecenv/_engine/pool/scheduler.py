@@ -3,18 +3,20 @@
 A worker has one order at a time, so a reply can only be that order's. An order goes straight to an
 idle worker, and its reply straight into its call. The queues and the supervisor come in only when
 a worker is busy, is late or has failed.
+
+A volley to idle workers leaves their lanes untouched. Only the lane of a worker that has something
+to say, or is late, is then given its order.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from vecenv._engine.clock import SLICE
 from vecenv._engine.host import CANCELLED
-from vecenv._engine.messages import Greeting, Rebuild, Reply, Request
-from vecenv._engine.pool.calls import Lane, Order, PendingCall, Role
-from vecenv._engine.pool.results import merge_replies
+from vecenv._engine.messages import Greeting, Rebuild, Reply, Request, merge_replies
+from vecenv._engine.pool.calls import Lane, Order, PendingCall, Role, Volley
 from vecenv._engine.pool.state import AsyncState, Cancelled, StateMachine
 from vecenv._engine.pool.supervisor import Decision, Supervisor
 from vecenv._engine.workers.base import Backend, Worker
@@ -23,6 +25,9 @@ from vecenv._engine.workers.resources import fill_standard_descriptors
 
 class Scheduler:
     """The only writer of the lanes."""
+
+    absorb: Callable[[Sequence[int], Reply], None]
+    """Puts some members' rows from a reply into the buffers, once there are any."""
 
     def __init__(
         self,
@@ -41,6 +46,8 @@ class Scheduler:
         self._backlog: dict[Lane, None] = {}
         """The lanes that have a queue, the longest waiting first."""
         self._lane_of: dict[Worker, Lane] = {}
+        self._volley: PendingCall | None = None
+        """The call whose orders all the workers have, though no lane says so."""
         self._next_check = 0.0
 
     def launch(self) -> PendingCall:
@@ -64,6 +71,12 @@ class Scheduler:
     # Sending
 
     def submit(self, orders: Iterable[Order], call: PendingCall | None) -> None:
+        if self._volley:
+            self._enter_volley()
+        is_free = not (self._busy or self._backlog or self._max_concurrency)
+        if type(orders) is Volley and is_free and call:
+            self._volley = call
+            return self._backend.send_all(orders.messages)
         ready = []
         for order in orders:
             lane = order.lane
@@ -78,6 +91,15 @@ class Scheduler:
             send(message)
         if self._backlog:
             self._send_backlog()
+
+    def _enter_volley(self, indices: Iterable[int] | None = None) -> None:
+        """Give these lanes, or all, their orders of the volley."""
+        call, self._volley = self._volley, None
+        assert call
+        for order in call.orders if indices is None else map(call.orders.__getitem__, indices):
+            lane = order.lane
+            lane.order, lane.waiting_since, self._busy[lane] = order, None, call
+            call.replies.pop(lane, None)
 
     def _send_backlog(self) -> None:
         # Permits are counted here, not in the workers, so that a dead worker cannot keep one.
@@ -106,6 +128,8 @@ class Scheduler:
 
     def wait(self, call: PendingCall, timeout: float | None) -> bool:
         """Returns whether every worker of the call has replied in time."""
+        if call is self._volley and timeout is None and not self._hear_volley(call):
+            return True
         deadline = math.inf if timeout is None else self._clock() + timeout
         replies = call.replies
         # Waiting for one worker is cheaper than for any, but keeps others from their turn.
@@ -119,8 +143,23 @@ class Scheduler:
                     return False
         return True
 
+    def _hear_volley(self, call: PendingCall) -> bool:
+        """Returns whether any worker is late, or had something to say."""
+        others = self._backend.receive_all(SLICE)
+        call.replies = call.orders.quiet_replies.copy()  # type: ignore[attr-defined]
+        if not others:
+            self._volley = None
+            return False
+        self._enter_volley(others)
+        for index, reply in others.items():
+            if reply:
+                self._finish(call.orders[index], reply)
+        return not call.is_done
+
     def advance(self, deadline: float) -> bool:
         """Wait for any reply, for one slice at most. Returns whether there is time left."""
+        if self._volley:
+            self._enter_volley()
         timeout = SLICE if deadline == math.inf else min(SLICE, max(0.0, deadline - self._clock()))
         workers = (lane.worker for lane in self._busy)
         ready = self._backend.wait(workers, timeout) if self._busy else ()
@@ -141,19 +180,13 @@ class Scheduler:
     def _finish(self, order: Order, reply: Reply) -> None:
         lane = order.lane
         lane.order, call = None, self._busy.pop(lane)
-        if call and (
-            reply.rows
-            or reply.reseeded
-            or reply.assigned
-            or reply.statistics
-            or order.request.is_remembered
-        ):
-            self._supervisor.take_note(order, reply, call)
+        if call and (reply.rows or reply.infos):
+            self.absorb(order.members, reply)
+        is_noted = reply.reseeded or reply.assigned or reply.statistics
+        if call and (is_noted or order.request.is_remembered):
+            self._supervisor.recovery.note(order, reply, call)
         if order.role or reply.failures or reply.results:  # The last may be only a part.
             self._finish_after_trouble(order, reply, call)
-        elif call and call.finished is None:
-            # The usual reply. Only a retry, which has a role, has earlier ones to be merged with.
-            lane.failures_in_a_row, call.replies[lane] = 0, reply
         elif call:
             self._deliver(order, reply, call)
         if self._backlog:
@@ -165,6 +198,8 @@ class Scheduler:
         if call.earlier_replies and (earlier := call.earlier_replies.pop(lane, None)):
             reply = merge_replies([*earlier, reply], self._supervisor.plan)
         call.replies[lane] = reply
+        if reply.failures or reply.halted:
+            call.news.append(reply)
         if call.finished is not None:
             if order.role:  # A retry is for only some of the members that the caller asked for.
                 order = next(asked for asked in call.orders if asked.lane is lane)
@@ -222,11 +257,9 @@ class Scheduler:
         if not decision.rebuild:
             return
         lane.needs_repair = True
-        while lane.queue and lane.queue[0][0].role is Role.REPAIR:
-            lane.queue.popleft()  # The new repair takes its place.
-        if order.role is Role.REPAIR and lane.queue and lane.queue[0][0].role is Role.RETRY:
-            order, call = lane.queue.popleft()
         lane.failures_in_a_row += order.role is not Role.ABANDONED
+        if order.role is Role.REPAIR:
+            order, call = _drop_repair(lane) or (order, call)
         if call and decision.failure:
             self._deliver(order, Reply(failures={None: decision.failure}), call)
         elif order.role in (None, Role.RETRY):
@@ -254,6 +287,7 @@ class Scheduler:
 
     def abandon(self) -> None:
         """Forget every order. An interrupt may have left anything half done but the workers."""
+        self._volley = None
         self._backlog.clear()
         self._busy.clear()
         for lane in self.lanes:
@@ -273,6 +307,13 @@ class Scheduler:
                 lane.queue.remove(entry)
             if not lane.queue:
                 del self._backlog[lane]
+
+
+def _drop_repair(lane: Lane) -> tuple[Order, PendingCall | None] | None:
+    """Drop the rest of a repair that has failed. Returns the retry that waited for it, if any."""
+    while lane.queue and lane.queue[0][0].role is Role.REPAIR:
+        lane.queue.popleft()
+    return lane.queue.popleft() if lane.queue and lane.queue[0][0].role is Role.RETRY else None
 
 
 def _set_aside(lane: Lane, reply: Reply, call: PendingCall | None) -> None:

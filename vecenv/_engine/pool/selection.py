@@ -21,9 +21,8 @@ class Selection:
     def __init__(self, rows: Sequence[int], members: Sequence[int]) -> None:
         self.rows, self.members = rows, members
         self.is_everyone = isinstance(rows, range)
-        ascending = sorted(rows)
-        self.is_ascending = self.is_everyone or rows == ascending
-        is_span = self.is_ascending and rows and rows[-1] - rows[0] == len(rows) - 1
+        is_ascending = self.is_everyone or rows == sorted(rows)
+        is_span = is_ascending and rows and rows[-1] - rows[0] == len(rows) - 1
         self.index: Any = slice(rows[0], rows[-1] + 1) if is_span else np.array(rows, np.intp)
         """Picks the rows from an array."""
         self.step_orders: dict[Any, Any] = {}

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vecenv._checkpoint.capture import saved_attributes
-from vecenv._data.buffers import Buffers
 from vecenv._engine.exceptions import blame, is_cuda_after_fork
 from vecenv._engine.host import PAUSED, RUNNING
 from vecenv._engine.messages import Call, EnvFn, Open, Ping, Plan, Reply, Request, Reset
@@ -53,7 +52,6 @@ class Supervisor:
     """Nothing is mended before `open`: a failure during the first start is raised."""
 
     plan: Plan
-    buffers: Buffers
 
     def __init__(
         self,
@@ -72,8 +70,8 @@ class Supervisor:
         self._startup_seconds = self._cancelling_grace = 0.0
         self._warned_of: set[str] = set()
 
-    def open(self, plan: Plan, buffers: Buffers, startup_seconds: float, is_async: bool) -> None:
-        self.plan, self.buffers, self._is_open = plan, buffers, True
+    def open(self, plan: Plan, startup_seconds: float, is_async: bool) -> None:
+        self.plan, self._is_open = plan, True
         self._startup_seconds = startup_seconds
         self._cancelling_grace = _CANCELLING_GRACE * is_async
 
@@ -107,19 +105,13 @@ class Supervisor:
         )
         return [Open(plan=self.plan), rebuild] if is_new_worker else [rebuild]
 
-    def take_note(self, order: Order, reply: Reply, call: PendingCall) -> None:
-        """Take from a reply what a later restart may need."""
-        if reply.rows:
-            self.buffers.absorb(self.plan.rows_of(order.members), reply.rows)
-        self.recovery.note(order, reply, call)
-
     def keep_rows(self, order: Order, reply: Reply) -> None:
         """Note the observations of the members that have finished, as their last good ones."""
-        if self.recovery.restarts and None not in reply.failures:
+        if self.recovery.last_good and None not in reply.failures:
             members = order.members
             if reply.failures:
                 members = [member for member in members if member not in reply.failures]
-            self.recovery.keep(self.buffers, self.plan.rows_of(members))
+            self.recovery.last_good.keep(self.plan.rows_of(members))
 
     # Replies with failures
 

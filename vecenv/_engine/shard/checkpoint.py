@@ -72,6 +72,7 @@ def save(episodes: Episodes, indices: Sequence[int], request: Save) -> Reply:
         roster.host.commons, roster.by_member, members, Saving(request.exact), request.is_whole
     )
     skipped = set(episodes.roster.indices(request.skipped))
+    infos = output.records.latest_infos().own()
 
     async def save_one(index: int) -> None:
         member, env = episodes.members[index], None
@@ -86,7 +87,7 @@ def save(episodes: Episodes, indices: Sequence[int], request: Save) -> Reply:
                 "errand": member.next_reset,
                 "halted": [at for at, row in enumerate(member.rows) if row in output.halted],
                 "starts": [bool(output.starts[row]) for row in member.rows],
-                "infos": [_storable(output.latest_infos.get(row, {})) for row in member.rows],
+                "infos": [_storable(infos[row]) for row in member.rows],
                 "own": member.own_state(),
                 "spare_info": _storable(member.spare_info),
                 "streams": drawn.get(index),
@@ -161,7 +162,8 @@ class PreparedLoad:
         failures = episodes.runner.finish()
         for index, progress in zip(self._indices, self._progress, strict=True):
             episodes.turns.load(index, progress.get("streams"))
-        return episodes.output.reply(failures, rows, None)
+        episodes.output.records.tell_forms_again()
+        return episodes.output.reply(failures, rows)
 
     async def _load_one(self, index: int, progress: dict[str, Any], memo: Memo) -> None:
         episodes, restoration = self._episodes, self._restorations.get(index)
@@ -177,14 +179,14 @@ class PreparedLoad:
         episodes.upcoming[index] = _UPCOMING.index(progress["upcoming"])
         output.halted.difference_update(member.rows)
         output.halted.update(member.rows[at] for at in progress["halted"])
+        output.records.clear(member.rows)
         for at, row in enumerate(member.rows):
             if "starts" in progress:
                 output.starts[row] = progress["starts"][at]
-                output.latest_infos[row] = snapshot(progress["infos"][at])
+                output.note_info(row, progress["infos"][at])
             else:  # Format 1 shows a new episode only where it began in the step of an ending.
                 has_ended = output.buffers.terminated[row] or output.buffers.truncated[row]
                 output.starts[row] = bool(output.keeps_endings and has_ended)
-                output.latest_infos.pop(row, None)
         is_lost = restoration is not None and not restoration.is_exact
         if restoration and is_lost:
             await episodes.start_afresh(index, memo, None)

@@ -11,7 +11,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv._checkpoint.capture import records_video
-from vecenv._data.values import Array, as_reward, object_array, snapshot, snapshot_info
+from vecenv._data.actions import as_given
+from vecenv._data.values import Array, as_reward, snapshot
 from vecenv._engine import messages
 from vecenv._engine.host import RUNNING
 from vecenv._engine.messages import QUIET, Keywords, Memo, Plan, Reply
@@ -96,10 +97,14 @@ class Episodes:
 
     def reset(self, indices: Sequence[int], request: messages.Reset) -> Reply:
         self.output.clear_flags(self.rows_of(indices))
+        records = self.output.records
+        if request.follows_loss:
+            records.tell_forms_again()
         for index in indices:
             self.members[index].write_no_reward()
             keywords = request.keywords[self.roster.first + index]
-            self.output.forget_infos(self.members[index].rows_to_reset(keywords))
+            records.hide(self._rows[index])
+            records.clear(self.members[index].rows_to_reset(keywords))
             self.runner.start(index, self._reset(index, keywords), RESETTING)
         return self._reply(indices, exports=True)
 
@@ -108,11 +113,11 @@ class Episodes:
 
         Any other case, such as an async env or a same-step reset, goes to the coroutines below.
         """
-        output, upcoming = self.output, self.upcoming
+        output, upcoming, records = self.output, self.upcoming, self.output.records
         if not output.flags_are_clear:
             output.clear_flags(None if indices is self.all else self.rows_of(indices))
-        if output.latest_infos:
-            output.forget_infos(self.rows_of(indices))
+        if records.latest:
+            records.clear(self.rows_of(indices))
         self._steps += 1
         if not self._steps % _STEPS_BETWEEN_LOOKS:
             self.turns.look()
@@ -120,7 +125,7 @@ class Episodes:
             for index, action in zip(indices, actions, strict=True):
                 self.runner.start(index, self._advance(index, action), _ACTIVITY[upcoming[index]])
             return self._reply(indices, exports)
-        envs, infos, rewards = self.apis, output.infos, output.rewards
+        envs, rewards = self.apis, output.rewards
         vectors, begin_turn = output.writer.vectors, self.turns.begin
         has_news = begin_turn is not None or self._keeps_statistics
         board = self.runner.board if self._is_timed else None
@@ -160,15 +165,15 @@ class Episodes:
                 if not vectors and not output.writer.write(index, observation):
                     output.cast(index, observation, self.members[index].name)
                 if info:  # Copied now: the next env may reuse what is in it.
-                    infos[index] = snapshot_info(info, output.names[index])
+                    records.write(index, info)
             except BaseException as error:
                 self.runner.fail(index, error)
                 has_news = True
-        if has_news or output.exports:
+        if has_news or output.exports or records.unsent:
             return self._reply(indices, exports)
         if board is not None:
             board[RUNNING] = 0
-        return Reply(output.packed_infos()) if infos else QUIET
+        return QUIET
 
     def _step_without_action(self, index: int) -> Any:
         """An autoreset, or the report of a lost env. Returns a step's result, or a `_Deferred`."""
@@ -250,10 +255,8 @@ class Episodes:
         return self.step(held, [None] * len(held), exports=False) if held else QUIET
 
     def _reply(self, indices: Sequence[int], exports: bool) -> Reply:
-        output = self.output
         failures = self.runner.finish(self.plan.step_timeout)
-        rows = self.rows_of(indices)
-        reply = output.reply(failures, rows, output.export(rows) if exports else None)
+        reply = self.output.reply(failures, self.rows_of(indices), exports)
         if self._keeps_statistics and (statistics := self._note_statistics(indices)):
             return reply._replace(statistics=statistics)
         return reply
@@ -271,13 +274,14 @@ class Episodes:
 
     def actions(self, indices: Sequence[int], request: messages.Step) -> Any:
         if request.columns is None:
-            shared, rows = self.output.actions(request.dtype), self.rows_of(indices)
-            column = shared.copy() if rows is None else shared[rows]
-            as_given = object_array(column.tolist()) if request.as_python else column
-            return self.split_actions(indices, [as_given])
-        if not request.columns:
+            shared, rows = self.output.actions(request.dtypes), self.rows_of(indices)
+            columns = [column.copy() if rows is None else column[rows] for column in shared]
+        elif request.columns:
+            columns = [np.require(column, requirements="W") for column in request.columns]
+        else:
             return [None] * len(indices)
-        columns = [np.require(column, requirements="W") for column in request.columns]
+        if request.given_as:
+            columns = [*map(as_given, columns, request.given_as)]
         return self.split_actions(indices, columns)
 
     def split_actions(self, indices: Sequence[int], columns: list[Array]) -> Any:
@@ -298,7 +302,7 @@ class Episodes:
             indices, request.next_autoreset, request.autoreset_options, strict=True
         ):
             self.runner.start(index, set_one(index, *given))
-        return self.output.reply(self.runner.finish(), [], None)
+        return self.output.reply(self.runner.finish(), [])
 
     def set_next_reset(self, indices: Sequence[int], request: messages.SetNextReset) -> Reply:
         for index, keywords in zip(indices, request.keywords, strict=True):

@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._data import infos as info_columns
 from vecenv._data.buffers import Rows
-from vecenv._data.infos import Info
+from vecenv._data.infos import Ending, Info, InfoWriter
 from vecenv._data.lending import Blocks
 from vecenv._data.row_writer import RowWriter
-from vecenv._data.tables import TableWriter
 from vecenv._data.values import Array, snapshot, snapshot_info
 from vecenv._engine.host import Host
-from vecenv._engine.messages import QUIET, Ending, Failures, Plan, Reply
+from vecenv._engine.messages import QUIET, Failures, Plan, Reply
 
 
 class Output:
@@ -33,10 +31,10 @@ class Output:
             plan.row_starts[-1] if host.memory else self.num_rows, host.memory
         )
         self.buffers = self._whole.part(self._span)
-        self.exports = not self._is_shared or not all(
-            leaf.is_array for leaf in plan.observations.leaves
-        )
-        self.plain_actions = None if self._whole.plain_actions is None else self.actions(None)
+        self.exports = not (self._is_shared and plan.observations.has_only_arrays)
+        self._action_views: dict[tuple[str, ...], list[Array]] = {}
+        is_one_array = plan.actions.is_one_array and self._whole.plain_actions
+        self.plain_actions = self.actions(())[0] if is_one_array else None
 
         self.rewards: Any = self.buffers.rewards.data
         self._terminated: Any = self.buffers.terminated.data
@@ -45,22 +43,19 @@ class Output:
         self.starts: Any = np.zeros(self.num_rows, np.bool_).data
         """Whether each row holds the first observation of an episode."""
         self.flags_are_clear = False
-        self.latest_infos: dict[int, Info] = {}
-        """Those that came with the rows' observations, for a rollout's policy."""
+        self.records = InfoWriter(self._whole.info_sheet(self._span), self.names, self._is_shared)
         self.writer = RowWriter(self.buffers)
         self.blocks = Blocks(self._whole, host.spare) if plan.lends and host.spare else None
         self._views = {0: (self.buffers.observations, self.writer)}
 
         self.keeps_endings = plan.autoreset_mode is AutoresetMode.SAME_STEP
         self.halted: set[int] = set()
-        # Dicts by row are the fastest form for a caller who wants those, unless they are pickled.
-        wants_tables = host.isolated or not plan.infos_by_row
-        self._tables = TableWriter(self.first_row, plan.whole_keys) if wants_tables else None
         self.forget_news()
 
     def forget_news(self) -> None:
         """Clear all that was noted for the next reply."""
         self.infos: dict[int, Info] = {}
+        """Those that a reset may still replace. They become records at the end of the request."""
         self._endings: dict[int, Ending] = {}
         self.restarted: list[int] = []
         self.reseeded: list[int] = []
@@ -76,10 +71,11 @@ class Output:
             self._views[block] = self.buffers.observations, RowWriter(self.buffers)
         self.buffers.observations, self.writer = self._views[block]
 
-    def actions(self, dtype: str | None) -> Array:
-        view = self._whole.actions(np.dtype(dtype)) if dtype else self._whole.plain_actions
-        assert view is not None
-        return view[self._span]
+    def actions(self, dtypes: tuple[str, ...]) -> list[Array]:
+        if dtypes not in self._action_views:
+            views = self._whole.actions(dtypes) if dtypes else self._whole.plain_actions
+            self._action_views[dtypes] = [view[self._span] for view in views or ()]
+        return self._action_views[dtypes]
 
     def store(self, row: int, observation: Any, owner: str) -> None:
         if not self.writer.write(row, observation):
@@ -103,13 +99,6 @@ class Output:
     def mark_start(self, row: int) -> None:
         self.starts[row], self.flags_are_clear = True, False
 
-    def forget_infos(self, rows: Sequence[int] | None) -> None:
-        """These rows, or all, are about to get new observations."""
-        if rows is None:
-            self.latest_infos = {}
-        for row in rows or ():
-            self.latest_infos.pop(row, None)
-
     def note_info(self, row: int, info: Info | None) -> None:
         """The info is copied now, because the next env may reuse what is in it."""
         if info:
@@ -121,7 +110,7 @@ class Output:
         """Keep an episode's last observation and info, before a same-step reset replaces them."""
         if self.keeps_endings:
             info = dict(self.infos.get(row, ()))
-            self._endings[self.first_row + row] = Ending(snapshot(observation), info)
+            self._endings[row] = Ending(snapshot(observation), info)
 
     def export(self, rows: Rows | None) -> list[Any] | None:
         if not self.exports:
@@ -129,38 +118,27 @@ class Output:
         chosen = slice(None) if rows is None else rows
         return self.buffers.export(chosen, not self._is_shared, self._is_isolated)
 
-    def reply(
-        self, failures: Failures, rows: list[int] | None, exported: list[Any] | None
-    ) -> Reply:
-        """All that has been noted since the last reply, for a request to `rows` or to all."""
-        infos = self.packed_infos() if self.infos else None
+    def reply(self, failures: Failures, rows: list[int] | None, exports: bool = False) -> Reply:
+        """All that has been noted since the last reply, for a request to `rows` or to all.
+
+        Without `exports` it holds no part of the result, as for a step within a rollout.
+        """
+        records, first = self.records, self.first_row
+        if self.infos or self._endings or self.restarted:
+            self._write_records()
+        infos = records.notes(first, not self._is_isolated) if records.unsent and exports else None
+        records.unsent.clear()
+        exported = self.export(rows) if exports else None
         halted = self.halted if rows is None else self.halted.intersection(rows)
-        if not (self._endings or self.restarted or self.reseeded or halted):
-            is_quiet = not (infos or exported or failures)
-            return QUIET if is_quiet else Reply(infos, None, exported, failures)
-        first = self.first_row
-        reply = Reply(
-            infos,
-            None,
-            exported,
-            failures,
-            self._endings,
-            [first + row for row in self.restarted],
-            [first + row for row in halted],
-            self.reseeded,
-        )
+        if not (self.restarted or self.reseeded or halted):
+            return Reply(infos, None, exported, failures) if infos or exported or failures else QUIET
+        restarted, waiting = ([first + row for row in each] for each in (self.restarted, halted))
+        reply = Reply(infos, None, exported, failures, restarted, waiting, self.reseeded)
         self.forget_news()
         return reply
 
-    def packed_infos(self) -> Any:
-        # Sorted, because async envs and the agents of a game give their infos in any order.
-        rows = sorted(self.infos)
-        infos = [*map(self.infos.__getitem__, rows)]
-        self.latest_infos.update(self.infos if self._is_isolated else snapshot(self.infos))
-        self.infos = {}
-        if self._tables and len(rows) == self.num_rows and (table := self._tables.write(infos)):
-            return table
-        rows = [self.first_row + row for row in rows]
-        if self.plan.infos_by_row:
-            return dict(zip(rows, infos, strict=True))
-        return info_columns.pack(rows, infos, self.plan.whole_keys)
+    def _write_records(self) -> None:
+        infos, endings, restarted = self.infos, self._endings, set(self.restarted)
+        self.infos, self._endings = {}, {}
+        for row in {*infos, *endings, *restarted}:
+            self.records.write_copy(row, infos.get(row, {}), endings.get(row), row in restarted)

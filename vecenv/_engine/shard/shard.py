@@ -24,6 +24,7 @@ class Shard:
         self.member_ids = range(first, first + len(env_fns))
         self.unfinished: Any = None
         """What a request has left for its sequel, such as a rollout that waits for a restart."""
+        self._plain_actions: Any = None
         self._is_open = self._was_interrupted = self._is_revoked = False
 
     def settle_in(self, host: Host) -> None:
@@ -36,8 +37,8 @@ class Shard:
         self._was_interrupted = True  # Until this method returns.
         if self._is_open and self.episodes.output.blocks:
             self.episodes.output.follow_block()
-        if request is PLAIN_STEP and (episodes := self.episodes).is_plain:
-            actions: Any = episodes.output.plain_actions
+        if request is PLAIN_STEP and (actions := self._plain_actions) is not None:
+            episodes = self.episodes
             # An env may keep or edit its row, but a scalar is a copy already.
             reply = episodes.step(episodes.all, actions if actions.ndim == 1 else actions.copy())
         else:
@@ -76,6 +77,8 @@ class Shard:
                 return self.roster.build()
             case messages.Open():
                 self.episodes, self._is_open = Episodes(self.roster, request.plan), True
+                if self.episodes.is_plain:
+                    self._plain_actions = self.episodes.output.plain_actions
             case messages.Close():
                 return self.roster.close()
             case messages.Errand():

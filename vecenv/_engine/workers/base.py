@@ -11,7 +11,7 @@ from typing import Any
 from vecenv._data.buffers import Memory
 from vecenv._engine.clock import Clock
 from vecenv._engine.host import Board
-from vecenv._engine.messages import Reply, Request
+from vecenv._engine.messages import QUIET, Reply, Request
 from vecenv._engine.shard.shard import Shard
 from vecenv._engine.workers.platform import system
 
@@ -112,6 +112,20 @@ class Backend(ABC):
     def encode(self, request: Request) -> Any:
         """The message for a request. Raises WorkerError if it cannot travel."""
         return request
+
+    def send_all(self, messages: list[Any]) -> None:
+        """A message for each worker. They must all be idle."""
+        for worker, message in zip(self.workers.values(), messages):  # noqa: B905 - for speed
+            worker.send(message)
+
+    def receive_all(self, timeout: float) -> dict[int, Reply | None]:
+        """After `send_all`: by worker, the replies that are not QUIET, and None for a late one."""
+        others = {}
+        for index, worker in self.workers.items():
+            if (reply := worker.receive(timeout)) is not QUIET:
+                others[index] = reply
+                timeout = timeout if reply else 0
+        return others
 
     def wait(self, workers: Iterable[Any], timeout: float) -> Iterable[Worker]:
         """Those of these busy workers that may have replied, as soon as there is one."""

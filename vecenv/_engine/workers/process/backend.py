@@ -70,8 +70,8 @@ class ProcessBackend(Backend):
         self.forks = self._method == "fork"
         self._shares_memory = shared_memory
         self._uses_mailboxes = shared_memory and system.HAS_MAILBOXES
-        self._needs_bell = first_ready and self._uses_mailboxes
-        self._bell: Any = None
+        self._first_ready = first_ready
+        self._mailboxes: Any = None
         self._daemon = daemon
         self._per_core = per_core
         self._segments: list[system.Segment] = []
@@ -106,21 +106,20 @@ class ProcessBackend(Backend):
             os.getpid(), count, system.Segment(), batch, spare, threads, self._source.origin
         )
         self._segments = [segment for segment in (self._shared.boards, batch, spare) if segment]
-        if self._needs_bell:
-            from vecenv._engine.workers.process.mailbox import Bell
+        if self._uses_mailboxes:
+            from vecenv._engine.workers.process.mailbox import Mailboxes
 
-            self._bell = Bell(self._spins)
-            self._segments.append(self._bell.segment)
+            self._mailboxes = mailboxes = Mailboxes(count, self._spins, self._first_ready)
+            self.send_all, self.receive_all = mailboxes.send_all, mailboxes.receive_all  # type: ignore[method-assign]
+            self._segments += filter(None, [mailboxes.bell_segment])
         self._boards = self._shared.map_boards(range(count))
         return count
 
     def _channel_pair(self, index: int) -> tuple[ProcessWorker, Any]:
         if not self._uses_mailboxes:
             return stream_pair()
-        from vecenv._engine.workers.process.mailbox import mailbox_pair
-
         core = home_core(index, self._shared.num_workers) if self._spins else None
-        return mailbox_pair(self._spins, core, self._bell)
+        return self._mailboxes.new_pair(index, core)  # type: ignore[no-any-return]
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
@@ -185,10 +184,7 @@ class ProcessBackend(Backend):
         busy = list(workers)
         if not self._uses_mailboxes:
             return system.wait_readable(busy, timeout)
-        if self._bell:
-            return self._bell.wait(busy, timeout)  # type: ignore[no-any-return]
-        busy[0].wait(timeout)
-        return busy
+        return self._mailboxes.wait(busy, timeout)  # type: ignore[no-any-return]
 
     def stop(self, patience: float) -> None:
         workers = list(self.workers.values())

@@ -1,10 +1,10 @@
-"""The shared-memory channel (Linux): one message slot, and a semaphore for each direction.
+"""The shared-memory channel (Linux): a message slot and a semaphore for each direction.
 
 A message is written, and then its semaphore is posted. Only the semaphore says that it is there: on
-ARM, a plain flag could be seen before the data. Requests and replies alternate strictly, so they
-share the slot. Reading takes nothing away, which is why Ctrl-C cannot split a message here.
+ARM, a plain flag could be seen before the data. Reading takes nothing away, which is why Ctrl-C
+cannot split a message here, and why a request that repeats the last one is not written again.
 
-Nor can it lose a post. Taking one and recording that happen within one C call, and Python runs
+Ctrl-C cannot lose a post either. Taking one and recording that happen within one C call, and Python runs
 signal handlers only between those.
 
 The semaphores are POSIX ones inside the segment. Those of `multiprocessing` would need room in
@@ -13,9 +13,12 @@ The semaphores are POSIX ones inside the segment. Those of `multiprocessing` wou
 
 from __future__ import annotations
 
+import collections
 import ctypes
+import operator
 import os
 import time
+from itertools import compress, filterfalse, repeat
 from typing import Any
 
 from vecenv._engine.messages import QUIET, Reply
@@ -33,12 +36,12 @@ _wait_until = getattr(_blocking, "sem_clockwait", None)
 _CLOCK_MONOTONIC = 1
 _POLL_SECONDS = 0.0002
 
-# Offsets, a cache line apart where different sides write.
-_REQUEST_SEMAPHORE, _REPLY_SEMAPHORE, _WORDS, _BODY = 0, 64, 128, 192
-_SIZE = 0
-_MAPPED = 1 << 16
+_SLOT_BYTES = 1 << 16
+_SIZE, _BODY = 32, 64
+"""Offsets in a slot, which starts with its semaphore. The size is in the same cache line."""
+_BODY_BYTES = _SLOT_BYTES - _BODY
+_MAPPED = 2 * _SLOT_BYTES
 """Longer messages are written to the segment's file, which grows to hold them."""
-_BODY_BYTES = _MAPPED - _BODY
 _LONGEST_KEPT = 1 << 23
 """The room for a longer message is freed once that has been read."""
 _REQUESTS_BETWEEN_LOOKS = 4
@@ -50,78 +53,51 @@ class _Timespec(ctypes.Structure):
     _fields_ = (("seconds", ctypes.c_long), ("nanoseconds", ctypes.c_long))
 
 
-def _sleep_on(semaphore: Any, timeout: float, missing: list[int]) -> None:
-    """Puts zero into `missing` if the semaphore was taken in time."""
+_exhaust = collections.deque[Any](maxlen=0).extend
+
+
+def _sleep_on(semaphore: Any, timeout: float, silent: set[Any]) -> None:
+    """Removes the semaphore from `silent` if it was taken in time."""
     deadline = time.monotonic_ns() + int(timeout * 1e9)
     if _wait_until:
         moment = ctypes.byref(_Timespec(*divmod(deadline, 10**9)))
-        missing[:] = map(_wait_until, [semaphore], [_CLOCK_MONOTONIC], [moment])
-        return
-    while missing[0] and time.monotonic_ns() < deadline:
+        results = map(_wait_until, [semaphore], [_CLOCK_MONOTONIC], [moment])
+        return silent.difference_update(compress([semaphore], map(operator.not_, results)))
+    while semaphore in silent and time.monotonic_ns() < deadline:
         time.sleep(_POLL_SECONDS)
-        missing[:] = map(_try_wait, [semaphore])
+        silent.difference_update(filterfalse(_try_wait, [semaphore]))
+
+
+def _take_posts(silent: set[Any]) -> int:
+    silent.difference_update(filterfalse(_try_wait, [*silent]))
+    return len(silent)
 
 
 def _semaphore_in(segment: Segment) -> Any:
-    return ctypes.byref(ctypes.c_char.from_buffer(segment.map(_REPLY_SEMAPHORE)))
+    return ctypes.byref(ctypes.c_char.from_buffer(segment.map(_SIZE)))
 
 
-class Bell:
-    """A semaphore that every worker posts after its reply, for a caller who waits for any."""
+class _Slot:
+    """One direction of a mailbox."""
 
-    def __init__(self, spin: bool) -> None:
-        self.segment, self._spinner = Segment(), Spinner(spin)
-        self._semaphore = _semaphore_in(self.segment)
-        _instant.sem_init(self._semaphore, 1, 0)
+    def __init__(self, segment: Segment, memory: Any, start: int) -> None:
+        self._segment, self._memory, self._body = segment, memory, start + _BODY
+        self.semaphore = ctypes.byref(ctypes.c_char.from_buffer(memory), start)
+        self.size = memoryview(memory)[start + _SIZE :][:8].cast("q")
 
-    def wait(self, workers: list[MailboxWorker], timeout: float) -> list[MailboxWorker]:
-        # Old posts are taken before the look at the workers, so no later reply goes unheard.
-        while not _try_wait(self._semaphore):
-            pass
-        if (ready := [worker for worker in workers if not worker.is_silent()]) or not timeout:
-            return ready
-        if not self._spinner.spin(_try_wait, self._semaphore):
-            _sleep_on(self._semaphore, timeout, [-1])
-        return [worker for worker in workers if not worker.is_silent()]
-
-
-def mailbox_pair(
-    spin: bool, core: int | None, bell: Bell | None
-) -> tuple[MailboxWorker, MailboxServer]:
-    segment = Segment()
-    server = MailboxServer(segment, spin, core, bell.segment if bell else None)
-    return MailboxWorker(segment, spin), server
-
-
-class _Mailbox:
-    """The slot and its two semaphores, as both ends see them."""
-
-    def __init__(self, segment: Segment, spin: bool) -> None:
-        self._segment = segment
-        self._may_spin = spin
-
-    def open(self) -> None:
-        memory = self._segment.map(_MAPPED)
-        view, start = memoryview(memory), ctypes.c_char.from_buffer(memory)
-        self._request_semaphore = ctypes.byref(start, _REQUEST_SEMAPHORE)
-        self._reply_semaphore = ctypes.byref(start, _REPLY_SEMAPHORE)
-        self._words = view[_WORDS:_BODY].cast("q")
-        self._memory = memory
-        self._spinner = Spinner(self._may_spin)
-
-    def _write(self, message: bytes) -> None:
-        size = self._words[_SIZE] = len(message)
+    def write(self, message: bytes) -> None:
+        size = self.size[0] = len(message)
         if size <= _BODY_BYTES:
-            self._memory[_BODY : _BODY + size] = message
+            self._memory[self._body : self._body + size] = message
             return
         done, view = 0, memoryview(message)
         while done < size:
             done += os.pwrite(self._segment.descriptor, view[done:], _MAPPED + done)
 
-    def _read(self) -> bytes:
-        size = self._words[_SIZE]
+    def read(self) -> bytes:
+        size = self.size[0]
         if size <= _BODY_BYTES:
-            return self._memory[_BODY : _BODY + size]
+            return self._memory[self._body : self._body + size]  # type: ignore[no-any-return]
         message = b""
         while missing := size - len(message):
             message += os.pread(self._segment.descriptor, missing, _MAPPED + len(message))
@@ -130,79 +106,167 @@ class _Mailbox:
         return message
 
 
-class MailboxWorker(_Mailbox, ProcessWorker):
+def _slots(segment: Segment) -> tuple[_Slot, _Slot]:
+    """That of the requests, and that of the replies."""
+    memory = segment.map(_MAPPED)
+    return _Slot(segment, memory, 0), _Slot(segment, memory, _SLOT_BYTES)
+
+
+class Mailboxes:
+    """The caller's ends of all the workers, with their state in sets that one C call can update.
+
+    A caller who waits for any worker needs a *bell*: a semaphore that each posts after its reply.
+    """
+
+    def __init__(self, count: int, spins: bool, has_bell: bool) -> None:
+        self._spins, self.spinner = spins, Spinner(spins)
+        self.silent: set[Any] = set()
+        """The reply semaphores whose post is still to be taken."""
+        self.busy: set[Any] = set()
+        """Those of the workers whose reply is still to be received."""
+        self.written: list[bytes | None] = [None] * count
+        """The request in each worker's slot, if it is short."""
+        self._workers: list[Any] = [None] * count
+        self._requests, self._replies, self._sizes = ([*self._workers] for _ in range(3))
+        self._everyone: set[Any] = set()
+        self.bell_segment = Segment() if has_bell else None
+        self._bell = self.bell_segment and _semaphore_in(self.bell_segment)
+        if self._bell:
+            _instant.sem_init(self._bell, 1, 0)
+
+    def new_pair(self, index: int, core: int | None) -> tuple[MailboxWorker, MailboxServer]:
+        segment = Segment()
+        self._workers[index] = worker = MailboxWorker(self, index, segment)
+        for each in (self.silent, self.busy, self._everyone):
+            each.discard(self._replies[index])
+        self._requests[index], self._replies[index] = worker.request.semaphore, worker.semaphore
+        self._sizes[index], self.written[index] = worker.reply.size, None
+        self._everyone.add(worker.semaphore)
+        return worker, MailboxServer(segment, self._spins, core, self.bell_segment)
+
+    def send_all(self, messages: list[bytes]) -> None:
+        if messages != self.written:
+            _exhaust(map(MailboxWorker.write, self._workers, messages))
+        posts = map(_post, self._requests)
+        # Python runs no signal handler between these assignments and the C call after them.
+        self.silent |= self._everyone
+        self.busy |= self._everyone
+        _exhaust(posts)
+
+    def receive_all(self, timeout: float) -> dict[int, Reply | None]:
+        silent, workers = self.silent, self._workers
+        if _take_posts(silent) and not self.spinner.spin(_take_posts, silent):
+            # The last to be woken is likely the last to reply, so mostly one sleep is enough.
+            for semaphore in filter(silent.__contains__, reversed(self._replies)):
+                _sleep_on(semaphore, timeout, silent)
+                if semaphore in silent or not _take_posts(silent):
+                    break
+        if silent:
+            replies = ((index, worker.receive(0)) for index, worker in enumerate(workers))
+            return {index: reply for index, reply in replies if reply is not QUIET}
+        self.busy.clear()
+        speakers = compress(workers, map(operator.getitem, self._sizes, repeat(0)))
+        return {worker.index: decode_reply(worker.reply.read()) for worker in speakers}
+
+    def wait(self, workers: list[MailboxWorker], timeout: float) -> list[MailboxWorker]:
+        if not self._bell:
+            workers[0].wait(timeout)
+            return workers
+        # Old posts are taken before the look at the workers, so no later reply goes unheard.
+        while not _try_wait(self._bell):
+            pass
+        if (ready := self._heard(workers)) or not timeout:
+            return ready
+        if not self.spinner.spin(_try_wait, self._bell):
+            _sleep_on(self._bell, timeout, {self._bell})
+        return self._heard(workers)
+
+    def _heard(self, workers: list[MailboxWorker]) -> list[MailboxWorker]:
+        _take_posts(self.silent)
+        return [worker for worker in workers if worker.semaphore not in self.silent]
+
+
+class MailboxWorker(ProcessWorker):
     """The caller's end."""
 
-    busy = False
+    def __init__(self, mailboxes: Mailboxes, index: int, segment: Segment) -> None:
+        self.index, self._segment, self._written = index, segment, mailboxes.written
+        self._silent, self._busy, self._spinner = mailboxes.silent, mailboxes.busy, mailboxes.spinner
+        self.request, self.reply = _slots(segment)
+        self.semaphore = self.reply.semaphore
+        self._own = {self.semaphore}
+        for slot in (self.request, self.reply):
+            _instant.sem_init(slot.semaphore, 1, 0)
 
-    def __init__(self, segment: Segment, spin: bool) -> None:
-        super().__init__(segment, spin)
-        self.open()
-        for semaphore in (self._request_semaphore, self._reply_semaphore):
-            _instant.sem_init(semaphore, 1, 0)
-        self._missing = [0]
-        """Holds zero once the post of the last reply has been taken."""
+    @property
+    def busy(self) -> bool:
+        return self.semaphore in self._busy
+
+    def write(self, message: bytes) -> None:
+        if message != self._written[self.index]:
+            self._written[self.index] = None
+            self.request.write(message)
+            if len(message) <= _BODY_BYTES:
+                self._written[self.index] = message
 
     def send(self, message: bytes) -> None:
-        if message:
-            self._write(message)
-        else:
-            self._words[_SIZE] = 0
+        self.write(message)
         # Python runs no signal handler between these assignments and the C call after them.
-        self._missing[0] = -1
-        self.busy = True
-        _post(self._request_semaphore)
+        self._silent |= self._own
+        self._busy |= self._own
+        _post(self.request.semaphore)
 
     def receive(self, timeout: float) -> Reply | None:
-        if self.is_silent() and timeout and not self._spinner.spin(MailboxWorker.is_silent, self):
+        if self._is_silent() and timeout and not self._spinner.spin(MailboxWorker._is_silent, self):
             self.wait(timeout)
-        if self._missing[0]:
+        if self.semaphore in self._silent:
             return None
-        self.busy = False
-        return decode_reply(self._read()) if self._words[_SIZE] else QUIET
+        self._busy.discard(self.semaphore)
+        return decode_reply(self.reply.read()) if self.reply.size[0] else QUIET
 
-    def is_silent(self) -> int:
-        if self._missing[0]:
-            self._missing[:] = map(_try_wait, [self._reply_semaphore])
-        return self._missing[0]
+    def _is_silent(self) -> int:
+        if self.semaphore in self._silent:
+            self._silent.difference_update(filterfalse(_try_wait, self._own))
+        return self.semaphore in self._silent
 
     def wait(self, timeout: float) -> None:
         """Sleep until the reply is there, and leave it for `receive`."""
-        if self._missing[0]:
-            _sleep_on(self._reply_semaphore, timeout, self._missing)
+        if self.semaphore in self._silent:
+            _sleep_on(self.semaphore, timeout, self._silent)
 
     def close_descriptors(self) -> None:
         self._segment.close()
         super().close_descriptors()
 
 
-class MailboxServer(_Mailbox):
+class MailboxServer:
     """The worker's end."""
 
     def __init__(
-        self, segment: Segment, spin: bool, core: int | None, bell: Segment | None
+        self, segment: Segment, spins: bool, core: int | None, bell: Segment | None
     ) -> None:
-        super().__init__(segment, spin)
+        self._segment, self._spinner = segment, Spinner(spins)
         self._home = None if core is None else Home(core)
         self._bell_segment, self._answered = bell, 0
 
     def open(self) -> None:
-        super().open()
+        self._request, self._reply = _slots(self._segment)
         self._bell = _semaphore_in(self._bell_segment) if self._bell_segment else None
 
     def receive(self) -> bytes:
-        semaphore = self._request_semaphore
-        if not self._spinner.spin(_try_wait, semaphore):
-            while _blocking.sem_wait(semaphore):
+        request = self._request
+        if not self._spinner.spin(_try_wait, request.semaphore):
+            while _blocking.sem_wait(request.semaphore):
                 pass  # Woken by a signal.
         elif self._home and not self._answered % _REQUESTS_BETWEEN_LOOKS:
             self._home.go_back()  # A worker that slept has been placed well by its wake-up.
-        return self._read() if self._words[_SIZE] else b""
+        return request.read() if request.size[0] else b""
 
     def send(self, message: bytes) -> None:
-        if message or self._words[_SIZE]:
-            self._write(message)
-        _post(self._reply_semaphore)
+        reply = self._reply
+        if message or reply.size[0]:
+            reply.write(message)
+        _post(reply.semaphore)
         self._answered += 1
         if self._bell:
             _post(self._bell)

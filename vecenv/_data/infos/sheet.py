@@ -1,0 +1,176 @@
+"""The records of all rows: a shard writes them, and the caller copies those of a result."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv._data.infos.batch import Ending, Group, Infos
+from vecenv._data.infos.forms import HAS_ENDING, WAS_RESTARTED, Form, Outline, flatten, form_of
+from vecenv._data.infos.rows import FINAL_INFO, FINAL_OBS, Info
+from vecenv._data.values import Array, require_dict, snapshot, snapshot_info, snapshot_value
+
+Notes = dict[int, tuple[Any, bytes | None, list[Any] | None]]
+"""By row, for a reply: the form if it is new and else its id; the record, if the caller cannot see
+it; and the loose values."""
+
+_MOST_FORMS = 256
+"""For each shard. Past that, as when keys never repeat, an info of a new form is loose as a whole."""
+
+
+class InfoSheet:
+    """`form_ids` and `records` have a row for each env."""
+
+    def __init__(self, form_ids: Array, records: Array) -> None:
+        self.form_ids, self._records, self.room = form_ids, records, records.shape[1]
+        self.ids: Any = form_ids.data
+        self.memory: Any = records.reshape(-1).data
+        self.forms: dict[int, Form] = {}
+        self.loose: dict[int, list[Any]] = {}
+        self._rows = np.arange(len(form_ids))
+
+    def absorb(self, notes: Notes) -> None:
+        for row, (form, record, loose) in notes.items():
+            if type(form) is Form:
+                self.forms[form.id], form = form, form.id
+            if record is not None:
+                self.ids[row], start = form, row * self.room
+                self.memory[start : start + len(record)] = record
+            if loose:
+                self.loose[row] = loose
+
+    def take(self, index: Any, form_ids: Array | None = None) -> Infos | None:
+        """A copy of the rows that `index` picks, unless none has an info."""
+        ids = self.form_ids[index] if form_ids is None else form_ids
+        raw, count = ids.tobytes(), len(ids)
+        if raw == raw[:8] * count:
+            if not (count and (form_id := ids.item(0))):
+                return None
+            return Infos([self._group(form_id, range(count), index)], count)
+        rows, groups = self._rows[index], []
+        for form_id in dict.fromkeys(ids.tolist()):
+            if form_id:
+                places = (ids == np.uint64(form_id)).nonzero()[0]
+                groups.append(self._group(form_id, places, rows[places]))
+        return Infos(groups, count)
+
+    def _group(self, form_id: int, places: Any, index: Any) -> Group:
+        form = self.forms[form_id]
+        loose = [self.loose[row] for row in self._rows[index].tolist()] if form.loose else ()
+        return Group(form, places, self._records[index, : form.size].tobytes(), loose)
+
+
+class InfoWriter:
+    """A shard's side. Its rows are numbered from 0, and `names` names their envs."""
+
+    def __init__(self, sheet: InfoSheet, names: Sequence[str], is_shared: bool) -> None:
+        self._sheet, self._names, self._is_shared = sheet, names, is_shared
+        self._ids, self._memory, self._room = sheet.ids, sheet.memory, sheet.room
+        self._no_ids = np.zeros_like(sheet.form_ids).data
+        self._forms: dict[Outline, Form] = {}
+        self._told: set[int] = set()
+        self._need_no_note: set[Form] = set()
+        self.latest: dict[int, Form | None] = dict.fromkeys(range(len(names)))
+        """The form of each row's info, which outlasts its id in the sheet. At first the sheet may
+        hold the ids of a worker that was lost."""
+        self.unsent: list[int] = []
+        """The rows of which the next reply must say something."""
+
+    def clear(self, rows: Iterable[int] | None) -> None:
+        """These rows, or all, are about to get new observations."""
+        if rows is None:
+            self._ids[:], self.latest = self._no_ids, {}
+        for row in rows or ():
+            self._ids[row] = 0
+            self.latest.pop(row, None)
+
+    def hide(self, rows: Iterable[int]) -> None:
+        """The next result shows no info in these rows, though each keeps its latest."""
+        for row in rows:
+            self._ids[row] = 0
+
+    def write(self, row: int, info: Any) -> None:
+        """Copy an info straight from its env."""
+        if type(info) is not dict:
+            require_dict(info, self._names[row])
+        outline, values = [0], []  # type: ignore[var-annotated]
+        flatten(info, outline, values)
+        form = self._forms.get(key := tuple(outline)) or self._add_form(key)
+        if not form or not self._pack(row, form, values, is_copy=False):
+            self._write_loose(row, 0, [snapshot_info(info, self._names[row])])
+
+    def write_copy(self, row: int, info: Info, ending: Ending | None, was_restarted: bool) -> None:
+        """For values that are ours already."""
+        marks = HAS_ENDING * bool(ending) | WAS_RESTARTED * was_restarted
+        dicts = [{FINAL_OBS: ending.observation, FINAL_INFO: ending.info}] if ending else []
+        dicts.append(info)
+        outline, values = [marks], []  # type: ignore[var-annotated]
+        for each in dicts:
+            flatten(each, outline, values)
+        form = self._forms.get(key := tuple(outline))
+        if not form and all(type(name) is str for name in info):
+            form = self._add_form(key)
+        if not form or not self._pack(row, form, values, is_copy=True):
+            self._write_loose(row, marks, dicts)
+
+    def _write_loose(self, row: int, marks: int, dicts: list[Any]) -> None:
+        form = form_of((marks, *[object] * len(dicts)), self._room)
+        self._sheet.forms[form.id] = form
+        self._pack(row, form, dicts, is_copy=True)
+
+    def _add_form(self, outline: Outline) -> Form | None:
+        if len(self._forms) >= _MOST_FORMS or any(type(key) is not str for key in outline[1]):
+            return None
+        form = form_of(outline, self._room)
+        self._forms[outline] = self._sheet.forms[form.id] = form
+        return form
+
+    def _pack(self, row: int, form: Form, values: list[Any], is_copy: bool) -> bool:
+        if form.loose:
+            self._sheet.loose[row] = loose = []
+            for place, path in form.loose:
+                value, values[place] = values[place], b""
+                loose.append(value if is_copy else snapshot_value(value, path, self._names[row]))
+        for place, encode in form.encoders:
+            values[place] = encode(values[place])
+        try:
+            form.pack_into(self._memory, row * self._room, *values)
+        except struct.error:
+            return False  # An int wider than 64 bits.
+        self._ids[row], self.latest[row] = form.id, form
+        if form not in self._need_no_note:
+            self.unsent.append(row)
+        return True
+
+    def notes(self, first_row: int, copies: bool) -> Notes:
+        """`copies` keeps the caller from changing our latest infos through its result."""
+        notes: Notes = {}
+        for row in self.unsent:
+            if form := self.latest.get(row):
+                start, loose = row * self._room, self._sheet.loose[row] if form.loose else None
+                notes[first_row + row] = (
+                    form.id if form.id in self._told else form,
+                    None if self._is_shared else bytes(self._memory[start : start + form.size]),
+                    snapshot(loose) if copies else loose,
+                )
+                self._told.add(form.id)
+                if self._is_shared and not form.loose:
+                    self._need_no_note.add(form)
+        self.unsent = []
+        return notes
+
+    def tell_forms_again(self) -> None:
+        """The caller may have dropped a reply."""
+        self._told, self._need_no_note = set(), set()
+
+    def latest_infos(self) -> Infos:
+        """Those that came with the rows' observations, for a rollout or a save."""
+        forms = map(self.latest.get, range(count := len(self._names)))
+        ids = np.array([form.id if form else 0 for form in forms], np.uint64)
+        infos = self._sheet.take(slice(None), ids) or Infos([], count)
+        for group in infos.groups:
+            group.loose = snapshot(group.loose)
+        return infos
