@@ -106,7 +106,7 @@ def test_an_env_takes_the_next_task_when_it_is_free(mode):
 
     envs = vecenv.SyncVectorEnv([Lasts] * 2, autoreset_mode=mode)
     envs.set_autoreset(options={"standing": True})
-    episodes = vecenv.collect(envs, lambda _: [0, 0], episode_seeds=[30, 1, 2, 3, 4])
+    episodes = vecenv.collect(envs, lambda rows: [0] * len(rows), episode_seeds=[30, 1, 2, 3, 4])
     assert [(len(e), e.env_id, e.infos) for e in episodes] == [
         (30, 0, None),
         *((length, 1, None) for length in (1, 2, 3, 4)),
@@ -205,7 +205,7 @@ def test_no_reset_goes_without_options(mode, is_pool):
 def test_a_collect_that_fails_leaves_no_task_behind():
     envs, actions = vecenv.SyncVectorEnv([lambda: Counter(length=1)]), iter([[0]])
     envs.set_autoreset(seed=7)
-    with pytest.raises(StopIteration):
+    with pytest.raises(RuntimeError, match="StopIteration"):
         vecenv.collect(envs, lambda _: next(actions), episode_seeds=[1, 99], options={"task": 1})
     envs.reset()
     envs.step([0])

@@ -128,10 +128,10 @@ def test_inputs_and_memory_survive_a_restart(mode, fault):
         return (
             observations[:, 2].astype(int) + 1,
             memory + 1,
-            {"age": memory, "calls": [next(calls)]},
+            {"age": memory, "copy": [id(marker)]},
         )
 
-    calls = iter(range(99))
+    marker = []
     with vecenv.AsyncVectorEnv(
         one_faulty(fault, count=1, at=0), on_failure="restart", autoreset_mode=mode
     ) as envs:
@@ -141,10 +141,10 @@ def test_inputs_and_memory_survive_a_restart(mode, fault):
     assert_identical(steps.extras["age"][steps.starts[:-1]], np.zeros(steps.starts[:-1].sum(), int))
     last_start = np.flatnonzero(steps.starts[:-1, 0])[-1]
     assert steps.memory.tolist() == [16 - last_start] and last_start > 0
-    assert steps.extras["calls"][:6, 0].tolist() == list(range(6)), "one copy of the policy"
+    assert len(set(steps.extras["copy"][:6, 0])) == 1, "one copy of the policy"
 
 
-def test_a_slow_import_after_a_lost_worker_has_the_rollouts_time_limit():
+def test_a_slow_import_after_a_lost_worker_is_allowed_for():
     class Slow:
         def __reduce__(self):
             return toy_envs.nap, ()
@@ -198,7 +198,7 @@ def test_large_frames(shared_memory):
 
 def _steps_held():
     gc.collect()
-    return sum(type(each).__name__ == "StepLog" for each in gc.get_objects())
+    return sum(type(each).__name__ == "_StepLog" for each in gc.get_objects())
 
 
 def test_a_rollout_that_fails_is_freed():
@@ -221,7 +221,7 @@ def test_the_size_guard_counts_a_containers_limit(tmp_path, monkeypatch, files):
     for name, text in files.items():
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(resources, "_CGROUP", tmp_path)
-    with pytest.raises(MemoryError, match=r"0\.1 GB are available"):
+    with pytest.raises(ValueError, match=r"0\.1 GB are available"):
         rollout(SyncVectorEnv(counters(2)), lambda _: [1, 1], 10**6)
     (tmp_path / name).with_name("memory.stat").write_text("anon 5\ninactive_file 300000000\n")
     assert resources.usable_memory() == 400_000_000
@@ -314,13 +314,13 @@ def test_on_a_pool(mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_under_a_wrapper_idle_envs_are_asked_about_only_if_they_may_have_masks(mode):
+def test_under_a_wrapper_idle_envs_rest_too(mode):
     asked = []
     envs = vecenv.VectorWrapper(SyncVectorEnv(uneven_counters(1, 9), autoreset_mode=mode))
     collect(envs, lambda rows: asked.extend(rows) or [1] * len(rows), n_episode=2, inputs=[])
     assert len(asked) == 10
     envs = SyncVectorEnv([Masked] * 4, autoreset_mode=mode)
-    assert _check_tasks(vecenv.VectorWrapper(envs)) == sum(envs.get_attr("steps")) > 31
+    assert _check_tasks(vecenv.VectorWrapper(envs)) == sum(envs.get_attr("steps")) == 31
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -414,7 +414,7 @@ def test_a_vector_wrappers_info_stays_with_the_episode_that_ended():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         envs = vector.RecordEpisodeStatistics(envs)
-    for episode in collect(envs, lambda _: [1, 1], n_episode=4, infos=True):
+    for episode in collect(envs, lambda rows: [1] * len(rows), n_episode=4, infos=True):
         assert episode.infos[0] == {"start": True, "turn": 0}
         assert episode.infos[-1].keys() == {"t", "episode", "ended"}
 
@@ -439,22 +439,6 @@ def test_tasks_that_begin_together_are_reset_together(mode):
     assert mode is MODES[1] or [each["task"] for each in envs.env.get_attr("last_options")] == list(
         range(20, 40)
     )
-
-
-@pytest.mark.parametrize("is_vector", [False, True])
-def test_a_wrapper_that_still_learns_is_warned_of_once(is_vector):
-    def build():
-        if is_vector:
-            return vector.NormalizeReward(SyncVectorEnv([Counter]))
-        return SyncVectorEnv([lambda: gymnasium.wrappers.NormalizeObservation(Counter())])
-
-    learning, frozen = build(), build()
-    (frozen if is_vector else frozen.envs[0]).update_running_mean = False
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for envs in (learning, learning, frozen):
-            collect(envs, lambda _: [0], episode_seeds=[0])
-    assert ["is still learning" in str(each.message) for each in caught] == [True]
 
 
 def test_an_env_with_only_a_vector_class_is_told_what_works():

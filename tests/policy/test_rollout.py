@@ -154,11 +154,11 @@ def test_a_stream_for_each_copy_of_the_policys_own_generator(workers, kind):
 def test_refusals_come_before_any_step(backend):
     envs = backend(counters(2))
     envs.reset()
-    wrapped = gymnasium.wrappers.vector.NormalizeReward(envs)  # Dropped, Gymnasium 1.1's closes.
+    wrapped = gymnasium.wrappers.vector.ClipReward(envs, 0, 1)  # Dropped, Gymnasium 1.1's closes.
     for arguments, error, text in [
-        ((wrapped, _echo, 1), TypeError, "NormalizeReward.*each env"),
+        ((wrapped, _echo, 1), TypeError, "ClipReward.*each env"),
         ((backend(counters(1), autoreset_mode="Disabled"), _echo, 1), ValueError, "disabled"),
-        ((envs, _echo, 10**13), MemoryError, "smaller `num_steps`"),
+        ((envs, _echo, 10**13), ValueError, "smaller `num_steps`"),
         ((envs, _echo, 0), ValueError, "positive integer"),
         ((envs, None, 1), TypeError, "function"),
         ((gymnasium.vector.SyncVectorEnv(counters(1)), _echo, 1), TypeError, "vecenv's"),
@@ -178,7 +178,14 @@ def test_a_policy_that_cannot_travel(workers):
     assert envs.step([1, 1])[0][:, 2].tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("policy", [_next_step_number, lambda _: {}["missing"], lambda _: [1] * 9])
+@pytest.mark.parametrize(
+    "policy",
+    [
+        _next_step_number,
+        lambda rows: {0: [1] * len(rows)}[rows[0, 2]],
+        lambda rows: [1] * (9 if rows[0, 2] else len(rows)),
+    ],
+)
 def test_an_error_of_the_env_or_the_policy(backend, policy):
     envs = backend(one_faulty(throw(KeyError)))
     envs.reset()

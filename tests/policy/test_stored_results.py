@@ -14,7 +14,7 @@ def test_episodes_that_were_stored_by_version_0_1():
         (2, 0, None, None),
         (3, 1, None, None),
     ]
-    assert episodes[1].rewards.tolist() == [1, 2, 3] and "Episode(" in repr(episodes[0])
+    assert episodes[1].rewards.tolist() == [1, 2, 3] and "2 steps" in repr(episodes[0])
     assert_identical(vars(vecenv.join_episodes(episodes)), vars(transitions))
 
 
