@@ -7,9 +7,16 @@ runs. So classes keep their identity there, and the envs notice nothing.
 
 from __future__ import annotations
 
+import ast
+import contextlib
+import enum
+import functools
+import importlib.util
+import inspect
 import io
 import itertools
 import pickle
+import sys
 import types
 from typing import Any, NoReturn
 
@@ -17,14 +24,16 @@ from vecenv._checkpoint.capture import InPlace, is_importable
 from vecenv._engine.exceptions import transfer_error
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import ClassKeeper
+from vecenv._policy.wrapped import WrappedPolicy
 from vecenv._surroundings import generators, objects
 from vecenv._surroundings.digests import fingerprint
 from vecenv._surroundings.modules import SCRIPT, Variables, globals_used, is_own, namespace_of
 
 Place = tuple[Any, str]
-"""A class or a module's name, and a variable's name."""
+"""A class, a function or a module's name, and a variable's name."""
 
 _MISSING = object()
+_SWITCHES = (bool, str, type(None))
 _calls = itertools.count()
 
 
@@ -73,8 +82,10 @@ class _Packer:
         return file.getvalue()
 
     def _note(self, value: Any) -> None:
-        if type(value) is bool:  # Such as a network's `training`.
+        if type(value) in _SWITCHES:  # Such as a network's `training`, or a mode's name.
             self.outline.append(value)
+        elif issubclass(type(value), enum.Enum):
+            self.outline.append(value.name)
 
     def _reduce(self, value: Any) -> Any:
         if objects.is_code(value):
@@ -102,6 +113,8 @@ class _Packer:
             self.outline.append(hash(code.__code__))
             if is_importable(code):  # Any other goes by value, and takes its variables along.
                 self._meet_parts(code)
+            elif is_own(code.__globals__.get("__name__")):
+                self._meet_imports(code)
 
     def _meet_class(self, cls: type) -> None:
         if not (contents := objects.contents_of(cls)):
@@ -120,6 +133,26 @@ class _Packer:
                 self._meet(part)
             elif type(part) is types.FunctionType and is_own(part.__globals__.get("__name__")):
                 self._add(part.__globals__["__name__"], globals_used(part))
+                self._meet_imports(part)
+                self._meet_defaults(part)
+
+    def _meet_defaults(self, function: types.FunctionType) -> None:
+        """They too may be weights, or sentinels that must stay the variables which they are."""
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        if not all(map(objects.is_value, defaults)) and is_importable(function):
+            for name in ("__defaults__", "__kwdefaults__"):
+                if (function, name) not in self._unsent:
+                    self._variables.setdefault((function, name), getattr(function, name))
+
+    def _meet_imports(self, function: types.FunctionType) -> None:
+        """An `import` inside a function reads a module that none of its variables names."""
+        for module, names in _imports(function.__code__, function.__globals__.get("__package__")):
+            if not (module in sys.modules and is_own(module)):
+                continue
+            if names:
+                self._add(module, {n: v for n, v in namespace_of(module).items() if n in names})
+            else:
+                self._meet(sys.modules[module])
 
     def _add(self, owner: Any, variables: dict[str, Any]) -> None:
         for name, value in variables.items():
@@ -129,6 +162,23 @@ class _Packer:
             is_slot = type(value) is types.MemberDescriptorType
             if is_data or not (is_library or is_plumbing or is_slot):
                 self._variables.setdefault((owner, name), value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _imports(code: types.CodeType, package: str | None) -> list[tuple[str, list[str]]]:
+    """Each module that its source imports, with the names that it takes from it, if any."""
+    found: list[tuple[str, list[str]]] = []
+    with contextlib.suppress(Exception):  # It has no source, or is a lambda in mid-expression.
+        source = inspect.getsource(code)
+        for node in ast.walk(ast.parse("if 1:\n" * source[0].isspace() + source)):
+            if isinstance(node, ast.Import):
+                found += [(alias.name, []) for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                module = importlib.util.resolve_name(
+                    "." * node.level + (node.module or ""), package
+                )
+                found.append((module, [alias.name for alias in node.names]))
+    return found
 
 
 def _is_method(value: Any) -> bool:
@@ -198,22 +248,24 @@ class SentPolicy:
     def _swap(self) -> None:
         for slot in self._slots:
             owner, namespace, name, value = slot
-            slot[3] = (vars(owner) if namespace is None else namespace).get(name, _MISSING)
+            slot[3] = (
+                _own_value(owner, name) if namespace is None else namespace.get(name, _MISSING)
+            )
             if value is _MISSING:
                 delattr(owner, name) if namespace is None else namespace.pop(name)
             elif namespace is None:
-                type.__setattr__(owner, name, value)
+                (type.__setattr__ if isinstance(owner, type) else setattr)(owner, name, value)
             else:
                 namespace[name] = value
 
     def fingerprints(self) -> dict[objects.Path, Any]:
         """Of all that it holds or reads, but for its generators."""
-        roots = {"policy": self._policy}
+        policy = self._policy
+        roots = {"policy": policy.policy if type(policy) is WrappedPolicy else policy}
         self._swap()
         try:
-            for owner, namespace, name, _ in self._slots:
-                own = vars(owner) if namespace is None else namespace
-                roots[_name((owner, name))] = own.get(name)
+            for owner, _, name, _ in self._slots:
+                roots[_name((owner, name))] = _own_value(owner, name)
             found = objects.walk(roots, 200_000, follows_globals=True)
             return {path: fingerprint(value, contents) for path, value, contents in found}
         finally:
@@ -221,4 +273,6 @@ class SentPolicy:
 
 
 def _own_value(owner: Any, name: str) -> Any:
+    if type(owner) is types.FunctionType:
+        return getattr(owner, name)
     return (namespace_of(owner) if isinstance(owner, str) else vars(owner)).get(name, _MISSING)

@@ -20,7 +20,9 @@ from vecenv.wrappers._torch import Converter, TorchWrapper, converter_of
 _KNOWN = (NormalizeObservation, NormalizeReward, RecordEpisodeStatistics)
 
 
-class _WrappedPolicy:
+class WrappedPolicy:
+    """Gives the user's `policy` its inputs as the wrappers would."""
+
     def __init__(
         self, policy: Callable[..., Any], normalisers: list[Any], converter: Converter | None
     ) -> None:
@@ -81,7 +83,7 @@ class Wrappers:
         for each in copies:
             each.env, each.update_running_mean = None, False
         converter = self._converter
-        return _WrappedPolicy(policy, copies, converter) if copies or converter else policy
+        return WrappedPolicy(policy, copies, converter) if copies or converter else policy
 
     def replay(self, steps: Any) -> dict[str, Any]:
         """The fields of this rollout that the wrappers change."""
