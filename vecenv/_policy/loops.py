@@ -64,7 +64,10 @@ class Loop:
         raise NotImplementedError
 
     def _require_own_generators(self) -> None:
-        if self._onlooker and self._onlooker.seen:
+        if not self._onlooker:
+            return
+        self._onlooker.start_over()  # Every call is watched, as an env may draw only at its end.
+        if self._onlooker.seen:
             raise ValueError(
                 f"These envs draw from the global generator of {min(self._onlooker.seen)}, which "
                 "threads share, so their episodes would not follow from `episode_seeds`. Let them "
@@ -123,8 +126,6 @@ class LockStepLoop(Loop):
         self._normalisers, self._reset_keys = normalisers(envs), set[Any]()
         self._last_actions: tuple[Any, int] | None = None
         has_played, endings = np.zeros((2, envs.num_envs), int)
-        if self._onlooker:
-            self._onlooker.start_over()
         tasks = goal.hand_out(range(envs.num_envs))
         self._let_rest(have_played=False)
         first = _as_lists(tasks, envs.num_envs) if tasks else {"seed": seed}
@@ -269,8 +270,6 @@ class FirstReadyLoop(Loop):
 
     def run(self, seed: int | None) -> Steps:
         goal, calls, first_ready = self.goal, self.calls_under_way, self.pool.first_ready
-        if self._onlooker:
-            self._onlooker.start_over()
         resets = goal.hand_out(range(len(goal.wanted))) or {
             env_id: {"seed": own, "options": None}
             for env_id, own in enumerate(expand_seeds(seed, len(goal.wanted)))
