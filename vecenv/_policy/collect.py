@@ -130,6 +130,11 @@ def iter_episodes(
         goal = Tasks(episode_seeds, options, episode_env_ids, retries, count, are_alike)
         if not goal.is_met:
             _require_single_envs(vector, pool)
+        if retries is not None and pool and not pool.core.recovery.restarts:
+            raise ValueError(
+                "`retries` needs envs that are rebuilt when they fail. Use a class with workers, "
+                'and pass it `on_failure="restart"`.'
+            )
     elif n_episode is not None:
         goal = Quotas("episode", n_episode, count)
     else:
