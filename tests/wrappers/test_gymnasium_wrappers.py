@@ -11,7 +11,7 @@ from gymnasium.wrappers import vector
 
 import vecenv
 from tests.support import assert_identical
-from tests.toy_envs import Sampler, counters
+from tests.toy_envs import Counter, Sampler, counters
 
 pytestmark = pytest.mark.peers
 
@@ -76,6 +76,17 @@ def test_statistics_and_torch(cls):
     envs.step(torch.tensor([1, 2]))
     assert envs.step(torch.tensor([3, 4]))[4]["episode"]["r"].tolist() == [4, 6]
     envs.close()
+
+
+@classes
+def test_collect_films_just_the_episodes_that_it_returns(cls, tmp_path):
+    def make(length):
+        folder = str(tmp_path / str(length))
+        return gymnasium.wrappers.RecordVideo(Counter(length=length), folder, lambda _: True)
+
+    with cls([functools.partial(make, length) for length in (2, 12)]) as envs:
+        vecenv.collect(envs, lambda rows: [1] * len(rows), n_episode=2)
+    assert len(list(tmp_path.glob("*/*.mp4"))) == 2
 
 
 @classes
