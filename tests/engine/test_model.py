@@ -1,8 +1,10 @@
-"""Any mix of steps, subsets, resets, delays and faults, against a model of what each row must hold.
+"""Any mix of steps, subsets, resets, rollouts, loads, delays, faults and interrupts.
 
+It is checked against a model of what each row must hold.
 The workers are scripted, so uneven delays take no real time.
 """
 
+import copy
 import functools
 
 import gymnasium
@@ -14,6 +16,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
+import vecenv
 from tests.engine.scripted import DIE, HANG, ScriptedBackend
 from tests.support import MODES
 from vecenv import AutoresetMode
@@ -26,6 +29,7 @@ pytestmark = pytest.mark.everywhere
 _OBSERVATIONS, _ACTIONS = spaces.Box(0, 99, (3,), int), spaces.Discrete(4)
 RAISE = 3
 """The action that makes an env raise. Action 0 gets an info, and 1 none."""
+INTERRUPT = "interrupt"
 
 
 def _outcome(row, turn, action):
@@ -95,7 +99,7 @@ class Member:
         self.reset()
 
     def reset(self):
-        self.turn, self.has_ended, self.needs_reset = 0, False, False
+        self.turn, self.has_ended, self.needs_reset, self.starts = 0, False, False, True
         self.expected = {row: [*_outcome(row, 0, 0), 0, False, False, None] for row in self.rows}
 
     def step(self, actions, is_lost):
@@ -111,7 +115,7 @@ class Member:
                 row: [*_outcome(row, self.turn, actions[row]), actions[row], ends, False, None]
                 for row in self.rows
             }
-        self.has_ended = is_lost or ends
+        self.has_ended, self.starts = is_lost or ends, False
         if self.has_ended and self.mode is AutoresetMode.SAME_STEP:
             final = self.expected
             self.reset()
@@ -124,7 +128,16 @@ def _info_at(infos, place):
 
 
 _SOME = st.none() | st.lists(st.integers(0, 9), max_size=4, unique=True)
-_FAULTS = st.sampled_from([None] * 6 + [RAISE, DIE, HANG])
+_FAULTS = st.sampled_from([None] * 7 + [RAISE, DIE, HANG, INTERRUPT])
+
+
+def _action(row, turn, fatal):
+    return RAISE if (row, turn) == fatal else (row + turn) % 2
+
+
+def _policy(fatal, observations, infos):
+    actions = [_action(row, turn, fatal) for row, turn, _ in observations.tolist()]
+    return actions, {"has_info": infos.get("_row", np.zeros(len(actions), bool))}
 
 
 class Rows(RuleBasedStateMachine):
@@ -159,6 +172,7 @@ class Rows(RuleBasedStateMachine):
             options if restarts else {},
         )
         self.envs.reset()
+        self.saved = vecenv.save_state(self.envs), copy.deepcopy(self.members)
 
     def _choose(self, some):
         """The members, their rows, and the vector env or its view of them."""
@@ -212,6 +226,8 @@ class Rows(RuleBasedStateMachine):
         if any(member.needs_reset or (member.has_ended and is_disabled) for member in chosen):
             with pytest.raises(ResetNeeded):
                 step()
+        elif fault == INTERRUPT:
+            self._interrupt(step, "Step", victim.worker)
         elif lost and not self.restarts:
             with pytest.raises(KeyError, match="scripted"):
                 step()
@@ -221,6 +237,85 @@ class Rows(RuleBasedStateMachine):
             for member in chosen:
                 member.step(actions, member in lost)
             self._check(step(), [each for member in chosen for each in member.expected.values()])
+
+    def _interrupt(self, call, request, slow_worker):
+        """Ctrl-C, when some workers have replied and one has not."""
+        self.backend.script[slow_worker, request] = [2]
+        self.backend.interrupt_at = self.backend.now + 1
+        with pytest.raises(KeyboardInterrupt):
+            call()
+        for member in self.members:
+            member.needs_reset = True
+
+    @rule(
+        num_steps=st.integers(1, 7),
+        delays=st.permutations([0, 0.01, 0.02, 0.2]),
+        fault=_FAULTS,
+        victim=st.integers(0, 5),
+        turn=st.integers(0, 2),
+    )
+    def rollout(self, num_steps, delays, fault, victim, turn):
+        members, victim = self.members, self.members[victim % len(self.members)]
+        fatal = (victim.rows[-1], turn) if fault == RAISE else None
+        policy = functools.partial(_policy, fatal)
+        run = functools.partial(
+            vecenv.rollout, self.envs, policy, num_steps, inputs=["infos"], extras=True
+        )
+        self.backend.script = {(worker, "Proceed"): [delay] for worker, delay in enumerate(delays)}
+        if self.mode is AutoresetMode.DISABLED or any(member.needs_reset for member in members):
+            with pytest.raises(ValueError if self.mode is AutoresetMode.DISABLED else ResetNeeded):
+                run()
+            return
+        if fault == INTERRUPT:
+            return self._interrupt(run, "Proceed", victim.worker)
+        dead_worker = victim.worker if fault in (DIE, HANG) and self.restarts else None
+        self.backend.script[dead_worker, "Proceed"] = [fault]
+        for member in members:  # No episode starts in a step that only reports a loss.
+            member.starts &= member.worker != dead_worker
+        moments = [self._moment()]
+        for step in range(num_steps):
+            actions = [_action(*each[0][:2], fatal) for each in moments[-1][0]]
+            for member in members:
+                raises = actions[member.rows[-1]] == RAISE and not member.has_ended
+                if raises and not self.restarts:
+                    with pytest.raises(KeyError, match="scripted"):
+                        run()
+                    for each in members:
+                        each.needs_reset = True
+                    return
+                member.step(actions, raises or (step == 0 and member.worker == dead_worker))
+            moments.append(self._moment())
+        self._check_rollout(run(), moments)
+
+    def _moment(self):
+        """What each row holds, and whether it starts an episode."""
+        rows = [
+            (each, member.starts) for member in self.members for each in member.expected.values()
+        ]
+        return tuple(map(list, zip(*rows, strict=True)))
+
+    def _check_rollout(self, steps, moments):
+        assert steps.starts.tolist() == [starts for _, starts in moments]
+        assert steps.observations[0].tolist() == [each[0].tolist() for each in moments[0][0]]
+        for step, (expected, _) in enumerate(moments[1:]):
+            outcomes = steps.rewards[step], steps.terminated[step], steps.truncated[step]
+            self._check((steps.observations[step + 1], *outcomes, steps.infos[step]), expected)
+            for row, (_, info, *_) in enumerate(moments[step][0]):
+                # A worker that has died has taken its infos with it.
+                assert steps.extras["has_info"][step, row] == bool(info) or expected[row][4]
+
+    @rule()
+    def save(self):
+        if any(member.needs_reset for member in self.members):
+            with pytest.raises(ResetNeeded):
+                vecenv.save_state(self.envs)
+        else:
+            self.saved = vecenv.save_state(self.envs), copy.deepcopy(self.members)
+
+    @rule()
+    def load(self):
+        vecenv.load_state(self.envs, self.saved[0])
+        self.members = copy.deepcopy(self.saved[1])
 
     def _check(self, result, expected):
         observations, rewards, terminated, truncated, infos = result
@@ -237,5 +332,5 @@ class Rows(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_every_row_is_the_models(mode):
-    amount = settings(max_examples=4 * settings().max_examples, stateful_step_count=8)
+    amount = settings(max_examples=4 * settings().max_examples, stateful_step_count=10)
     run_state_machine_as_test(lambda: Rows(mode), settings=amount)
