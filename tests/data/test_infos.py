@@ -1,7 +1,9 @@
-"""Info columns, against Gymnasium's merging and against the values themselves."""
+"""Info records, against Gymnasium's merging and against the values themselves."""
 
 import functools
 import itertools
+import pickle
+from collections import OrderedDict
 
 import gymnasium
 import numpy as np
@@ -10,20 +12,22 @@ from hypothesis import assume, example, given, reject, settings
 from hypothesis import strategies as st
 
 from tests.support import assert_identical
-from vecenv._data.infos import Joiner, pack, split, unpack
-from vecenv._data.tables import TableWriter
+from vecenv._data.infos import Ending, InfoSheet, InfoWriter, join_rows, split
 
 pytestmark = pytest.mark.everywhere
 
 _small = st.integers(0, 3)
 _numbers = st.one_of(
-    *(_small.map(kind) for kind in (bool, int, float, np.float32, np.int8, np.uint64, np.float16)),
+    *(
+        _small.map(kind)
+        for kind in (bool, np.bool_, int, float, np.float32, np.int8, np.uint64, np.float16)
+    ),
     st.floats(-2, 2),
     st.integers(-(2**64), 2**64),
 )
 _values = st.recursive(
     st.one_of(
-        _numbers, st.none(), st.text("ab", max_size=2), st.lists(_small, max_size=2).map(np.array)
+        _numbers, st.none(), st.text("aé\0", max_size=2), st.lists(_small, max_size=2).map(np.array)
     ),
     lambda inner: st.dictionaries(st.sampled_from("xy"), inner),
     max_leaves=3,
@@ -33,15 +37,39 @@ _infos = st.lists(
 )
 
 
-def _join(infos, cuts):
-    """As shards that end at these rows would send them."""
-    bounds = sorted({0, *(cut for cut in cuts if cut < len(infos)), len(infos)})
-    parts = [
-        TableWriter(start).write(infos[start:stop])
-        or pack(list(range(start, stop)), infos[start:stop])
-        for start, stop in itertools.pairwise(bounds)
-    ]
-    return Joiner(len(infos)).join(parts)
+class _Shards:
+    """Writers that end at these rows, and the caller's sheet. Their notes are pickled."""
+
+    def __init__(self, count, cuts=(), is_shared=True, room=256):
+        def arrays(rows):
+            return np.zeros(rows, np.uint64), np.zeros((rows, room), np.uint8)
+
+        whole, self._writers = arrays(count), {}
+        self.sheet, self._is_shared = InfoSheet(*whole), is_shared
+        for start, stop in itertools.pairwise(sorted({0, *(c for c in cuts if c < count), count})):
+            own = [array[start:stop] for array in whole] if is_shared else arrays(stop - start)
+            names = [f"env {row}" for row in range(start, stop)]
+            self._writers[range(start, stop)] = InfoWriter(InfoSheet(*own), names, is_shared)
+
+    def step(self, infos, endings=None, index=slice(None)):
+        self.notes = {}
+        for rows, writer in self._writers.items():
+            writer.clear(None)
+            for place, row in enumerate(rows):
+                if endings and row in endings:
+                    writer.write_copy(place, infos[row], endings[row], False)
+                elif infos[row]:
+                    writer.write(place, infos[row])
+            self.notes |= pickle.loads(pickle.dumps(writer.notes(rows.start, False)))
+        if not self._is_shared:
+            self.sheet.form_ids[:] = 0
+        self.sheet.absorb(self.notes)
+        return self.sheet.take(index)
+
+
+def _join(infos, cuts, is_shared=True):
+    taken = _Shards(len(infos), cuts, is_shared).step(infos)
+    return taken.joined() if taken else {}
 
 
 def _gymnasiums(infos):
@@ -56,6 +84,10 @@ def _plain(value):
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _keys(value):
+    return [(key, _keys(item)) for key, item in value.items()] if isinstance(value, dict) else None
 
 
 def _by_row(joined, count):
@@ -73,7 +105,9 @@ def _by_row(joined, count):
 @given(_infos, st.sets(st.integers(1, 4)))
 def test_no_value_changes_and_the_split_does_not_matter(infos, cuts):
     joined = _join(infos, cuts)
-    assert_identical(joined, _join(infos, ()))
+    assert_identical(joined, _join(infos, (), is_shared=False))
+    assert_identical(joined, join_rows(infos))
+    assert _keys(joined) == _keys(join_rows(infos))
     assert _by_row(joined, len(infos)) == [_plain(info) for info in infos]
     assert [_plain(info) for info in split(joined, len(infos))] == _by_row(joined, len(infos))
 
@@ -91,86 +125,76 @@ def test_where_gymnasium_changes_no_value_the_result_is_gymnasiums(infos, cuts):
     assume(any(infos))
     assume(rows == [_plain(info) for info in infos])
     assert_identical(_join(infos, cuts), theirs)
+    assert _keys(_join(infos, cuts)) == _keys(theirs)
 
 
 def test_an_envs_own_underscore_key_is_not_overwritten_by_a_mask():
     assert _join([{"x": 1, "_x": 5}, {"_x": 6, "x": 2}], ())["_x"].tolist() == [5, 6]
 
 
-@settings(max_examples=5 * settings().max_examples)
-@given(st.lists(st.dictionaries(st.sampled_from("ab"), _numbers), min_size=2, max_size=4))
-def test_a_table_does_not_depend_on_the_one_before(steps):
-    writer, joiner, results = TableWriter(0), Joiner(2), []
-    for info in steps:
-        table = writer.write([info, info])
-        assert table == TableWriter(0).write([info, info])
-        assert table or not info or not all(type(value) is float for value in info.values())
-        results.append(joiner.join([table or pack([0, 1], [info, info])]))
-    assert_identical(results, [Joiner(2).from_rows([info, info]) for info in steps])
-
-
-def test_a_joiner_that_knows_a_whole_batch_is_not_misled_by_a_part_of_it():
-    joiner, halves = Joiner(4), [TableWriter(row).write([{"x": row}] * 2) for row in (0, 2)]
-    assert joiner.join(halves)["x"].tolist() == [0, 0, 2, 2]
-    assert_identical(joiner.join(halves[1:]), Joiner(4).join([pack([2, 3], [{"x": 2}] * 2)]))
-    assert joiner.join(halves)["_x"].all()
-
-
 _MAKERS = [
     float,
-    int,
+    np.bool_,
     np.float32,
+    str,
+    lambda n: {"inner": {"n": n}, "none": {}},
+    lambda n: {1: n, "mixed keys": n},
+    lambda n: "long" * 20 + str(n),
+    lambda n: 2**70 + n,
     lambda n: np.array(n, np.int16),
-    lambda n: np.array([n]),
     lambda n: np.array([n % 2, 1, 0], bool),
     lambda n: np.array([n, 1j]),
     lambda n: (np.arange(6.0).reshape(2, 3) + n).T,
-    lambda n: np.array([n, 7], ">i4"),
+    lambda n: np.full(1000, n),
+    lambda n: np.ones(0),
+    lambda n: np.array([None, n]),
 ]
+_rows = st.lists(st.sets(st.integers(0, 3)), min_size=4, max_size=4)
 
 
 @settings(max_examples=5 * settings().max_examples)
 @given(
-    st.lists(st.sampled_from(_MAKERS), min_size=1, max_size=4),
-    st.lists(st.lists(st.integers(0, 4), min_size=4, max_size=4), min_size=1, max_size=4),
+    st.lists(st.sampled_from(_MAKERS), min_size=4, max_size=4),
+    st.lists(st.tuples(_rows, st.sets(st.integers(0, 3))), min_size=1, max_size=4),
+    st.booleans(),
+    st.permutations(range(4)),
 )
-def test_infos_with_arrays_or_without_their_last_keys_still_make_tables(makers, steps):
-    writers, joiner, numbers = [TableWriter(0), TableWriter(2)], Joiner(4), itertools.count(1)
-    results, expected = [], []
-    for widths in steps:
-        infos = [
-            {key: make(next(numbers)) for key, make in zip("abcd"[:width], makers, strict=False)}
-            for width in widths
-        ]
-        halves = infos[:2], infos[2:]
-        tables = [writer.write(half) for writer, half in zip(writers, halves, strict=True)]
-        assert [bool(table) for table in tables] == [any(half) for half in halves]
-        tables = [table for table in tables if table]
-        by_row = {row: info for table in tables for row, info in unpack(table).items()}
-        assert_identical([by_row.get(row, {}) for row in range(4)], infos)
-        results.append(joiner.join(tables))
-        expected.append(_gymnasiums(infos))
-        assert list(results[-1]) == list(expected[-1])
-    assert_identical(results, expected)
+def test_each_step_gives_back_what_was_written_in_any_order_of_rows(makers, steps, shared, order):
+    shards, numbers, taken, written = _Shards(4, [2], shared), itertools.count(1), [], []
+    for present, ended in steps:
+        infos = [{"abcd"[at]: makers[at](next(numbers)) for at in row} for row in present]
+        infos[0]["always"] = 1
+        endings = {row: Ending(makers[0](row), infos[3 - row]) for row in ended}
+        taken.append(shards.step(infos, endings, np.array(order)))
+        written.append(([infos[row] for row in order], {order.index(r): endings[r] for r in ended}))
+    for result, (infos, endings) in zip(taken, written, strict=True):
+        assert_identical(result.own(), infos)
+        assert_identical(sorted(result.endings().items()), sorted(endings.items()))
+        assert_identical(result.joined(), join_rows(result.shown()))
+        assert _keys(result.joined()) == _keys(join_rows(result.shown()))
 
 
-@pytest.mark.parametrize(
-    "second",
-    [
-        [{"a": 1.0}, {"b": 2.0}],
-        [{}, {"a": 1.0, "b": 2.0}],
-        [{"a": 1.0, "b": np.ones(2)}, {"a": 1.0, "b": np.ones(3)}],
-        [{"a": 1.0, "b": np.ones(2)}, {"a": 1.0, "b": np.ones(2, np.int64) * 2**60}],
-        [{"a": 1.0, "b": np.ones((1, 2))}] * 2,
-        [{"a": 1.0, "b": np.ones(1000)}] * 2,
-        [{"a": 1.0, "b": np.array([None, 1])}] * 2,
-        [{"a": 1.0, "b": np.ones(0)}] * 2,
-        [{f"k{at}": at for at in range(width)} for width in (300, 256)],
-    ],
-)
-def test_infos_that_only_resemble_the_last_table_are_not_taken_for_it(second):
-    for first in ([{"a": 1.0, "b": 2.0}, {}], [{"a": 1.0, "b": np.ones(2)}] * 2):
-        writer, joiner = TableWriter(0), Joiner(2)
-        joiner.join([writer.write(first)])
-        joined = joiner.join([writer.write(second) or pack([0, 1], second)])
-        assert_identical(joined, Joiner(2).from_rows(second))
+def test_only_a_new_form_or_a_value_that_does_not_fit_travels_in_the_reply():
+    rich = {"x": 1.0, "ok": np.True_, "phase": "run", "parts": {"a": 1}, "pair": np.ones(2)}
+    shards, ending = _Shards(2), Ending(np.ones(4, np.float32), rich)
+    for _ in range(2):
+        shards.step([rich, rich], {1: ending})
+    assert not shards.notes
+    for _ in range(2):
+        shards.step([rich, {**rich, "list": [1, 2]}])
+    assert {row: note[1:] for row, note in shards.notes.items()} == {1: (None, [[1, 2]])}
+
+
+def test_keys_that_never_repeat_do_not_pile_up_forms():
+    shards = _Shards(1)
+    for step in range(1000):
+        assert shards.step([{f"key {step}": step}]).joined()[f"key {step}"].tolist() == [step]
+    assert len(shards.sheet.forms) < 300
+
+
+@pytest.mark.parametrize("nest", [lambda v: {"in": v}, lambda v: [v], lambda v: OrderedDict(a=v)])
+def test_an_info_is_taken_up_to_32_levels_deep(nest):
+    info = {"deep": functools.reduce(lambda value, _: nest(value), range(31), 1)}
+    assert _Shards(1).step([info]).own() == [info]
+    with pytest.raises(ValueError, match=r"info\['deep'\] of env 1 .* 32 levels"):
+        _Shards(2).step([{}, {"deep": nest(info["deep"])}])

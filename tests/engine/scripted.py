@@ -78,12 +78,12 @@ class ScriptedBackend(Backend):
         return workers
 
 
-def scripted_pool(env_fns, by_row=False, **config):
+def scripted_pool(env_fns, **config):
     """A pool that has been reset, and its backend."""
 
     def plan(envs):
         layouts = Layout(envs[0].observation_space), Layout(envs[0].action_space)
-        return Plan(*layouts, AutoresetMode.NEXT_STEP, by_row)
+        return Plan(*layouts, AutoresetMode.NEXT_STEP)
 
     backend = ScriptedBackend()
     pool = Pool("Scripted", env_fns, backend, plan, Config(**config))

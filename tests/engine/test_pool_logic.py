@@ -10,7 +10,8 @@ import vecenv
 from tests.engine.scripted import DIE, HANG, scripted_pool
 from tests.toy_envs import counters
 from vecenv import AsyncState
-from vecenv._policy.rollout_in_worker import Roll
+from vecenv._policy.rollout_in_caller import Rollouts
+from vecenv._policy.rollout_in_worker import Begin
 from vecenv._policy.signature import Signature
 
 pytestmark = pytest.mark.everywhere
@@ -142,19 +143,17 @@ def test_permits_run_out_and_waiting_for_one_is_no_overrun():
     assert backend.now == pytest.approx(6, abs=0.3)
 
 
-def test_a_rollout_gets_step_timeout_for_each_step():
+def test_a_rollout_must_show_a_sign_of_life_within_about_step_timeout():
     pool, backend = _pool(step_timeout=2)
-    backend.script[0, "Roll"] = [19, 21]
-    request = Roll(
-        policy=lambda rows: [1], signature=Signature(), hidden_keys=(), num_steps=10, seed=None
-    )
-    pool.rollout(request)
+    backend.script[0, "Proceed"] = [2, 4]
+    request = Begin(policy=lambda rows: [1], signature=Signature(), num_steps=10, seed=None)
+    assert len(Rollouts(pool.core).rollout(request).rewards) == 10
     with pytest.raises(multiprocessing.TimeoutError, match="rollout of env 0"):
-        pool.rollout(request)
+        Rollouts(pool.core).rollout(request)
 
 
 def test_first_ready_and_a_call_share_the_scheduler():
-    pool, backend = scripted_pool(counters(3), by_row=True)
+    pool, backend = scripted_pool(counters(3))
     backend.script = {(0, "Step"): [30], (1, "Step"): [10], (2, "Step"): [20]}
     pool.first_ready.send([1, 2, 3], pool.select([0, 1, 2]))
     assert (pool.first_ready.receive(1, 1, None).rows, backend.now) == ([1], pytest.approx(10))
@@ -164,7 +163,7 @@ def test_first_ready_and_a_call_share_the_scheduler():
 
 
 def test_a_call_that_overruns_behind_a_first_ready_step_loses_nothing():
-    pool, backend = _pool(by_row=True, step_timeout=10)
+    pool, backend = _pool(step_timeout=10)
     backend.script[0, "Step"] = [15]
     pool.first_ready.send([1, 2], pool.select([0, 1]))
     with pytest.raises(multiprocessing.TimeoutError):

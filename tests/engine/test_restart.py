@@ -201,7 +201,7 @@ def test_an_envs_own_restarted_key_is_no_signal(backend, mode):
             return state, reward, False, over, {"restarted": True}
 
     episodes = vecenv.collect(
-        backend([Boasts] * 2, autoreset_mode=mode), lambda _: [1, 1], n_episode=4
+        backend([Boasts] * 2, autoreset_mode=mode), lambda rows: [1] * len(rows), n_episode=4
     )
     assert [(len(episode), episode.restarted) for episode in episodes] == [(3, False)] * 4
 

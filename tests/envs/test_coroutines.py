@@ -223,7 +223,7 @@ def test_a_wrapper_that_cannot_await(backend, env_fn):
 @pytest.mark.parametrize("mode", ["sync", "auto"])
 def test_make_vec_collect_and_a_pool(mode):
     with vecenv.make_vec("Waits-v0", 2, mode) as envs:
-        (episode,) = vecenv.collect(envs, lambda _: [1, 1], episode_seeds=[0])
+        (episode,) = vecenv.collect(envs, lambda rows: [1] * len(rows), episode_seeds=[0])
     with vecenv.AsyncPool([Waits] * 2, 1, backend="thread") as pool:
         (other,) = vecenv.collect(pool, lambda rows: [1] * len(rows), episode_seeds=[0])
     assert_identical(episode.observations, other.observations)

@@ -141,7 +141,9 @@ class Buffers:
         """
         if dtypes not in self._action_views:
             canonical = [*map(_canonical, dtypes)]
-            fits = all(each.kind in "biuf" and each.itemsize <= _WIDEST_ACTION for each in canonical)
+            fits = all(
+                each.kind in "biuf" and each.itemsize <= _WIDEST_ACTION for each in canonical
+            )
             if not (fits and self._action_bytes and all(each.size for each in self._action_bytes)):
                 return None
             leaves = zip(self._action_bytes, canonical, self.action_shapes, strict=True)

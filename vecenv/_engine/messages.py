@@ -203,6 +203,8 @@ class Step(Request):
     """Members whose same-step autoreset is left to their next step, which may never come."""
     runs_tasks: bool = False
     """For `episode_seeds`: normalisers learn nothing, and a seed fixes the global generators."""
+    reports_losses: bool = False
+    """For `retries`, which then limit the restarts in place of `max_restarts`."""
     name, writes_rows, is_one_step = "step", True, True
 
     def again(self, members: list[int], worker_was_lost: bool) -> Request:

@@ -18,8 +18,6 @@ import types
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-import numpy as np
-
 from vecenv._engine.exceptions import pack_exception, transfer_error, unpack_exception
 from vecenv._engine.messages import (
     PLAIN_STEP,

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from vecenv._data.infos import Info, Joiner
+from vecenv._data.infos import FINAL_KEYS, RESTARTED, Info, join_rows
 from vecenv._data.values import Array
 from vecenv._policy.builder import Batch
 from vecenv._policy.signature import Extras, Signature, memory_rows, with_memory_rows
-from vecenv.envs._infos import FINAL_KEYS, RESTARTED
 
 
 class Actor:
@@ -44,7 +43,7 @@ class Actor:
     def _input(self, name: str, env_ids: Array, starts: Array) -> Any:
         if name == "infos":
             infos = [self._infos[env_id] for env_id in env_ids.tolist()]
-            return self._convert_infos(Joiner(len(infos)).from_rows(infos))
+            return self._convert_infos(join_rows(infos))
         return starts[env_ids] if name == "starts" else env_ids.astype(int)
 
     def take_in(self, env_ids: Array, result: Any, given_memory: Any) -> tuple[Any, Extras]:

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv._data import infos as info_columns
-from vecenv._data.infos import Info
+from vecenv._data.infos import FINAL_KEYS, RESTARTED, Info
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array, as_numpy, snapshot
 from vecenv._engine import StepResult
 from vecenv._policy.episodes import Episode
 from vecenv._policy.history import History
 from vecenv._policy.signature import Extras, as_arrays, require_same_keys, stack_ragged
-from vecenv.envs._infos import FINAL_KEYS, RESTARTED, row_infos
 from vecenv.utils import create_empty_array
 
 _Row = tuple[Any, ...]
@@ -46,7 +45,7 @@ class Batch:
 
     @functools.cached_property
     def _own_infos(self) -> list[Info] | None:
-        return row_infos(self._result) if self._result else None
+        return self._result.shown_infos() if self._result else None
 
     @functools.cached_property
     def _by_row(self) -> list[Info]:
@@ -64,7 +63,7 @@ class Batch:
 
     def final_observation(self, place: int) -> _Row:
         infos = self._infos
-        if infos is None and self._result and (ending := self._result.ending(self.ids[place])):
+        if infos is None and self._result and (ending := self._result.endings.get(self.ids[place])):
             final = ending.observation
         elif isinstance(infos, dict):
             final = infos["final_obs"][place]

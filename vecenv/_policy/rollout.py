@@ -10,17 +10,16 @@ from typing import Any, overload
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._data.infos import Info
+from vecenv._data.infos import FINAL_KEYS, RESTARTED, Info, Infos
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array, is_count
-from vecenv._engine import Pool, StepResult, usable_memory
+from vecenv._engine import Pool, usable_memory
 from vecenv._policy.rollout_in_caller import Rollouts
 from vecenv._policy.rollout_in_worker import Begin
 from vecenv._policy.signature import checked_memory, is_async_policy, signature_of
 from vecenv._policy.wrapped import Wrappers
 from vecenv._wording import not_a
 from vecenv.envs._base import PoolVectorEnv, overridden_methods
-from vecenv.envs._infos import FINAL_KEYS, RESTARTED, InfoJoiner
 from vecenv.envs._rows import pool_of
 
 _BYTES_PER_OUTCOME = 64
@@ -142,7 +141,7 @@ def rollout(
         steps.terminated,
         steps.truncated,
         steps.extras,
-        _Infos(pool.num_rows, steps.replies),
+        _Infos(pool.num_rows, steps.infos),
         steps.memory,
         steps.starts,
     )
@@ -178,9 +177,8 @@ def _time_first(layout: Layout, leaves: list[Array]) -> Any:
 class _Infos(Sequence[Info]):
     """Joins a step's infos when they are first read."""
 
-    def __init__(self, num_rows: int, replies: list[Any]) -> None:
-        self._rows, self._joiner = range(num_rows), InfoJoiner()
-        self._steps = replies
+    def __init__(self, num_rows: int, steps: list[Any]) -> None:
+        self._num_rows, self._steps = num_rows, steps
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -193,8 +191,7 @@ class _Infos(Sequence[Info]):
         if isinstance(step, slice):
             return [self[one] for one in range(len(self))[step]]
         if isinstance(self._steps[step], tuple):
-            result = StepResult.of_news(self._rows, self._steps[step], by_row=False)
-            self._steps[step] = self._joiner.join(result)
+            self._steps[step] = Infos.of_shards(self._steps[step], self._num_rows).joined()
         return self._steps[step]
 
     def __reduce__(self) -> tuple[Any, ...]:

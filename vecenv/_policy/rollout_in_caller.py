@@ -110,7 +110,8 @@ class Rollouts(Part):
             orders = core.maker.orders(None, lambda some: Proceed(begin=begin_of[some[0]]))
             call = core.begin(PendingCall(AsyncState.WAITING_STEP, orders), lend=False)
             self._wait_or_fail(call, begin_of[0].seconds_per_reply)
-            return core.wait_for_rows(call, None)
+            core.wait_for_rows(call, None)
+            return [call.replies[order.lane] for order in orders]
         except multiprocessing.TimeoutError:
             if self.machine.phase is TIMED_OUT:
                 self.machine.give_up()  # There is no `rollout_wait` to come back with.
@@ -153,7 +154,7 @@ def _joined(parts: list[RolloutPart], axis: int) -> RolloutPart:
         later = (array[1:] if axis == 0 else array for array in arrays[1:])
         return None if arrays[0] is None else join([arrays[0], *later])
 
-    steps = [part.replies for part in parts]
+    steps = [part.infos for part in parts]
     return RolloutPart(
         [*map(join_batches, zip(*(part.observations for part in parts), strict=True))],
         join_batches([part.starts for part in parts]),

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv._data.infos import Info, Joiner
+from vecenv._data.infos import Group, Info, Infos, join_rows
 from vecenv._data.values import Array, snapshot
 from vecenv._engine.host import CANCELLED
 from vecenv._engine.messages import QUIET, Errand, Reply, Request
@@ -58,8 +58,8 @@ class RolloutPart(NamedTuple):
     terminated: Array
     truncated: Array
     extras: Extras
-    replies: list[tuple[Reply, ...]]
-    """For each step, those that hold its infos."""
+    infos: list[tuple[Group, ...]]
+    """For each step. Their places are rows of the whole pool."""
     memory: Any
     """The policy's, after the last step."""
 
@@ -146,7 +146,9 @@ class Proceed(Errand):
         for part in reply.results or ():
             yield from ((f"The policy's extra {key!r}", rows) for key, rows in part.extras.items())
             yield from (("The policy's memory", part.memory), ("An action", part.actions))
-            yield from (("", each) for step in part.replies for each in step)
+            for groups in filter(None, part.infos):
+                count = 1 + max(group.places[-1] for group in groups)
+                yield from Infos([*groups], count).named_values()
 
 
 class _StepLog:
@@ -173,14 +175,19 @@ class _StepLog:
             self._copies.append((kept[1:], source))
         self.actions: list[list[Array]] = []
         self.extras: list[Extras] = []
-        self.replies: list[tuple[Reply, ...]] = [()] * num_steps
+        self._infos: list[tuple[Group, ...]] = [()] * num_steps
+        self._records, self._first_row = episodes.output.records, episodes.output.first_row
+        self.replies: list[Reply] = []
+        """Those since the shard's last, if they say anything."""
 
     def note(self, reply: Reply) -> None:
         """A step in which an env has failed is not complete until that env has been rebuilt."""
         step = self.step
         if reply is not QUIET:
-            self.replies[step] += (reply._replace(failures={}) if reply.failures else reply,)
+            self.replies.append(reply._replace(failures={}))
         if not reply.failures:
+            if self._records.latest:
+                self._infos[step] = self._records.groups(self._first_row)
             for kept, source in self._copies:
                 kept[step] = source
             self.step = step + 1
@@ -199,7 +206,7 @@ class _StepLog:
             terminated,
             truncated,
             join_extras(steps or [{}], axis=0),
-            self.replies[:count],
+            self._infos[:count],
             memory,
         )
 
@@ -217,7 +224,7 @@ class ShardRollout:
         output = episodes.output
         self._rows = range(output.first_row, output.first_row + output.num_rows)
         self._frames = self._own_frames()  # First, as an offer of memory must always be taken.
-        self._joiner, self._streams = Joiner(len(self._rows)), episodes.turns.streams
+        self._streams = episodes.turns.streams
         # Threads share the policy and the global generators, so each has them only for its turn.
         self._takes_turns = not self._host.isolated and not self._host.is_callers_thread
         key = episodes.roster.first, self._done
@@ -225,7 +232,9 @@ class ShardRollout:
         if request.attachment:
             self._memory = pickle.loads(request.memory)
             if request.tries_policy:
-                self._require_constant(SentPolicy(request.attachment, key, 0))
+                spare = SentPolicy(request.attachment, key, 0)
+                for starts in (True, False) if "starts" in request.signature.inputs else (None,):
+                    self._require_constant(spare, starts)
             self._policy = SentPolicy(request.attachment, key, request.seed)
         else:  # A copy, as a tensor made under the caller's `inference_mode` is read-only here.
             self._memory = memory_rows(request.memory, slice(None))
@@ -250,14 +259,15 @@ class ShardRollout:
         span = slice(self._rows.start, self._rows.stop)
         return [None if each is None else each[:, span] for each in frames]
 
-    def _require_constant(self, spare: SentPolicy) -> None:
+    def _require_constant(self, spare: SentPolicy, starts: bool | None) -> None:
         """A first call may fill a cache. What a second call on the same batch changes is state."""
+        given = {} if starts is None else {"starts": np.full(len(self._rows), starts)}
         states, seen = [generators.state_of(each) for each in spare.generators], []
         for _ in range(2):
             for generator, state in zip(spare.generators, states, strict=True):
                 generators.set_state(generator, state)
             with generators.Replacement([*generators.loaded(), *generators.of_gpus()]).installed():
-                self._ask(spare, memory_rows(self._memory, slice(None)))
+                self._ask(spare, memory_rows(self._memory, slice(None)), **given)
             seen.append(spare.fingerprints())
         for path in seen[0] | seen[1]:
             if seen[0].get(path) != seen[1].get(path):
@@ -283,7 +293,7 @@ class ShardRollout:
                 failures = self._report_losses(rebuilt) or self._step_on()
         finally:
             episodes.turns.lend(None)
-        replies = [reply for step in log.replies[first_step : log.step + 1] for reply in step]
+        replies, log.replies = log.replies, []
         news = Reply(
             failures=failures,
             restarted=[row for each in replies for row in each.restarted if log.step > first_step],
@@ -355,10 +365,10 @@ class ShardRollout:
             self._log.extras.append(extras)
         return columns
 
-    def _ask(self, policy: Any, memory: Any) -> tuple[list[Array], Any, Extras]:
+    def _ask(self, policy: Any, memory: Any, **given: Any) -> tuple[list[Array], Any, Extras]:
         """All that it returns is copied, as the policy may reuse its arrays."""
         signature, count = self._request.signature, len(self._rows)
-        inputs = {name: self._input(name) for name in signature.inputs}
+        inputs = {name: self._input(name) for name in signature.inputs} | given
         if signature.has_memory:
             inputs["memory"] = memory
         result = policy(self._episodes.output.buffers.batch(), **inputs)
@@ -375,13 +385,15 @@ class ShardRollout:
 
     def _infos(self) -> Info:
         episodes, hidden = self._episodes, self._request.hidden_keys
-        latest = (episodes.output.latest_infos.get(row, {}) for row in range(len(self._rows)))
-        rows = [{key: item for key, item in info.items() if key not in hidden} for info in latest]
+        latest = episodes.output.records.latest_infos()
         # A lost env has no info. If all of ours are lost, the policy must still find its keys.
-        spare = next((m.spare_info for m in episodes.members if m.spare_info), None)
-        if not spare:
-            return self._joiner.from_rows(rows)
-        return _without_last_row(Joiner(len(rows) + 1).from_rows([*rows, spare]))
+        if spare := next((m.spare_info for m in episodes.members if m.spare_info), None):
+            infos = _without_last_row(join_rows([*latest.own(), spare]))
+        else:
+            infos = latest.joined(only_own=True)
+        for key in filter(infos.__contains__, hidden):
+            del infos[key], infos["_" + key]
+        return infos
 
 
 def _without_last_row(infos: Info) -> Info:

@@ -128,7 +128,7 @@ class Streams:
         """This owner's code is about to run."""
         if self._running is not None:
             self._end_watched_turn()
-        if owner not in self._origins:  # It is about to be built.
+        if owner not in self._origins:  # It is about to be built, or to get its first task.
             owner = PROCESS
         if owner in self._watched and self._stays_watched(owner, is_step):
             self._running = owner

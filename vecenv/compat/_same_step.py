@@ -8,11 +8,10 @@ from typing import Any
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
-from vecenv._data.infos import Info
+from vecenv._data.infos import RESTARTED, Info
 from vecenv._data.layout import Layout
 from vecenv._engine import Plan, StepResult
 from vecenv.compat._any_api import as_gymnasium_space
-from vecenv._data.infos import RESTARTED
 
 Turnover = tuple[Any, Info]
 """An episode's last observation, and the first info of the next."""

@@ -47,10 +47,11 @@ class MarkovVectorEnv(PoolVectorEnv[Any, Any]):
         return self._plan(games, games[0].observation_space, games[0].action_space)
 
     def _reset_infos(self, result: StepResult) -> Info:
-        if self.black_death and not result.info_parts:  # The mask has left the game running.
+        infos = super()._reset_infos(result)
+        if self.black_death and not infos:  # The mask has left the game running.
             alive = np.array(self._pool.members[0].alive)
             return {ALIVE: alive, f"_{ALIVE}": np.ones_like(alive)}
-        return super()._reset_infos(result)
+        return infos
 
 
 class UnequalSpaces(ValueError, AssertionError):

@@ -1,6 +1,6 @@
 """Infos on their way from the envs to the caller.
 
-    env's dict -> InfoWriter -> a record in the InfoSheet -> Infos -> a dict of arrays, or of each row
+    env's dict -> InfoWriter -> a record in the InfoSheet -> Infos -> arrays, or a dict per row
 
 The sheet has a record for each row, in memory that workers may share. A record holds an info's
 values, and its `Form` says what they are. A value that does not fit is *loose*: it travels in the

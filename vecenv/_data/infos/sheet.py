@@ -18,7 +18,7 @@ Notes = dict[int, tuple[Any, bytes | None, list[Any] | None]]
 it; and the loose values."""
 
 _MOST_FORMS = 256
-"""For each shard. Past that, as when keys never repeat, an info of a new form is loose as a whole."""
+"""For each shard. Past that, as when keys never repeat, a new form is loose as a whole."""
 
 
 class InfoSheet:
@@ -165,6 +165,17 @@ class InfoWriter:
     def tell_forms_again(self) -> None:
         """The caller may have dropped a reply."""
         self._told, self._need_no_note = set(), set()
+
+    def groups(self, first_row: int) -> tuple[Group, ...]:
+        """A copy of what the last step has written, with the places that it has in the pool."""
+        groups = infos.groups if (infos := self._sheet.take(slice(None))) else []
+        for group in groups:
+            places, group.loose = group.places, group.loose and snapshot(group.loose)
+            is_all = type(places) is range
+            group.places = (
+                range(first_row, first_row + len(places)) if is_all else places + first_row
+            )
+        return tuple(groups)
 
     def latest_infos(self) -> Infos:
         """Those that came with the rows' observations, for a rollout or a save."""

@@ -61,7 +61,9 @@ class Batches:
     def keep(self, chosen: Selection) -> None:
         """These rows are complete, and stand in for an env that is lost later."""
         if self.last_good:
-            self.last_good.keep_block() if self._has_own_block else self.last_good.keep(chosen.index)
+            self.last_good.keep_block() if self._has_own_block else self.last_good.keep(
+                chosen.index
+            )
 
     def result(self, chosen: Selection, copy: bool) -> StepResult:
         buffers, result = self.buffers, StepResult()

@@ -18,7 +18,7 @@ from gymnasium import logger
 from vecenv._data.values import check_seconds, is_count
 from vecenv._engine import messages
 from vecenv._engine.exceptions import ResetRequired, copy_of_error
-from vecenv._engine.messages import QUIET, Description, EnvFn, Keywords, Plan, Reply
+from vecenv._engine.messages import QUIET, Description, EnvFn, Keywords, Plan
 from vecenv._engine.pool.batches import Batches
 from vecenv._engine.pool.calls import Order, PendingCall, split_evenly
 from vecenv._engine.pool.factories import Factories, checked_factories

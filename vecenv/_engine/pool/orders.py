@@ -62,7 +62,8 @@ class OrderMaker:
         self, plan: Plan, buffers: Buffers, actions: Any, chosen: Selection, terms: Terms | None
     ) -> list[Order]:
         """The actions go into shared memory if they can, and else into the requests."""
-        how = (terms.holds, terms.runs_tasks) if terms else ((), False)
+        how = (terms.holds, terms.runs_tasks, bool(terms.retries)) if terms else ((), False, False)
+        form: tuple[Any, ...]
         if type(actions) is np.ndarray and plan.actions.is_one_array:
             arrays, form = [actions], ((actions.dtype, actions.shape, ARRAYS), how)
         else:
@@ -71,8 +72,7 @@ class OrderMaker:
         if known := chosen.step_orders.get(form) or self._note_form(form, buffers, chosen):
             for shared, array in zip(known[0], arrays):  # noqa: B905 - a keyword makes `zip` slow
                 shared[chosen.index] = array
-            return known[1]  # type: ignore[no-any-return]
-
+            return known[1]
         given_as = _given_as(form[:-1])
         batch = plan.actions.nest(arrays) if arrays else actions
         columns = plan.actions.columns(batch, len(chosen.rows))
@@ -86,7 +86,8 @@ class OrderMaker:
         return self.orders(None if chosen.is_everyone else chosen.members, with_actions)
 
     def autoreset_orders(self, members: Sequence[int], terms: Terms) -> list[Order]:
-        return self.orders(members, lambda some: _step(some, (), terms.runs_tasks, columns=[]))
+        how = terms.runs_tasks, bool(terms.retries)
+        return self.orders(members, lambda some: _step(some, (), *how, columns=[]))
 
     def _note_form(
         self, form: tuple[Any, ...], buffers: Buffers, chosen: Selection
@@ -100,7 +101,8 @@ class OrderMaker:
             return None
         dtypes = () if shared is buffers.plain_actions else tuple(d.str for d, _, _ in leaves)
         orders = self.orders(
-            chosen.members, lambda some: _step(some, *how, dtypes=dtypes, given_as=_given_as(leaves))
+            chosen.members,
+            lambda some: _step(some, *how, dtypes=dtypes, given_as=_given_as(leaves)),
         )
         if len(chosen.step_orders) >= _MOST_FORMS:
             chosen.step_orders.clear()
@@ -127,6 +129,8 @@ def _given_as(leaves: Sequence[Any]) -> tuple[str, ...]:
     return given_as if set(given_as) - {ARRAYS} else ()
 
 
-def _step(members: Sequence[int], holds: tuple[int, ...], runs_tasks: bool, **actions: Any) -> Step:
+def _step(
+    members: Sequence[int], holds: tuple[int, ...], runs_tasks: bool, retries: bool, **actions: Any
+) -> Step:
     own = tuple(sorted(set(holds).intersection(members))) if holds else ()
-    return Step(holds=own, runs_tasks=runs_tasks, **actions)
+    return Step(holds=own, runs_tasks=runs_tasks, reports_losses=retries, **actions)

@@ -63,12 +63,12 @@ class Recovery:
         """With restarts, from when the pool is open."""
 
     def grant_restart(
-        self, who: str, cause: BaseException, in_a_row: int, call_number: int | None = None
+        self, who: str, cause: BaseException, in_a_row: int, call_number: int | None, is_free: bool
     ) -> bool:
         """Workers that are lost in one call, as with a node, pass its number and count once."""
         if not self.restarts:
             return False
-        is_counted = call_number is None or call_number != self._last_counted_call
+        is_counted = not is_free and (call_number is None or call_number != self._last_counted_call)
         if self._max_restarts is None and in_a_row > _MOST_RESTARTS_IN_A_ROW:
             logger.error("Not restarting %s: one call has failed %d times in a row.", who, in_a_row)
             return False

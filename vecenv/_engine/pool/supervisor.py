@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from vecenv._checkpoint.capture import saved_attributes
 from vecenv._engine.exceptions import blame, is_cuda_after_fork
 from vecenv._engine.host import PAUSED, RUNNING
-from vecenv._engine.messages import Call, EnvFn, Open, Ping, Plan, Reply, Request, Reset
-from vecenv._engine.pool.calls import Lane, Order, PendingCall, Role
+from vecenv._engine.messages import Call, EnvFn, Open, Ping, Plan, Reply, Request, Reset, Step
+from vecenv._engine.pool.calls import Lane, Order, Role
 from vecenv._engine.pool.factories import Factories
 from vecenv._engine.pool.recovery import Recovery, logger
 from vecenv._engine.pool.state import StateMachine
@@ -238,7 +238,11 @@ class Supervisor:
         in_a_row = order.lane.failures_in_a_row + 1
         is_first_loss = is_worker_lost and order.role is None
         call_number = self._machine.calls_begun if is_first_loss else None
-        return self.recovery.grant_restart(self._name(members), cause, in_a_row, call_number)
+        request = order.request
+        is_free = isinstance(request, Step | Reset) and request.reports_losses and not order.role
+        return self.recovery.grant_restart(
+            self._name(members), cause, in_a_row, call_number, is_free
+        )
 
     def _give_up(self, error: BaseException) -> Decision:
         self.fatal = error

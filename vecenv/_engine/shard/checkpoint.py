@@ -16,7 +16,7 @@ from vecenv._checkpoint.capture import (
     note_sharing,
 )
 from vecenv._data.infos import Info
-from vecenv._data.values import is_plain, snapshot
+from vecenv._data.values import is_plain
 from vecenv._engine.host import Commons
 from vecenv._engine.messages import FinishLoad, Memo, PrepareLoad, Reply, Save
 from vecenv._engine.shard.episodes import Episodes

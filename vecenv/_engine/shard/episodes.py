@@ -86,6 +86,8 @@ class Episodes:
             if borrows:
                 self._borrowed_streams = self._borrowed_streams or Streams(len(self.all), None)
                 self.turns.borrow(self._borrowed_streams)
+            if runs_tasks:
+                self.turns.watch_next_step(indices)
             with frozen(wrappers) if runs_tasks and wrappers else _NO_TERMS:
                 yield
         finally:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -131,7 +130,9 @@ class Output:
         exported = self.export(rows) if exports else None
         halted = self.halted if rows is None else self.halted.intersection(rows)
         if not (self.restarted or self.reseeded or halted):
-            return Reply(infos, None, exported, failures) if infos or exported or failures else QUIET
+            return (
+                Reply(infos, None, exported, failures) if infos or exported or failures else QUIET
+            )
         restarted, waiting = ([first + row for row in each] for each in (self.restarted, halted))
         reply = Reply(infos, None, exported, failures, restarted, waiting, self.reseeded)
         self.forget_news()

@@ -53,6 +53,8 @@ class Shard:
                     return self.episodes.step(indices, self.episodes.actions(indices, request))
             case messages.Rebuild():
                 return self.episodes.rebuild(indices, request)
+            case messages.Ping():
+                return QUIET
         unfinished, self.unfinished = self.unfinished, None
         match request:
             case messages.Reset():

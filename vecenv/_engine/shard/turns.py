@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from vecenv._engine.host import Host
@@ -99,6 +99,13 @@ class Turns:
         if self.streams:
             self.streams.watch(index, num_steps)
             self.streams.turn_to(index)
+            self.begin = self._begin
+
+    def watch_next_step(self, indices: Iterable[int]) -> None:
+        """A task's first draw may come in its last step, and must follow from its seed too."""
+        if self.streams:
+            for index in indices:
+                self.streams.watch(index, 1)
             self.begin = self._begin
 
     def borrow(self, streams: Streams | None) -> None:

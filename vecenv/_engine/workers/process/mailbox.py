@@ -4,8 +4,8 @@ A message is written, and then its semaphore is posted. Only the semaphore says 
 ARM, a plain flag could be seen before the data. Reading takes nothing away, which is why Ctrl-C
 cannot split a message here, and why a request that repeats the last one is not written again.
 
-Ctrl-C cannot lose a post either. Taking one and recording that happen within one C call, and Python runs
-signal handlers only between those.
+Ctrl-C cannot lose a post either. Taking one and recording that happen within one C call, and
+Python runs signal handlers only between those.
 
 The semaphores are POSIX ones inside the segment. Those of `multiprocessing` would need room in
 /dev/shm, and under spawn would stay there if the caller were killed.
@@ -191,7 +191,11 @@ class MailboxWorker(ProcessWorker):
 
     def __init__(self, mailboxes: Mailboxes, index: int, segment: Segment) -> None:
         self.index, self._segment, self._written = index, segment, mailboxes.written
-        self._silent, self._busy, self._spinner = mailboxes.silent, mailboxes.busy, mailboxes.spinner
+        self._silent, self._busy, self._spinner = (
+            mailboxes.silent,
+            mailboxes.busy,
+            mailboxes.spinner,
+        )
         self.request, self.reply = _slots(segment)
         self.semaphore = self.reply.semaphore
         self._own = {self.semaphore}
