@@ -2,7 +2,7 @@ import argparse
 import subprocess
 import sys
 
-SUITES = ["peers", "stepping", "many_cores", "profile", "batches", "rollouts", "ppo", "waiting"]
+SUITES = ["peers", "wrapped", "stepping", "advice", "batches", "rollouts", "ppo", "waiting"]
 SUITES += ["checkpoints", "fronts", "neighbour", "scaling", "growth", "auto", "release"]
 
 if __name__ == "__main__":

@@ -45,11 +45,11 @@ class PolicyLoop:
     """Times a policy and `step` in turn."""
 
     def __init__(self, envs, policy):
-        self._envs, self._policy, self.close = envs, policy, envs.close
+        self.envs, self._policy, self.close = envs, policy, envs.close
         self._observations, _ = envs.reset()
 
     def _step(self, _):
-        self._observations = self._envs.step(self._policy(self._observations))[0]
+        self._observations = self.envs.step(self._policy(self._observations))[0]
 
     def steps_per_second(self, seconds):
         return calls_per_second(self._step, [None], seconds) * len(self._observations)
@@ -59,7 +59,7 @@ class Rolling(PolicyLoop):
     STEPS = 128
 
     def _step(self, _):
-        vecenv.rollout(self._envs, self._policy, self.STEPS)
+        vecenv.rollout(self.envs, self._policy, self.STEPS)
 
     def steps_per_second(self, seconds):
         return super().steps_per_second(seconds) * self.STEPS

@@ -1,18 +1,34 @@
 """The caller's own CPU time per worker, which is what would bound a machine with many cores."""
 
 import contextlib
+import functools
 import multiprocessing
+import os
 import statistics
 import time
+import types
+from unittest import mock
+
+from gymnasium.wrappers import RecordEpisodeStatistics
 
 import vecenv
 from benchmarks.harness import show
-from benchmarks.stepping import SUPERVISED
-from benchmarks.workloads import factories
+from benchmarks.workloads import Idle, RichInfos, factories
+from vecenv._engine.workers.process import mailbox
 from vecenv._measure.timing import FreeLoops
 
-WORKERS, ENVS_PER_WORKER, ROUNDS = 64, 4, 60
-SECONDS_FOR_ALL_REPLIES = 0.1
+WORKERS, ENVS_PER_WORKER, WARM_UP, ROUNDS = 64, 4, 40, 100
+SECONDS_FOR_ALL_REPLIES = 0.03
+_ending = functools.partial(Idle, ends=2 / (WORKERS * ENVS_PER_WORKER))
+CASES = {
+    "four floats": (Idle, {}),
+    "two episodes end, with statistics": (lambda: RecordEpisodeStatistics(_ending()), {}),
+    "the same, same-step autoreset": (
+        lambda: RecordEpisodeStatistics(_ending()),
+        {"autoreset_mode": vecenv.AutoresetMode.SAME_STEP},
+    ),
+    "rich infos": (lambda: RichInfos(Idle()), {}),
+}
 
 
 def _echo(request, reply):
@@ -26,8 +42,8 @@ class BareProcesses:
     def __init__(self):
         context = multiprocessing.get_context("fork")
         self._pairs = [(context.Semaphore(0), context.Semaphore(0)) for _ in range(WORKERS)]
-        self._processes = [context.Process(target=_echo, args=pair) for pair in self._pairs]
-        for process in self._processes:
+        self.processes = [context.Process(target=_echo, args=pair) for pair in self._pairs]
+        for process in self.processes:
             process.start()
 
     def step_async(self, actions):
@@ -39,45 +55,71 @@ class BareProcesses:
             reply.acquire()
 
     def close(self):
-        for process in self._processes:
+        for process in self.processes:
             process.kill()
             process.join()
 
 
-def microseconds_per_worker(envs, actions):
+def _poll(semaphore):
+    time.sleep(0.004)
+    return mailbox._try_wait(semaphore)
+
+
+def build(case, workers=WORKERS, wakes=True):
+    """With a core each, workers spin and need no waking. Here they look now and then instead."""
+    env_fn, options = CASES[case]
+    waiting = mailbox._blocking if wakes else types.SimpleNamespace(sem_wait=_poll)
+    with mock.patch.object(mailbox, "_blocking", waiting):
+        env_fns = [env_fn] * (workers * ENVS_PER_WORKER)
+        envs = vecenv.SharedMemoryVectorEnv(env_fns, workers, context="fork", **options)
+    envs.reset(seed=0)
+    return envs
+
+
+def _microseconds(envs, actions):
     start = time.thread_time()
     envs.step_async(actions)
     sending = time.thread_time() - start
     time.sleep(SECONDS_FOR_ALL_REPLIES)
     start = time.thread_time()
     envs.step_wait()
-    return 1e6 * (sending + time.thread_time() - start) / WORKERS
+    return 1e6 * (sending + time.thread_time() - start)
+
+
+def costs(contenders):
+    """Each one's microseconds in each round, with the caller on a core of its own."""
+    cores = os.sched_getaffinity(0)
+    with contextlib.ExitStack() as stack:
+        for envs in contenders:
+            stack.enter_context(contextlib.closing(envs))
+            for process in envs.processes:
+                os.sched_setaffinity(process.pid, cores - {min(cores)})
+        stack.callback(os.sched_setaffinity, 0, cores)
+        os.sched_setaffinity(0, {min(cores)})
+        actions = [hasattr(e, "action_space") and e.action_space.sample() for e in contenders]
+        rounds = [[*map(_microseconds, contenders, actions)] for _ in range(WARM_UP + ROUNDS)]
+    return list(zip(*rounds[WARM_UP:], strict=True))
+
+
+def main():
+    bare, *ours = costs([BareProcesses(), *map(build, CASES)])
+    rows = [("bare semaphores", f"{statistics.median(bare):.0f}", "1")]
+    for case, own in zip(CASES, ours, strict=True):
+        ratio = statistics.median(a / b for a, b in zip(own, bare, strict=True))
+        rows.append((case, f"{statistics.median(own):.0f}", f"{ratio:.2f}"))
+    show(f"The caller's step with {WORKERS} workers", ("infos", "µs", "/ bare"), rows)
+
+    with contextlib.closing(FreeLoops(factories("HalfCheetah-v5", 1)[0], 1)) as loop:
+        rate = statistics.median(loop.steps_per_second(0.2) for _ in range(9))
+    work, rows = 1e6 * ENVS_PER_WORKER / rate, []
+    for case in ("four floats", "rich infos"):
+        for cores in (16, 64):
+            cost = statistics.median(costs([build(case, cores, wakes=False)])[0])
+            # At worst, none of the caller's time overlaps with the workers'.
+            rows.append((case, cores, f"{cost:.0f}", f"{cores * work / (work + cost):.1f}"))
+    title = f"A projection without wake-ups, where four HalfCheetahs take {work:.0f} µs"
+    show(title, ("infos", "cores", "the caller's µs", "speed-up"), rows)
 
 
 if __name__ == "__main__":
-    env_fns = factories("HalfCheetah-v5", WORKERS * ENVS_PER_WORKER)
-    with contextlib.closing(FreeLoops(env_fns[0], 1)) as loop:
-        rate = statistics.median(loop.steps_per_second(0.2) for _ in range(9))
-    work = 1e6 * ENVS_PER_WORKER / rate
-    with contextlib.ExitStack() as stack:
-        contenders = {"bare semaphores": stack.enter_context(contextlib.closing(BareProcesses()))}
-        for name, options in (("plain step", {}), ("supervised step", SUPERVISED)):
-            envs = stack.enter_context(vecenv.SharedMemoryVectorEnv(env_fns, WORKERS, **options))
-            contenders[name] = envs
-            envs.reset(seed=0)
-        actions = envs.action_space.sample()
-        rounds = [
-            [microseconds_per_worker(each, actions) for each in contenders.values()]
-            for _ in range(ROUNDS)
-        ]
-    rows = []
-    for at, name in enumerate(contenders):
-        cost = statistics.median(costs[at] for costs in rounds)
-        ratios = (statistics.median(costs[at] / costs[base] for costs in rounds) for base in (0, 1))
-        # At worst, none of the caller's time overlaps with the workers'.
-        bounds = (cores * work / (work + cores * cost) for cores in (16, 64))
-        rows.append(
-            (name, f"{cost:.1f}", *(f"{r:.2f}" for r in ratios), *(f"{b:.1f}" for b in bounds))
-        )
-    header = ("", "µs per worker", "/ bare", "/ plain", "bound at 16 cores", "bound at 64 cores")
-    show(f"A worker's {ENVS_PER_WORKER} envs take {work:.0f} µs", header, rows)
+    main()

@@ -76,7 +76,7 @@ class Storing(Rolling):
         stored = np.empty((self.STEPS + 1, *first.shape), first.dtype)
         stored[0] = first
         for step in range(1, self.STEPS + 1):
-            stored[step] = self._observations = self._envs.step(self._policy(first))[0]
+            stored[step] = self._observations = self.envs.step(self._policy(first))[0]
 
 
 def _megabytes():

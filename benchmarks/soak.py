@@ -48,13 +48,22 @@ class Witness(gymnasium.Env):
             time.sleep(600)
         self._step += 1
         code = int(encode(self._index, self._step, action))
-        return (
-            np.full(512, code),
-            float(code),
-            self._step >= LENGTHS[self._index],
-            False,
-            {"code": code},
-        )
+        info = {"code": code, "is_even": np.int64(code) % 2 == 0, "text": str(code)}
+        info |= {"parts": {"step": self._step}, "pair": np.full(2, code), "loose": [code]}
+        return np.full(512, code), float(code), self._step >= LENGTHS[self._index], False, info
+
+
+def check_infos(infos, codes, acted):
+    """Only the rows that have taken an action have an info."""
+    assert (infos.get("_code", False) == acted).all()
+    if acted.any():
+        own = codes[acted]
+        assert (infos["code"] == codes * acted).all()
+        assert (infos["pair"] == (codes * acted)[:, None]).all()
+        assert (infos["parts"]["step"][acted] == own // 1000 % 1000).all()
+        assert infos["is_even"][acted].tolist() == (own % 2 == 0).tolist()
+        assert infos["text"][acted].tolist() == [str(code) for code in own]
+        assert infos["loose"][acted].tolist() == own[:, None].tolist()
 
 
 def build(cls=vecenv.AsyncVectorEnv, **options):
@@ -90,13 +99,13 @@ class Checked:
         self._steps = (self._steps + 1) * acted
         self._codes = np.where(lost, self._codes, encode(INDICES, self._steps, actions * acted))
         assert (terminated == (self._steps >= LENGTHS)).all() and (truncated == lost).all()
-        played, codes = observations.copy(), infos.get("code", 0)
+        played, is_final = observations.copy(), infos.get("_final_obs", False) & done
+        check_infos(infos, self._codes, acted & ~is_final)
         if "final_obs" in infos:
             played[done] = np.stack(infos["final_obs"][done])
-            codes = codes + infos["final_info"].get("code", 0)
+            check_infos(infos["final_info"], self._codes, acted & is_final)
         assert (played == self._codes[:, None]).all()
-        assert (rewards == self._codes * acted).all() and (codes == rewards).all()
-        if self.envs.autoreset_mode is vecenv.AutoresetMode.NEXT_STEP:
+        assert (rewards == self._codes * acted).all()        if self.envs.autoreset_mode is vecenv.AutoresetMode.NEXT_STEP:
             self._ended = done
         elif done.any():
             if self.envs.autoreset_mode is vecenv.AutoresetMode.DISABLED:
@@ -132,7 +141,8 @@ class CheckedPool:
         codes = np.where(lost, self._codes[ids], encode(ids, steps, self._actions[ids] * acted))
         assert (terminated == (steps >= LENGTHS[ids])).all() and (truncated == lost).all()
         assert (observations == codes[:, None]).all()
-        assert (rewards == codes * acted).all() and (infos.get("code", 0) == rewards).all()
+        assert (rewards == codes * acted).all()
+        check_infos(infos, codes, acted)
         self._codes[ids], self._ended[ids] = codes, terminated | truncated
 
         self._actions[ids] = self._random.integers(HANG, size=len(ids))

@@ -54,6 +54,66 @@ class Sleeper(gymnasium.Env):
         return np.zeros(4, np.float32), 0.0, False, False, {}
 
 
+class Costly(Sleeper):
+    """Computes for `seconds` in each step and `reset_seconds` in each reset."""
+
+    def __init__(self, seconds=0.0003, reset_seconds=0.0):
+        super().__init__(seconds)
+        self._reset_seconds = reset_seconds
+
+    def reset(self, *, seed=None, options=None):
+        compute(self._reset_seconds)
+        self._steps = 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        compute(self._seconds)
+        self._steps += 1
+        return np.zeros(4, np.float32), 0.0, self._steps == 10, False, {}
+
+
+def compute(seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        sum(range(100))
+
+
+class Idle(gymnasium.Env):
+    """HalfCheetah's spaces and infos, with no work. A share `ends` of its steps end the episode."""
+
+    def __init__(self, ends=0.0):
+        self.observation_space = spaces.Box(-np.inf, np.inf, (17,), np.float64)
+        self.action_space, self._ends = spaces.Box(-1, 1, (6,)), ends
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(17), {"x_position": 0.0}
+
+    def step(self, action):
+        x = self.np_random.random()
+        info = {"x_position": x, "x_velocity": x, "reward_forward": x, "reward_ctrl": -x}
+        return np.zeros(17), x, x < self._ends, False, info
+
+
+class RichInfos(gymnasium.Wrapper):
+    """Adds a NumPy boolean, a string, a nested dict and a small array to each step's info."""
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        info["is_success"], info["phase"] = np.float64(reward) > 0.5, "running"
+        info["parts"], info["position"] = {"speed": reward, "contacts": 2}, observation[:3]
+        return observation, reward, terminated, truncated, info
+
+
+class DictActions(gymnasium.ActionWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.action_space = spaces.Dict({leg: spaces.Box(-1, 1, (3,)) for leg in ("back", "front")})
+
+    def action(self, action):
+        return np.concatenate([action["back"], action["front"]])
+
+
 for _env in (DictObservations, FreeImages, Sleeper):
     gymnasium.register(f"{_env.__name__}-v0", lambda cls=_env: cls(), disable_env_checker=True)
 

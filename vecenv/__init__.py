@@ -13,6 +13,7 @@ from vecenv import utils, wrappers
 from vecenv._checkpoint.api import load_state, save_state
 from vecenv._engine import AsyncState
 from vecenv._make_vec import make_vec
+from vecenv._measure.profile import profile
 from vecenv._policy.collect import collect, iter_episodes
 from vecenv._policy.episodes import Episode, Transitions, join_episodes
 from vecenv._policy.rollout import Rollout, rollout
@@ -31,7 +32,7 @@ from vecenv.errors import (
     WorkerError,
 )
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AlreadyPendingCallError",
@@ -62,6 +63,7 @@ __all__ = [
     "join_episodes",
     "load_state",
     "make_vec",
+    "profile",
     "rollout",
     "save_state",
     "utils",

@@ -25,6 +25,7 @@ from vecenv._data.values import Array, snapshot
 from vecenv._engine.host import CANCELLED
 from vecenv._engine.messages import QUIET, Errand, Reply, Request
 from vecenv._engine.shard.episodes import Episodes
+from vecenv._engine.shard.turns import OTHER
 from vecenv._policy.frames import Frames
 from vecenv._policy.parcel import SentPolicy
 from vecenv._policy.signature import (
@@ -360,6 +361,8 @@ class ShardRollout:
     def _act(self) -> list[Array]:
         if self._streams and self._streams.used:
             self._streams.turn_to(self._owner)
+        if stopwatch := self._episodes.turns.stopwatch:
+            stopwatch.begin_other(OTHER)
         columns, self._memory, extras = self._ask(self._policy, self._memory)
         if self._request.signature.has_extras:
             self._log.extras.append(extras)

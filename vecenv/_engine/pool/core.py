@@ -79,7 +79,7 @@ def guarded(method: Callable[Concatenate[_Part, _P], _T]) -> Callable[Concatenat
 
     @functools.wraps(method)
     def guard(part: _Part, /, *arguments: _P.args, **keywords: _P.kwargs) -> _T:
-        machine, onlooker = part.machine, None
+        machine, onlooker, profiler = part.machine, None, None
         inside = machine.inside
         inside.append(_own_frame())  # Not kept in a local, which would make a reference cycle.
         try:
@@ -93,8 +93,13 @@ def guarded(method: Callable[Concatenate[_Part, _P], _T]) -> Callable[Concatenat
                 part.core.recover()
             if onlooker := part.core.onlooker:
                 onlooker.tick()
+            if profiler := part.core.profiler:
+                profiler.enter()
+                return profiler.leave(method(part, *arguments, **keywords))  # type: ignore[no-any-return]
             return method(part, *arguments, **keywords)
         except Exception as error:
+            if profiler:
+                profiler.leave()
             pass_on_interrupt(error)
             machine.require_open()  # If a handler has closed the pool meanwhile, that is the cause.
             raise
@@ -108,6 +113,8 @@ def guarded(method: Callable[Concatenate[_Part, _P], _T]) -> Callable[Concatenat
 
 class Core:
     """Starts the workers and has them build their envs. `owner` names the front in errors."""
+
+    profiler: Any = None
 
     def __init__(
         self,
@@ -355,6 +362,8 @@ class Core:
         if machine.closed_because:
             return
         check_seconds(timeout)
+        if self.profiler:
+            self.profiler.stop_timing(may_ask=not (terminate or machine.call or machine.inside))
         pending = machine.state.value if machine.phase in (PENDING, TIMED_OUT) else None
         self.lifetime.close(timeout, terminate)
         if pending:

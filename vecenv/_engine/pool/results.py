@@ -20,11 +20,11 @@ class StepResult:
     # Defaults, so that a result with no infos is cheap to make.
     restarted: Sequence[int] = ()
     """Rows whose truncation only reports that their env was lost."""
-    _infos: Infos | None = None
+    records: Infos | None = None
     _endings: dict[int, Ending] | None = None
 
     def note_infos(self, infos: Infos) -> None:
-        self._infos = infos
+        self.records = infos
         if places := infos.restarted():
             self.restarted = [self.rows[place] for place in places]
 
@@ -32,18 +32,18 @@ class StepResult:
     def endings(self) -> dict[int, Ending]:
         """By row, under same-step autoreset. The row's own info is then that of its reset."""
         if self._endings is None:
-            by_place = sorted(self._infos.endings().items()) if self._infos else ()
+            by_place = sorted(self.records.endings().items()) if self.records else ()
             self._endings = {self.rows[place]: ending for place, ending in by_place}
         return self._endings
 
     def infos(self) -> list[Info]:
         """The dict that each env gave."""
-        return self._infos.own() if self._infos else [{} for _ in self.rows]
+        return self.records.own() if self.records else [{} for _ in self.rows]
 
     def shown_infos(self) -> list[Info]:
         """The same with its ending and its restart, in Gymnasium's words."""
-        return self._infos.shown() if self._infos else [{} for _ in self.rows]
+        return self.records.shown() if self.records else [{} for _ in self.rows]
 
     def joined_infos(self) -> Info:
         """The same as Gymnasium's dict of arrays."""
-        return self._infos.joined() if self._infos else {}
+        return self.records.joined() if self.records else {}

@@ -28,6 +28,8 @@ class Scheduler:
 
     absorb: Callable[[Sequence[int], Reply], None]
     """Puts some members' rows from a reply into the buffers, once there are any."""
+    on_submit: Callable[[], None] | None = None
+    """A profile adds its own orders here, where an interrupt is cleared up like any other."""
 
     def __init__(
         self,
@@ -71,6 +73,8 @@ class Scheduler:
     # Sending
 
     def submit(self, orders: Iterable[Order], call: PendingCall | None) -> None:
+        if self.on_submit:
+            self.on_submit()
         if self._volley:
             self._enter_volley()
         is_free = not (self._busy or self._backlog or self._max_concurrency)

@@ -74,13 +74,18 @@ class Runner:
             from vecenv._engine.shard import tasks  # Only now, as asyncio is slow to import.
 
             self._tasks = self._tasks or tasks.EnvTasks(self._host.is_callers_thread)
-            on_resume = functools.partial(self._resume, index) if self.turns.streams else None
+            is_followed = self.turns.streams or self.turns.stopwatch
+            on_resume = functools.partial(self._resume, index) if is_followed else None
+            if self.turns.stopwatch:
+                self.turns.stopwatch.suspend(index)
             call = tasks.SuspendedCall(coroutine, awaitable, on_resume)
             self._suspended[self._first + index] = call
 
     def _resume(self, index: int) -> None:
         if (streams := self.turns.streams) and streams.is_needed:
             streams.turn_to(index)
+        if self.turns.stopwatch:
+            self.turns.stopwatch.resume(index)
 
     def raise_if_callers(self, error: BaseException) -> None:
         """In the caller's thread, Ctrl-C and its like are no env's failure, and go straight on."""
@@ -105,6 +110,8 @@ class Runner:
         self.board[RUNNING] = 0
         if self._suspended and self._tasks:
             self.turns.end()
+            if self.turns.stopwatch:
+                self.turns.stopwatch.begin_other()
             suspended, self._suspended = self._suspended, {}
             for member, error in self._tasks.run(suspended, timeout).items():
                 self.failures[member] = _as_raised(error)

@@ -1,0 +1,156 @@
+"""`vecenv.profile`: timing the caller, and asking the workers for their timings now and then."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any
+
+from vecenv._engine import AsyncState, Pool, StepResult
+from vecenv._engine.pool.calls import PendingCall
+from vecenv._engine.pool.core import Core, Part, guarded
+from vecenv._engine.pool.state import IDLE, TIMED_OUT
+from vecenv._interrupts import pass_on_interrupt
+from vecenv._measure.report import Report
+from vecenv._measure.stopwatch import ReadStopwatch
+from vecenv._wording import not_a
+
+_SECONDS_BETWEEN_READINGS = 1.0
+"""That bounds the timings that a worker holds, and that are lost if it dies."""
+_SECONDS_FOR_A_READING = 2.0
+"""A worker that is in a long step is not waited for any longer."""
+
+
+@contextlib.contextmanager
+def profile(envs: Any) -> Iterator[Report]:
+    """Find out where the time of a `with` block goes. Print the report afterwards.
+
+    Args:
+        envs: Any vector env or pool of ours, with or without wrappers. The block may close it.
+
+    The report has `step_seconds` and `reset_seconds`, which are arrays with each env's total, and
+    the number `caller_seconds`, which includes the work of vector wrappers. `report.plot(path)`
+    draws the last steps.
+    """
+    core = _pool_of(envs).core
+    core.machine.require_open()
+    if core.profiler:
+        raise ValueError(f"This {core.owner} is being profiled already.")
+    profiler = Profiler(core)
+    try:
+        profiler.start()
+        yield profiler.report
+    finally:
+        profiler.report.stop()
+        profiler.stop_timing()
+
+
+def _pool_of(envs: Any) -> Pool:
+    layer = envs
+    while attributes := getattr(layer, "__dict__", None):
+        if isinstance(pool := attributes.get("_pool"), Pool):
+            return pool
+        layer = attributes.get("venv", attributes.get("env"))
+    raise TypeError(f"`profile` needs one of vecenv's vector envs or pools, {not_a(envs)}")
+
+
+class Profiler(Part):
+    """The pool tells it when a call comes in and returns, and when orders have been sent."""
+
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
+        self.report = Report(core)
+        self._asked: list[tuple[PendingCall, float, int]] = []
+        """Each call for readings that is under way, with its time and the pool's abandonments."""
+        self._due = 0.0
+
+    def start(self) -> None:
+        self._read(goes_on=True)
+        self.report.start()
+        self.core.profiler, self.core.scheduler.on_submit = self, self._ask_if_due
+
+    def stop_timing(self, may_ask: bool = True) -> None:
+        if self.core.profiler is not self:
+            return
+        self.core.profiler = self.core.scheduler.on_submit = None
+        self.leave()
+        try:
+            if may_ask:
+                self._read(goes_on=False)
+        except Exception as error:  # The pool's failure is for its user's next call to raise.
+            pass_on_interrupt(error)
+        self._take_readings()
+
+    def enter(self) -> None:
+        if not len(moments := self.report.moments) % 2:
+            moments.append(perf_counter())
+
+    def leave(self, result: Any = None) -> Any:
+        if len(moments := self.report.moments) % 2:
+            moments.append(perf_counter())
+        if type(result) is StepResult and result.records:
+            result.records = _Timed(result.records, self)  # type: ignore[assignment]
+        return result
+
+    def _ask_if_due(self) -> None:
+        """Nobody waits for the answer. It comes in along with the replies to later calls."""
+        if perf_counter() > self._due:
+            self._take_readings()
+            if not self._asked:
+                self._ask(goes_on=True)
+
+    def _ask(self, goes_on: bool) -> PendingCall:
+        self._due = (now := perf_counter()) + _SECONDS_BETWEEN_READINGS
+        orders = self.core.maker.orders(None, lambda _: ReadStopwatch(goes_on=goes_on))
+        call = PendingCall(AsyncState.DEFAULT, orders)
+        self._asked.append((call, now, self.machine.abandonments))
+        self.core.scheduler.submit(orders, call)
+        return call
+
+    def _take_readings(self) -> None:
+        while self._asked:
+            call, asked_at, abandonments = self._asked[0]
+            is_dropped = abandonments != self.machine.abandonments or not self.core.profiler
+            if not (call.is_done or is_dropped):
+                return
+            del self._asked[0]
+            replies = call.replies.items()
+            readings = {lane.index: reply.results[0] for lane, reply in replies if reply.results}
+            self.report.add(readings, asked_at)
+
+    @guarded
+    def _read(self, goes_on: bool) -> None:
+        """A call of the user's that is pending stays so."""
+        machine, scheduler, phase = self.machine, self.core.scheduler, self.machine.phase
+        machine.begin() if phase is IDLE else machine.resume(machine.state)
+        call, deadline = self._ask(goes_on), scheduler.deadline(_SECONDS_FOR_A_READING)
+        try:
+            while not call.is_done and scheduler.advance(deadline):
+                pass
+        except multiprocessing.TimeoutError as error:
+            pass_on_interrupt(error)  # The user's own wait will meet this overrun again.
+        if phase is IDLE:
+            machine.finish()
+        else:
+            machine.time_out() if phase is TIMED_OUT else machine.hand_back()
+
+
+class _Timed:
+    """A front makes dicts of the infos after our call has returned. That is our time too."""
+
+    def __init__(self, records: Any, profiler: Profiler) -> None:
+        self._records, self._profiler = records, profiler
+
+    def __getattr__(self, name: str) -> Any:
+        def timed() -> Any:
+            if self._profiler.core.profiler is not self._profiler:
+                return getattr(self._records, name)()
+            self._profiler.enter()
+            try:
+                return getattr(self._records, name)()
+            finally:
+                self._profiler.leave()
+
+        return timed

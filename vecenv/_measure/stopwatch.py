@@ -1,0 +1,90 @@
+"""A profile's part in a worker: timing each env's turns."""
+
+from __future__ import annotations
+
+import dataclasses
+from time import perf_counter, thread_time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecenv._data.values import Array
+from vecenv._engine.messages import Errand, Reply
+from vecenv._engine.shard.turns import STEPPING
+
+IDLE = 3
+"""An activity beside those of `turns`."""
+_ACTIVITIES = 4
+
+
+class Reading(NamedTuple):
+    """What a worker has timed since its last reading."""
+
+    seconds: Array
+    """By member and activity."""
+    changes: Array
+    """A row for each change of activity: the time, and the new activity."""
+    cpu_seconds: float
+    memory: int
+    now: float
+
+
+class Stopwatch:
+    """The time until the next `begin` belongs to the env and the activity that began last."""
+
+    def __init__(self, num_members: int) -> None:
+        self._nobody = num_members
+        self._seconds = [0.0] * _ACTIVITIES * (num_members + 1)
+        self._activity, self._slot, self._since = IDLE, -1, perf_counter()
+        self._changes: list[float] = []
+        self._cpu_seconds = self._cpu_since = 0.0
+        self._suspended: dict[int, tuple[int, float]] = {}
+
+    def begin(self, index: int, activity: int) -> None:
+        now = perf_counter()
+        self._seconds[self._slot] += now - self._since
+        self._slot, self._since = index * _ACTIVITIES + activity, now
+        if activity != self._activity:
+            if self._activity == IDLE:
+                self._cpu_since = thread_time()
+            elif activity == IDLE:
+                self._cpu_seconds += thread_time() - self._cpu_since
+            self._activity = activity
+            self._changes += now, activity
+
+    def begin_other(self, activity: int = STEPPING) -> None:
+        """The worker is busy, but for no one env: with a policy, or awaiting all its envs."""
+        self.begin(self._nobody, activity)
+
+    def end(self) -> None:
+        self.begin(self._nobody, IDLE)
+
+    def suspend(self, index: int) -> None:
+        self._suspended[index] = self._slot, perf_counter()
+
+    def resume(self, index: int) -> None:
+        """An async env's wait is its own time, though others wait meanwhile."""
+        (slot, since), now = self._suspended[index], perf_counter()
+        self._seconds[slot] += now - since
+        self._suspended[index] = slot, now
+
+    def read(self) -> Reading:
+        import psutil
+
+        seconds = np.reshape(self._seconds, (-1, _ACTIVITIES))[:-1]
+        changes, memory = np.reshape(self._changes, (-1, 2)), psutil.Process().memory_info().rss
+        return Reading(seconds, changes, self._cpu_seconds, memory, perf_counter())
+
+
+@dataclasses.dataclass(kw_only=True)
+class ReadStopwatch(Errand):
+    """It also starts one in a worker that has none, as after a restart."""
+
+    goes_on: bool
+
+    def run(self, shard: Any, unfinished: Any) -> Reply:
+        shard.unfinished, turns, count = unfinished, shard.episodes.turns, len(shard.member_ids)
+        reading = (turns.stopwatch or Stopwatch(count)).read()
+        turns.stopwatch = Stopwatch(count) if self.goes_on else None
+        turns.end()
+        return Reply(results=[reading])
