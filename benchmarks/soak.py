@@ -105,7 +105,8 @@ class Checked:
             played[done] = np.stack(infos["final_obs"][done])
             check_infos(infos["final_info"], self._codes, acted & is_final)
         assert (played == self._codes[:, None]).all()
-        assert (rewards == self._codes * acted).all()        if self.envs.autoreset_mode is vecenv.AutoresetMode.NEXT_STEP:
+        assert (rewards == self._codes * acted).all()
+        if self.envs.autoreset_mode is vecenv.AutoresetMode.NEXT_STEP:
             self._ended = done
         elif done.any():
             if self.envs.autoreset_mode is vecenv.AutoresetMode.DISABLED:

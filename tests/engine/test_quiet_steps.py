@@ -1,0 +1,133 @@
+"""What a step leaves out of its messages, and that the results are Gymnasium's all the same."""
+
+import os
+import signal
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.wrappers import RecordEpisodeStatistics
+
+import vecenv
+from tests.support import assert_identical
+from vecenv._engine.workers.process import mailbox
+
+pytestmark = pytest.mark.posix
+
+
+class Rich(gymnasium.Env):
+    """Its keys differ from env to env, and its info describes the action that it got."""
+
+    observation_space = spaces.Box(0, 255, (2,))
+    action_space = spaces.Dict(
+        {"move": spaces.Box(-1, 1, (2,)), "rest": spaces.Tuple([spaces.Discrete(3)] * 2)}
+    )
+
+    def __init__(self, index):
+        self._index = index
+
+    def reset(self, *, seed=None, options=None):
+        self._age = 0
+        return np.zeros(2, np.float32), {f"start {self._index % 2}": 1}
+
+    def step(self, action):
+        self._age += 1
+        move, choice = action["move"], action["rest"][1]
+        info = {f"own {self._index % 3}": self._age, "ok": np.bool_(self._age % 2)}
+        info["got"] = {"types": f"{type(move).__name__} {type(choice).__name__}"}
+        info["got"] |= {"move": np.array([float(x) for x in move]), "choice": int(choice)}
+        return np.full(2, self._age, np.float32), 1.0, self._age == 2 + self._index, False, info
+
+
+ENV_FNS = [lambda index=index: Rich(index) for index in range(4)]
+
+
+def _keys(infos):
+    return [(key, _keys(item)) for key, item in infos.items()] if type(infos) is dict else None
+
+
+def _compare(ours, convert, **options):
+    theirs = gymnasium.vector.SyncVectorEnv(ENV_FNS, **options)
+    theirs.action_space.seed(0)
+    assert_identical(ours.reset(), theirs.reset())
+    for _ in range(12):
+        sample = theirs.action_space.sample()
+        actions = {"move": convert(sample["move"]), "rest": tuple(map(convert, sample["rest"]))}
+        result, expected = ours.step(actions), theirs.step(actions)
+        assert_identical(result, expected)
+        assert _keys(result[4]) == _keys(expected[4])
+
+
+@pytest.mark.parametrize("autoreset_mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("convert", [np.asarray, np.float64, np.ndarray.tolist])
+def test_rich_infos_and_nested_actions_are_as_under_gymnasium(backend, autoreset_mode, convert):
+    options = {"autoreset_mode": autoreset_mode}
+    _compare(backend(ENV_FNS, **options), convert, **options)
+
+
+@pytest.mark.peers
+def test_an_env_gets_a_tensors_row_as_a_tensor(backend):
+    import torch
+
+    envs = backend(ENV_FNS)
+    _compare(envs, torch.from_numpy)
+    _compare(envs, lambda array: torch.from_numpy(array).bfloat16())
+
+
+def test_the_keys_of_a_selection_are_in_the_order_of_its_rows(backend):
+    ours, order = backend(ENV_FNS), [2, 3, 0]
+    theirs = gymnasium.vector.SyncVectorEnv([ENV_FNS[index] for index in order])
+    actions, chosen = theirs.action_space.sample(), ours.select(order)
+    assert _keys(chosen.reset()[1]) == _keys(theirs.reset()[1])
+    assert _keys(chosen.step(actions)[4]) == _keys(theirs.step(actions)[4])
+
+
+@pytest.mark.parametrize("autoreset_mode", ["NextStep", "SameStep"])
+def test_once_the_forms_are_known_no_step_has_a_message(autoreset_mode, monkeypatch):
+    env_fns = [lambda env_fn=env_fn: RecordEpisodeStatistics(env_fn()) for env_fn in ENV_FNS]
+    with vecenv.SharedMemoryVectorEnv(env_fns, 2, autoreset_mode=autoreset_mode) as envs:
+        envs.reset()
+        for _ in range(12):
+            envs.step(envs.action_space.sample())
+        messages = []
+        with monkeypatch.context() as patch:
+            patch.setattr(mailbox._Slot, "write", lambda _, message: messages.append(message))
+            patch.setattr(mailbox, "decode_reply", messages.append)
+            ended = [envs.step(envs.action_space.sample())[2].any() for _ in range(12)]
+    assert any(ended) and not messages
+
+
+class Frames(gymnasium.Env):
+    """Large enough to be lent. Action 1 kills the worker when its neighbour has written already."""
+
+    observation_space, action_space = spaces.Box(0, 255, (400, 400), np.uint8), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self._age = 0
+        return np.zeros((400, 400), np.uint8), {}
+
+    def step(self, action):
+        if action:
+            os.kill(os.getpid(), signal.SIGKILL)
+        self._age += 1
+        return np.full((400, 400), self._age, np.uint8), 0.0, False, False, {}
+
+
+@pytest.mark.parametrize("habit", ["drops", "keeps", "edits", "selects"])
+@pytest.mark.parametrize("steps", [6, 7])
+def test_a_lost_env_shows_its_last_good_frame_whatever_became_of_the_batches(habit, steps):
+    with vecenv.SharedMemoryVectorEnv([Frames] * 4, 2, on_failure="restart") as envs:
+        kept = [envs.reset()[0]]
+        for step in range(steps):
+            if habit == "selects" and step % 2:
+                envs.select([0, 1]).step([0, 0])
+                envs.select([2, 3]).step([0, 0])
+                continue
+            batch = envs.step([0] * 4)[0]
+            kept += [batch] * (habit == "keeps")
+            if habit == "edits":
+                batch[:] = 200
+        batch = envs.step([0, 1, 0, 0])[0]
+        assert [np.unique(row).tolist() for row in batch] == [[steps]] * 2 + [[steps + 1]] * 2
+        assert [np.unique(each).tolist() for each in kept] == [[at] for at in range(len(kept))]
