@@ -327,3 +327,22 @@ class Caches:
 
 def test_caches_and_generators_are_not_refused(workers):
     assert rollout(workers(counters(3, length=9)), Caches(), 4).rewards.sum() == 12
+
+
+class Remembers:
+    def __init__(self, acts_on_it):
+        self.acts_on_it, self.previous = acts_on_it, 0
+
+    def __call__(self, observations):
+        change, self.previous = observations - self.acts_on_it * self.previous, observations
+        return np.clip(change[:, :1], -2, 2)
+
+
+def test_a_policy_may_keep_its_last_batch_only_if_it_does_not_act_on_it():
+    with vecenv.make_vec("Pendulum-v1", 2, "shared_memory") as envs:
+        envs.reset(seed=0)
+        with pytest.raises(ValueError, match=r"changes `policy\.previous`"):
+            vecenv.rollout(envs, Remembers(True), 3)
+    with vecenv.make_vec("Pendulum-v1", 2, "shared_memory") as envs:
+        envs.reset(seed=0)
+        assert len(vecenv.rollout(envs, Remembers(False), 3).rewards) == 3

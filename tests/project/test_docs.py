@@ -53,7 +53,8 @@ _PROMISED = {
         ClosedEnvironmentError ConcatVectorEnv Episode MarkovVectorEnv NoAsyncCallError RayVectorEnv
         Rollout SharedMemoryVectorEnv SyncVectorEnv ThreadVectorEnv Transitions VectorActionWrapper
         VectorEnv VectorObservationWrapper VectorRewardWrapper VectorWrapper WorkerDiedError
-        WorkerError collect join_episodes load_state make_vec rollout save_state utils wrappers""",
+        WorkerError collect iter_episodes join_episodes load_state make_vec profile rollout
+        save_state utils wrappers""",
     ".utils": """CloudpickleWrapper batch_differing_spaces batch_space clear_mpi_env_vars
         concatenate create_empty_array create_shared_memory iterate read_from_shared_memory
         write_to_shared_memory""",
@@ -74,8 +75,8 @@ _PROMISED = {
 
 
 @pytest.mark.parametrize("module", _PROMISED)
-def test_the_public_names_are_those_that_we_keep_for_good(module):
-    """A name may be added to this list, and never removed. The SB3 front has SB3's own names."""
+def test_the_public_names_are_those_that_we_have_promised(module):
+    """A name leaves this list only with a line in the changelog. The SB3 front has SB3's."""
     assert sorted(importlib.import_module(f"vecenv{module}").__all__) == _PROMISED[module].split()
 
 

@@ -36,8 +36,8 @@ from vecenv._policy.signature import (
     join_extras,
     memory_rows,
 )
+from vecenv._policy.trial import require_constant
 from vecenv._surroundings import generators
-from vecenv._surroundings.objects import name_path
 from vecenv._surroundings.streams import POLICY, SEEDED_POLICY, Onlooker, derived_origin
 
 _SECONDS_TO_IMPORT = 60.0
@@ -261,22 +261,13 @@ class ShardRollout:
         return [None if each is None else each[:, span] for each in frames]
 
     def _require_constant(self, spare: SentPolicy, starts: bool | None) -> None:
-        """A first call may fill a cache. What a second call on the same batch changes is state."""
         given = {} if starts is None else {"starts": np.full(len(self._rows), starts)}
-        states, seen = [generators.state_of(each) for each in spare.generators], []
-        for _ in range(2):
-            for generator, state in zip(spare.generators, states, strict=True):
-                generators.set_state(generator, state)
-            with generators.Replacement([*generators.loaded(), *generators.of_gpus()]).installed():
-                self._ask(spare, memory_rows(self._memory, slice(None)), **given)
-            seen.append(spare.fingerprints())
-        for path in seen[0] | seen[1]:
-            if seen[0].get(path) != seen[1].get(path):
-                raise ValueError(
-                    f"The policy changes `{name_path(path)}` when it is called. Each worker has a "
-                    "copy of it, so that change would be lost. Keep such state in `memory=`, or "
-                    "update it between calls of `rollout`. For a network, call `eval()` first."
-                )
+        buffers = self._episodes.output.buffers
+
+        def ask(policy: Callable[..., Any]) -> Any:
+            return self._ask(policy, memory_rows(self._memory, slice(None)), **given)
+
+        require_constant(spare, ask, buffers.layout, buffers.observations)
 
     def proceed(self, rebuilt: list[int]) -> Reply:
         episodes, request = self._episodes, self._request
