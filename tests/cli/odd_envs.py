@@ -22,12 +22,18 @@ class Odd(Counter):
         if fault == "Locked":
             self.lock = threading.Lock()
 
+    def reset(self, *, seed=None, options=None):
+        if self.fault == "SeedsGlobal" and seed is not None:
+            np.random.seed(seed)
+        return super().reset(seed=seed, options=options)
+
     def step(self, action):
         Odd.steps_in_process += 1
         state, _, terminated, truncated, info = super().step(action)
         rewards = {
             "Unseeded": np.random.default_rng().random,
             "GlobalRandom": np.random.random,
+            "SeedsGlobal": np.random.random,
             "ClassState": lambda: Odd.steps_in_process,
             "Twins": lambda: self.number,
             "Vectors": lambda: np.ones(2),
@@ -45,6 +51,7 @@ class Odd(Counter):
 for _fault in (
     "Unseeded",
     "GlobalRandom",
+    "SeedsGlobal",
     "ClassState",
     "SetOrder",
     "Threads",

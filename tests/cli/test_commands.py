@@ -78,6 +78,7 @@ _CANNOT_RESUME = ("Unseeded", "GlobalRandom", "ClassState", "SetOrder", "Vectors
 _CAUSES = {
     "Unseeded": "ignores its seed",
     "GlobalRandom": "draws from `np.random`",
+    "SeedsGlobal": "SyncVectorEnv and ThreadVectorEnv that go wrong",
     "ClassState": "another copy in its process",
     "SetOrder": "fresh interpreter",
     "Threads": "BLAS thread count",

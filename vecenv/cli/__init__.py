@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from vecenv.cli import _bench, _check
+from vecenv.cli._options import json_object
+from vecenv.cli._target import BadTarget
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,17 +25,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in (("bench", _bench), ("check", _check)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        command.add_argument("env_id", metavar="ENV_ID", help="a Gymnasium id, or module:id")
+        add = command.add_argument
+        add("env_id", metavar="ENV", help="a Gymnasium id, module:id or module:factory")
+        add("--kwargs", type=json_object, default={}, metavar="JSON", help="keywords for each env")
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
-    if "" not in sys.path:
-        sys.path.append("")  # So that `module:id` finds the user's module, as `python -m` would.
     try:
+        # As under `python -m`, the user's module is found here first. Workers inherit the path.
+        sys.path.insert(0, os.getcwd())
         return int(arguments.run(arguments))
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        kind = "" if isinstance(error, BadTarget) else f"{type(error).__name__}: "
+        cause = " ".join(f"{kind}{error}".split())
         print(f"vecenv {arguments.command}: {arguments.env_id!r}: {cause}", file=sys.stderr)
         return 1

@@ -45,8 +45,8 @@ def find_causes(
         return
     if where := difference(global_seed=1):
         yield (
-            f"the env uses global state: it draws from `np.random`, `random` or torch ({where}). "
-            "Draw from `self.np_random` instead."
+            f"the env uses global state: it draws from `np.random`, `random` or torch ({where}), "
+            "which its seed does not fix. Draw from `self.np_random` instead."
         )
         return
     try:
@@ -65,10 +65,17 @@ def find_causes(
             "of objects does."
         )
         return
-    if where := difference(neighbour=True):
+    if where := difference(neighbour=True, shares_generators=False):
         yield (
             f"the env uses global state: another copy in its process changes it ({where}). Keep "
             "state on the instance, or give each env a process of its own with AsyncVectorEnv."
+        )
+    elif where := difference(neighbour=True):
+        yield (
+            "the env seeds a global generator of NumPy, `random` or torch, and copies that share "
+            f"it disturb one another ({where}). Worker processes give each env its own, so it is "
+            "SyncVectorEnv and ThreadVectorEnv that go wrong. Use a class with processes, or draw "
+            "from `self.np_random`."
         )
     if where := difference(context="spawn"):
         yield (
@@ -96,8 +103,10 @@ class _Subject:
         global_seed: int = 0,
         idle_twin: bool = False,
         neighbour: bool = False,
+        shares_generators: bool = True,
         threads: int = 1,
     ) -> None:
+        self._shares_generators = shares_generators
         self._idle = [env_fn()] if idle_twin else []
         _seed_globals(global_seed)
         self._envs = [env_fn()]
@@ -114,6 +123,8 @@ class _Subject:
         self.action_space.seed(seed)
         actions = [self.action_space.sample() for _ in range(steps)]
         games = [_play(env, seed + index, actions) for index, env in enumerate(self._envs)]
+        if not self._shares_generators:
+            games[1:] = map(_sparing_globals, games[1:])
         results = [together[0] for together in zip(*games, strict=True)]
         faults = []
         for call, result in enumerate(results):
@@ -146,6 +157,21 @@ def _seed_globals(seed: int) -> None:
     random.seed(seed)
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
+
+
+def _sparing_globals(game: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """The same game, but each of its calls leaves the global generators as they were."""
+    while True:
+        torch = sys.modules.get("torch")
+        states = np.random.get_state(), random.getstate(), torch and torch.get_rng_state()
+        result = next(game, None)
+        np.random.set_state(states[0])
+        random.setstate(states[1])
+        if torch:
+            torch.set_rng_state(states[2])
+        if result is None:
+            return
+        yield result
 
 
 def _play(env: Any, seed: int, actions: list[Any]) -> Iterator[dict[str, Any]]:

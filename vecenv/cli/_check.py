@@ -11,7 +11,8 @@ from vecenv import AsyncVectorEnv, SharedMemoryVectorEnv, SyncVectorEnv
 from vecenv._data.differences import Comparison
 from vecenv._engine import RemoteTraceback
 from vecenv.cli._causes import find_causes
-from vecenv.cli._options import NO_ASYNC, env_factory, positive
+from vecenv.cli._options import positive
+from vecenv.cli._target import BadTarget, find_target
 from vecenv.testing import assert_resumes, assert_venvs_equal
 
 _NUM_ENVS = 4
@@ -39,13 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Gymnasium's checker would repeat its warnings for every env of every trial.
-    env_fn = functools.partial(env_factory(arguments.env_id), disable_env_checker=True)
+    env_fn = find_target(arguments.env_id, arguments.kwargs, disable_env_checker=True)
     ignored = arguments.ignore_info_key
     comparison = Comparison(ignore_info_keys=ignored)
     try:
         causes = list(find_causes(env_fn, arguments.seed, arguments.steps, comparison))
     except Exception as error:
-        if isinstance(error.__cause__, RemoteTraceback) and error.args != (NO_ASYNC,):
+        if isinstance(error.__cause__, RemoteTraceback) and not isinstance(error, BadTarget):
             print(f"FAIL  Running alone, the env raised: {error.__cause__}")
         raise
     try:

@@ -3,17 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import functools
+import json
 import math
 from collections.abc import Callable
 from typing import Any
-
-import gymnasium
-
-from vecenv._engine import is_async
-from vecenv._make_vec import find_spec
-
-NO_ASYNC = "This command drives an env in a plain loop, so it takes no `async def` env."
 
 
 def positive(kind: type[int] | type[float]) -> Callable[[str], Any]:
@@ -29,12 +22,22 @@ def positive(kind: type[int] | type[float]) -> Callable[[str], Any]:
     return parse
 
 
-def env_factory(env_id: str) -> Callable[..., Any]:
-    return functools.partial(_make, find_spec(env_id))
+def positive_integers(text: str) -> list[int]:
+    try:
+        return sorted({positive(int)(part) for part in text.split(",")})
+    except argparse.ArgumentTypeError:
+        expected = "expected a positive integer, or several as in 1,2,4"
+        raise argparse.ArgumentTypeError(f"{expected}, got {text!r}") from None
 
 
-def _make(spec: Any, **keywords: Any) -> Any:
-    env = gymnasium.make(spec, **keywords)
-    if is_async(env.unwrapped):
-        raise TypeError(NO_ASYNC)
-    return env
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value, problem = json.loads(text), ""
+    except (ValueError, RecursionError) as error:
+        value, problem = None, f" ({error})"
+    if not isinstance(value, dict):
+        shown = text if len(text) <= 60 else f"{text[:60]}..."
+        raise argparse.ArgumentTypeError(
+            f"""expected a JSON object such as '{{"size": 8}}', got {shown!r}{problem}"""
+        )
+    return value

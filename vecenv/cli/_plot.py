@@ -21,7 +21,7 @@ def check_path(path: Path) -> None:
 def draw(path: Path, env_id: str, curve: dict[int, dict[str, float]], limit: str) -> None:
     figure = Figure(figsize=(9, 4.5), layout="constrained")
     axes = figure.subplots()
-    for name in curve[min(curve)]:
+    for name in dict.fromkeys(name for rates in curve.values() for name in rates):
         counts = [count for count in curve if name in curve[count]]
         style = "k:" if name == limit else "o-" if name.startswith("vecenv") else "s--"
         axes.plot(counts, [curve[count][name] for count in counts], style, label=name)
