@@ -20,6 +20,10 @@ OWN_FACTORIES = (
     "pass factories of its single envs to a class such as `vecenv.SyncVectorEnv`. If it is one of "
     "Gymnasium's classes, `vecenv.SyncVectorEnv(envs.unwrapped.env_fns)` does that."
 )
+TURN_BASED = (
+    "A turn-based game has no parallel form, so convert it first with "
+    "`pettingzoo.utils.turn_based_aec_to_parallel(game)`."
+)
 
 
 def not_a(envs: object) -> str:

@@ -118,6 +118,19 @@ def test_games_that_do_not_fit():
         vecenv.MarkovVectorEnv(simple_spread_v4.env())
 
 
+def test_the_errors_for_a_turn_based_game_name_the_way_that_works():
+    from pettingzoo.classic import tictactoe_v3
+    from pettingzoo.utils import turn_based_aec_to_parallel
+
+    for vector_class in (vecenv.SyncVectorEnv, vecenv.ConcatVectorEnv):
+        with pytest.raises(TypeError, match=r"pettingzoo\.utils\.turn_based_aec_to_parallel"):
+            vector_class([tictactoe_v3.env])
+    with pytest.raises(TypeError, match="turn_based_aec_to_parallel"):
+        vecenv.MarkovVectorEnv(tictactoe_v3.env())
+    with vecenv.MarkovVectorEnv(turn_based_aec_to_parallel(tictactoe_v3.env())) as game:
+        assert game.reset(seed=0)[0]["action_mask"].sum(1).tolist() == [9, 0]
+
+
 def test_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pettingzoo", None)
     with pytest.raises(ImportError, match=r"vecenv\[pettingzoo\]"):

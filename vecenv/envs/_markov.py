@@ -12,7 +12,7 @@ from vecenv._data.infos import Info
 from vecenv._data.rows import ALIVE
 from vecenv._data.values import itself
 from vecenv._engine import Description, Dialect, Game, GameWithDeaths, Plan, StepResult
-from vecenv._wording import import_extra
+from vecenv._wording import TURN_BASED, import_extra
 from vecenv.envs import _pools
 from vecenv.envs._absences import Absences
 from vecenv.envs._arguments import checked_autoreset_mode
@@ -62,7 +62,7 @@ def _check_game(par_env: Any) -> None:
     if isinstance(par_env, pettingzoo.AECEnv) or not getattr(par_env, "possible_agents", None):
         raise TypeError(
             f"Expected a PettingZoo parallel env with `possible_agents`, got {par_env!r}. "
-            "Pass the result of calling the game's `parallel_env()`."
+            f"Pass the result of calling the game's `parallel_env()`. {TURN_BASED}"
         )
     first, *others = par_env.possible_agents
     for kind, space_of in (

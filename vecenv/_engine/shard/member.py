@@ -20,6 +20,7 @@ from vecenv._engine.messages import Description, Keywords
 from vecenv._engine.normalisers import normalisers
 from vecenv._engine.shard.output import Output
 from vecenv._interrupts import pass_on_interrupt
+from vecenv._wording import TURN_BASED
 
 Adapter = Callable[[Any], Any]
 """Gives Gymnasium's API to an env that has another."""
@@ -66,6 +67,7 @@ class Member:
             raise TypeError(
                 f"The factory of {self.name} returned a PettingZoo game. Pass one game to "
                 "MarkovVectorEnv, or factories of several to ConcatVectorEnv."
+                + (f" {TURN_BASED}" if hasattr(self.env, "agent_iter") else "")
             )
         if isinstance(api, VectorEnv) and api.num_envs != 1:
             raise TypeError(
