@@ -74,7 +74,8 @@ def test_an_env_that_cannot_resume_still_passes():
     assert "Odd.lock" in result.stdout
 
 
-_CANNOT_RESUME = ("Unseeded", "GlobalRandom", "ClassState", "SetOrder", "Vectors")
+# A checkpoint holds the env's global generators and its class's state, so those faults resume.
+_CANNOT_RESUME = ("Unseeded", "SetOrder", "Vectors")
 _CAUSES = {
     "Unseeded": "ignores its seed",
     "GlobalRandom": "draws from `np.random`",

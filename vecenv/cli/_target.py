@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 import importlib
 import inspect
 import keyword
@@ -91,8 +90,10 @@ def _import(module: str) -> None:
 
 
 def _attribute(module: str, name: str) -> Any:
-    holder = importlib.import_module(module)
-    return functools.reduce(lambda found, part: getattr(found, part, None), name.split("."), holder)
+    found: Any = importlib.import_module(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found
 
 
 def _require_fit(factory: Callable[..., Any], kwargs: dict[str, Any]) -> None:
