@@ -32,7 +32,7 @@ def network(outputs):
 
 @torch.no_grad()
 def act(actor, observations):
-    return torch.multinomial(actor(torch.as_tensor(observations)).softmax(-1), 1).squeeze(-1)
+    return torch.multinomial(actor(observations).softmax(-1), 1).squeeze(-1)
 
 
 def step_in_the_caller(envs, actor, observation):
@@ -49,10 +49,8 @@ def step_in_the_caller(envs, actor, observation):
 def step_in_the_workers(envs, actor, observation):
     """The same. The seed comes from torch, so that a checkpoint covers the workers' draws."""
     seed = int(torch.randint(2**31, ()))
-    steps = vecenv.rollout(envs.unwrapped, lambda rows: act(actor, rows), HORIZON, seed=seed)
-    rewards = steps.rewards.astype("float32")
-    arrays = steps.observations, steps.actions, rewards, steps.terminated, steps.truncated
-    return tuple(map(torch.from_numpy, arrays))
+    steps = vecenv.rollout(envs, lambda rows: act(actor, rows), HORIZON, seed=seed)
+    return steps.observations, steps.actions, steps.rewards, steps.terminated, steps.truncated
 
 
 @torch.no_grad()
