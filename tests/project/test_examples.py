@@ -39,6 +39,21 @@ def test_ppo_learns_cartpole_and_a_killed_run_ends_with_the_same_weights(tmp_pat
 
 
 @pytest.mark.timeout(400)
+def test_continuous_ppo_learns_under_wrappers_and_a_killed_run_ends_with_the_same_weights(tmp_path):
+    unbroken = _output("ppo_continuous.py")
+    # An untrained policy scores about 25, and the best 1000. Rounding decides how near it gets.
+    assert _returns(unbroken)[0] > 100
+    command = ("ppo_continuous.py", "--checkpoint", tmp_path / "run.pt")
+    with subprocess.Popen(_command(*command), stdout=subprocess.PIPE, text=True) as killed:
+        next(line for line in killed.stdout if line.startswith("update 5:"))
+        killed.kill()
+    first, *resumed = _output(*command).splitlines()
+    done = int(re.fullmatch(r"resuming after update (\d+)", first)[1])
+    # The log of episodes must go on as it would have, as well as the weights.
+    assert 5 <= done < 15 and resumed == unbroken.splitlines()[done:]
+
+
+@pytest.mark.timeout(400)
 def test_sb3_learns_a_game():
     before, after = _returns(_output("sb3_simple_spread.py", "--steps", "100000"))
     assert after > before + 5
