@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from tests.project.recipe_checks import CHECKS
 from tests.support import run_script
 
 pytestmark = pytest.mark.peers
@@ -13,9 +14,16 @@ pytestmark = pytest.mark.peers
 _ROOT = pathlib.Path(__file__).parents[2]
 _PAGES = [_ROOT / "README.rst", *sorted(_ROOT.glob("docs/*.rst"))]
 _BLOCK = re.compile(r"^\.\. code-block:: python\n((?:\n| {4}.*\n)+)", re.MULTILINE)
+_RECIPES = (_ROOT / "docs/recipes.rst").read_text()
+_CHECKS_OF = {
+    _BLOCK.search(_RECIPES, _RECIPES.index(f"\n{title}\n---"))[1]: checks
+    for title, checks in CHECKS.items()
+}
 _EXAMPLES = [
     pytest.param(
-        code, id=f"{page.stem}-{number}", marks=[pytest.mark.ray] * (page.stem == "cluster")
+        code + _CHECKS_OF.get(code, ""),
+        id=f"{page.stem}-{number}",
+        marks=[pytest.mark.ray] * (page.stem == "cluster"),
     )
     for page in _PAGES
     for number, code in enumerate(_BLOCK.findall(page.read_text()))
@@ -32,6 +40,7 @@ def test_an_example_runs(code, tmp_path, monkeypatch, request):
     if request.node.get_closest_marker("ray"):
         monkeypatch.setenv("RAY_ADDRESS", request.getfixturevalue("ray_cluster").cluster.address)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     result = run_script(tmp_path, code, guard=False, preamble=_AS_ON_PYTHON_3_14)
     assert result.returncode == 0, result.stderr
 
