@@ -1,5 +1,6 @@
 import pathlib
 import re
+import shutil
 import subprocess
 import sys
 
@@ -39,18 +40,22 @@ def test_ppo_learns_cartpole_and_a_killed_run_ends_with_the_same_weights(tmp_pat
 
 
 @pytest.mark.timeout(400)
-def test_continuous_ppo_learns_under_wrappers_and_a_killed_run_ends_with_the_same_weights(tmp_path):
-    unbroken = _output("ppo_continuous.py")
+def test_continuous_ppo_learns_under_wrappers_and_resumes_to_the_same_weights(tmp_path):
+    # Resuming from a copy of the unbroken run's checkpoint saves training the first half twice.
+    command, unbroken = _command("ppo_continuous.py", "--checkpoint", tmp_path / "run.pt"), []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
+        for line in run.stdout:
+            unbroken.append(line.rstrip())
+            if line.startswith("update 8:"):
+                shutil.copy(tmp_path / "run.pt", tmp_path / "copy.pt")
     # An untrained policy scores about 25, and the best 1000. Rounding decides how near it gets.
-    assert _returns(unbroken)[0] > 100
-    command = ("ppo_continuous.py", "--checkpoint", tmp_path / "run.pt")
-    with subprocess.Popen(_command(*command), stdout=subprocess.PIPE, text=True) as killed:
-        next(line for line in killed.stdout if line.startswith("update 5:"))
-        killed.kill()
-    first, *resumed = _output(*command).splitlines()
+    assert run.returncode == 0 and _returns(unbroken[-1])[0] > 100
+    first, *resumed = _output(
+        "ppo_continuous.py", "--checkpoint", tmp_path / "copy.pt"
+    ).splitlines()
     done = int(re.fullmatch(r"resuming after update (\d+)", first)[1])
     # The log of episodes must go on as it would have, as well as the weights.
-    assert 5 <= done < 15 and resumed == unbroken.splitlines()[done:]
+    assert 8 <= done < 15 and resumed == unbroken[done:]
 
 
 @pytest.mark.timeout(400)
