@@ -1,5 +1,6 @@
 import pathlib
 import re
+import shutil
 import subprocess
 import sys
 
@@ -36,6 +37,25 @@ def test_ppo_learns_cartpole_and_a_killed_run_ends_with_the_same_weights(tmp_pat
     resumed = _output(*command)
     assert 18 <= int(re.match(r"resuming after update (\d+)", resumed)[1]) < 36
     assert resumed.splitlines()[-2:] == unbroken.splitlines()
+
+
+@pytest.mark.timeout(400)
+def test_continuous_ppo_learns_under_wrappers_and_resumes_to_the_same_weights(tmp_path):
+    # Resuming from a copy of the unbroken run's checkpoint saves training the first half twice.
+    command, unbroken = _command("ppo_continuous.py", "--checkpoint", tmp_path / "run.pt"), []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
+        for line in run.stdout:
+            unbroken.append(line.rstrip())
+            if line.startswith("update 8:"):
+                shutil.copy(tmp_path / "run.pt", tmp_path / "copy.pt")
+    # An untrained policy scores about 25, and the best 1000. Rounding decides how near it gets.
+    assert run.returncode == 0 and _returns(unbroken[-1])[0] > 100
+    first, *resumed = _output(
+        "ppo_continuous.py", "--checkpoint", tmp_path / "copy.pt"
+    ).splitlines()
+    done = int(re.fullmatch(r"resuming after update (\d+)", first)[1])
+    # The log of episodes must go on as it would have, as well as the weights.
+    assert 8 <= done < 15 and resumed == unbroken[done:]
 
 
 @pytest.mark.timeout(400)
