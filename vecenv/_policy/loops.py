@@ -69,9 +69,10 @@ class Loop:
         self._onlooker.start_over()  # Every call is watched, as an env may draw only at its end.
         if self._onlooker.seen:
             raise ValueError(
-                f"These envs draw from the global generator of {min(self._onlooker.seen)}, which "
-                "threads share, so their episodes would not follow from `episode_seeds`. Let them "
-                "draw from `self.np_random`, or use SyncVectorEnv or SharedMemoryVectorEnv."
+                f"These envs draw from the global generator of {min(self._onlooker.seen)}, or "
+                "another thread does while they step. Threads share it, so the episodes might not "
+                "follow from `episode_seeds`. Draw from `self.np_random` or another generator, or "
+                "use SharedMemoryVectorEnv."
             )
 
     def _hold_last_episodes(self) -> None:

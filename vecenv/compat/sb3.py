@@ -35,7 +35,13 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
 
     closed = False
     _state_name = "a VecEnv"
-    _not_state = frozenset({"actions", "closed", "metadata", "observation_space", "waiting"})
+    _saved = ("_pool", "action_space", "reset_infos", "_seeds", "_options")
+    num_envs: int
+    observation_space: Any
+    metadata: dict[str, Any]
+    render_mode: str | None
+    actions: Any
+    waiting: bool
 
     def _open(self, workers: _pools.WorkerConfig, env_fns: _EnvFns) -> Description:
         described = []

@@ -51,7 +51,14 @@ class _SuperSuitEnv(CallsInHalves, VectorEnv[Any, Any, Any]):
     """SuperSuit's API over a pool."""
 
     _state_name = "a SuperSuit vector env"
-    _not_state = frozenset({"_addressing", "_flag_dtype", "closed", "metadata", "par_env"})
+    _saved = ("_pool", "_absences", "_needs_seed", "action_space", "observation_space")
+    num_envs: int
+    metadata: dict[str, Any]
+    render_mode: str | None
+    closed: bool
+    par_env: Any
+    black_death: bool
+    _seed_offsets: list[int]
     _flag_dtype: type[np.generic] = np.uint8
     _seeds_used = 1
     _absences: Absences | None = None

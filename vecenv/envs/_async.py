@@ -52,6 +52,12 @@ class AsyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
 
     _per_core = False
 
+    shared_memory: bool
+    context: str | None
+    daemon: bool
+    worker: Any
+    max_concurrency: int | None
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         worker = args[5] if len(args) > 5 else kwargs.get("worker")
         if worker is not None and cls.__init__ is AsyncVectorEnv.__init__:

@@ -33,15 +33,23 @@ class PoolVectorEnv(
 ):
     """What every Gymnasium-style front has in common. Subclasses choose the workers."""
 
+    num_envs: int
+    single_observation_space: Space[Any]
+    observation_space: Space[Any]
+    reward_space: Space[Any] | None
+    metadata: dict[str, Any]
+    render_mode: str | None
+    env_fns: Any
+    observation_mode: _spaces.ObservationMode
     autoreset_mode: AutoresetMode
+    closed: bool
     copy: bool = True
 
     _state_name = "a vector env"
-    _not_state = frozenset(
-        """_addressing _info_keys _lost_rows autoreset_mode closed context copy daemon
-        env_fns max_concurrency metadata num_envs observation_mode observation_space par_env
-        render_mode reward_space shared_memory single_observation_space worker""".split()  # noqa: SIM905
-    )
+    _saved = ("_pool", "_absences", "action_space", "single_action_space")
+    _info_keys: Any
+    _lost_rows: Any
+    """Older states hold these two, which a load must leave out."""
     # A saved attribute needs a class default: `load_state` deletes those that an older state lacks.
     _absences: Absences | None = None
     _has_own_halves = False

@@ -27,6 +27,9 @@ class MarkovVectorEnv(PoolVectorEnv[Any, Any]):
     and ignores its action, and `infos["alive"]` says which rows will act in the next step.
     """
 
+    par_env: Any
+    black_death: bool
+
     def __init__(
         self,
         par_env: Any,

@@ -33,7 +33,10 @@ class _Budget(EitherWrapper):
     A batch counts once per env, so the count can pass the limit by less than one batch.
     """
 
+    _saved = ("_rows", "_used", "_closed", "_begun", "_forced")
     _resource: str
+    _limit_name: str
+    _limit: int
     _rows: SavedRowTracker
     _used: int
     _closed: bool

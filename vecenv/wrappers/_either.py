@@ -23,6 +23,8 @@ class EitherWrapper(RecordConstructorArgs):
     """
 
     env: Any
+    _saved: tuple[str, ...] = ("env",)
+    _is_vector: bool
 
     def __new__(cls: type[_Self], env: Any, *args: Any, **kwargs: Any) -> _Self:
         return _instance(cls, VectorWrapper if isinstance(env, VectorEnv) else Wrapper)  # type: ignore[no-any-return]

@@ -28,6 +28,9 @@ class TorchWrapper(EitherWrapper):
     For a CUDA device that copy goes to pinned memory. On MPS, float64 becomes float32.
     """
 
+    device: Any
+    reward_dtype: Any
+
     def __init__(self, env: Any, device: Any = None, reward_dtype: Any = None) -> None:
         torch = import_extra("torch", "torch")
         super().__init__(env, device=device, reward_dtype=reward_dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -135,10 +136,22 @@ def attributes_of(layer: Any) -> dict[str, Any]:
 
 
 def settings_of(layer: Any) -> frozenset[str]:
-    """The attributes that the target keeps. A class of ours lists its own in `_not_state`."""
+    """The attributes that the target keeps."""
     folder = ["video_folder"] * records_video(layer)
     of_sb3_wrapper = ["class_attributes"] * ("venv" in getattr(layer, "__dict__", ()))
-    return _CONSTRUCTION.union(getattr(type(layer), "_not_state", ()), folder, of_sb3_wrapper)
+    return _CONSTRUCTION.union(_declared_settings(type(layer)), folder, of_sb3_wrapper)
+
+
+def _declared_settings(cls: type) -> frozenset[str]:
+    """A class of ours names its state in `_saved`. Those names are part of the stored format.
+
+    All else that our classes declare is a setting, while what a user's subclass adds is state.
+    """
+    if not hasattr(cls, "_saved"):
+        return frozenset()
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("vecenv.")]
+    declared = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
+    return frozenset(declared.difference(*(vars(base).get("_saved", ()) for base in ours)))
 
 
 def records_video(layer: Any) -> bool:
