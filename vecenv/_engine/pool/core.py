@@ -163,11 +163,11 @@ class Core:
                     "its file. Give it no file, and put SB3's `VecMonitor(envs, filename)` around "
                     "the vector env instead."
                 )
-        if not backend.isolates:
-            rosters = [shard.roster for shard in self.shards]
-            rosters[0].host.commons.snapshot = snapshot_of(rosters, is_callers=True)
         starts = list(itertools.accumulate((each.num_rows for each in descriptions), initial=0))
         plan = planner(descriptions)._replace(row_starts=starts)
+        if not backend.isolates:  # After the planner, whose batching seeds a class's spaces.
+            rosters = [shard.roster for shard in self.shards]
+            rosters[0].host.commons.snapshot = snapshot_of(rosters, is_callers=True)
         self.num_rows, self.selector = starts[-1], Selector(starts)
         self.everyone = self.selector.everyone
         self.batches = Batches(plan, backend)
