@@ -145,12 +145,13 @@ class Owns:
             os.remove(self.path)
 
 
-def test_a_copy_that_no_env_gets_releases_nothing(tmp_path):
-    owner = holding(lambda env: (Owns(tmp_path / "file"), id))
-    source, other = SyncVectorEnv([*owner, Counter]), SyncVectorEnv([*owner, *holding(EXACT[0])])
-    state = save_state(source)
-    with pytest.raises(ValueError, match="other envs: for env 1"):
-        load_state(other, state)
+@pytest.mark.parametrize("place", [lambda owner: owner, lambda owner: {"deep": [Helper(owner)]}])
+def test_a_helper_with_a_finalizer_is_refused_and_releases_nothing(tmp_path, place):
+    envs = SyncVectorEnv(holding(lambda env: (place(Owns(tmp_path / "file")), id)))
+    for saved in (envs, envs.select([0])):
+        with pytest.raises(ValueError, match=r"`Holder.held`.*Owns.*__del__"):
+            save_state(saved)
+    load_state(envs, save_state(envs, exact=False))
     gc.collect()
     assert (tmp_path / "file").exists()
 
@@ -168,7 +169,7 @@ def test_a_shared_data_set_is_stored_and_loaded_once(cls):
     data = np.random.default_rng(0).random((8, 1 << 15))
     env_fns = [holding(lambda env, at=at: ((data, data[at, :9]), id))[0] for at in range(8)]
     _, held, size = _held(env_fns, cls)
-    assert size < 1.1 * data.nbytes and held[0][0] is not data
+    assert size < 1.1 * data.nbytes and held[0][0] is data
     for at, (whole, part) in enumerate(held):
         assert whole is held[0][0] and np.shares_memory(part, whole[at])
     assert_identical(held[0][0], data)

@@ -337,11 +337,12 @@ def test_a_copy_warns_of_a_simulator_that_is_held_at_any_depth():
         (lambda envs: envs.call_async("add", 2), "call_wait"),
     ],
 )
-def test_a_copy_takes_a_pending_call_along(start, finish):
+def test_a_copy_is_refused_while_a_call_is_pending(start, finish):
     envs, untouched = (vecenv.SyncVectorEnv(counters(2)) for _ in "ab")
     for each in (envs, untouched):
         each.reset(seed=0)
         start(each)
     expected = getattr(untouched, finish)(), untouched.step([1, 1])
-    for each in (copy.deepcopy(envs), envs):
-        assert_identical((getattr(each, finish)(), each.step([1, 1])), expected)
+    with pytest.raises(vecenv.AlreadyPendingCallError, match="`copy`"):
+        copy.deepcopy(envs)
+    assert_identical((getattr(envs, finish)(), envs.step([1, 1])), expected)

@@ -5,14 +5,10 @@ import functools
 import pickle
 
 import gymnasium
-import pybullet
 import pytest
-from pybullet_utils.bullet_client import BulletClient
 
 import vecenv
-from tests.checkpoint.checkpoint_envs import holding
 from tests.support import assert_identical, assert_resumes, play
-from tests.toy_envs import Counter
 from vecenv._checkpoint.capture import atari
 
 pytestmark = pytest.mark.peers
@@ -95,8 +91,10 @@ def test_the_model_is_stored_once():
 )
 def test_another_game_or_robot_with_the_same_spaces_is_refused(env_ids):
     source, target = (vecenv.SyncVectorEnv(_factories(env_id)) for env_id in env_ids)
+    with pytest.raises(ValueError, match=r"other (envs: for env 0|settings)"):
+        vecenv.load_state(target, state := vecenv.save_state(source))
     with pytest.raises(ValueError, match="other envs: for env 0"):
-        vecenv.load_state(target, vecenv.save_state(source))
+        vecenv.load_state(target, state, force=True)
 
 
 @pytest.mark.parametrize(
@@ -196,17 +194,3 @@ def test_a_window_stops_neither_a_save_nor_a_copy(env_id, mode):
     vecenv.load_state(target, vecenv.save_state(source))
     twins = [target, copy.deepcopy(source), pickle.loads(pickle.dumps(source))]
     assert_identical([play(twin, 2) for twin in twins], [play(source, 2)] * 3)
-
-
-def test_pybullet_is_refused():
-    def connect(env):
-        return BulletClient(), id
-
-    class Raw(Counter):
-        def __init__(self):
-            super().__init__()
-            self.client = pybullet.connect(pybullet.DIRECT)
-
-    for env_fns in (holding(connect), [Raw]):
-        with pytest.raises(ValueError, match=r"env 0 .*uses PyBullet"):
-            vecenv.save_state(vecenv.SyncVectorEnv(env_fns))

@@ -14,6 +14,7 @@ import decimal
 import enum
 import fractions
 import functools
+import itertools
 import mmap
 import pathlib
 import re
@@ -36,7 +37,8 @@ _VALUES = (
     *(*SCALARS, range, slice, np.generic, np.dtype, enum.Enum, pathlib.PurePath, re.Pattern),
     *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction),
 )
-_CODE = (types.ModuleType, types.CodeType, types.BuiltinFunctionType, np.ufunc)
+_METHODS_IN_C = (types.BuiltinMethodType, types.MethodWrapperType)
+_CODE = (types.ModuleType, types.CodeType, *_METHODS_IN_C, np.ufunc)
 _SHARED_ON_PURPOSE = frozenset(
     """_queue _thread asyncio concurrent logging multiprocessing queue socket subprocess
     threading""".split()  # noqa: SIM905
@@ -65,7 +67,14 @@ def is_value(value: Any) -> bool:
 
 
 def is_code(value: Any) -> bool:
-    return issubclass(type(value), (type, types.FunctionType, *_CODE))
+    kind = type(value)
+    is_cythons = kind.__name__ in ("cython_function_or_method", "fused_cython_function")
+    return is_cythons or issubclass(kind, (type, types.FunctionType, *_CODE))
+
+
+def package_of(kind: type) -> str:
+    """Some classes that are written in C, such as SWIG's, name no module."""
+    return str(getattr(kind, "__module__", "")).partition(".")[0]
 
 
 def is_tensor(value: Any) -> bool:
@@ -82,8 +91,7 @@ def is_shared_on_purpose(value: Any) -> bool:
         return is_mapped and value.flags.writeable and getattr(value, "mode", "") != "c"
     if is_tensor(value):
         return bool(value.is_cpu and not value.is_sparse and value.is_shared())
-    package = str(kind.__module__).partition(".")[0]
-    return package in _SHARED_ON_PURPOSE or issubclass(kind, _CTYPES)
+    return package_of(kind) in _SHARED_ON_PURPOSE or issubclass(kind, _CTYPES)
 
 
 def contents_of(value: Any) -> Contents | None:
@@ -93,6 +101,8 @@ def contents_of(value: Any) -> Contents | None:
         return Contents(items=_flat(value))
     if kind in (list, tuple, set, frozenset):
         return Contents(items=list(value))
+    if kind in _METHODS_IN_C and not is_code(value.__self__) and value.__self__ is not None:
+        return Contents(fixed={"__self__": value.__self__})
     if issubclass(kind, (*_VALUES, *_CODE)) or is_shared_on_purpose(value):
         return None
     if kind is Variables:
@@ -118,15 +128,15 @@ def contents_of(value: Any) -> Contents | None:
     if issubclass(kind, np.ndarray):
         return _of_array(value)
     if issubclass(kind, bytearray | array.array):
-        return Contents(data=np.frombuffer(bytes(value), np.uint8))
+        return Contents(data=np.frombuffer(value, np.uint8))
     if is_tensor(value):
         return _of_tensor(value)
-    return _of_instance(value)
+    return None if is_code(value) else _of_instance(value)
 
 
 def _flat(mapping: Any) -> list[Any]:
     base: Any = collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
-    return [part for pair in list(base.items(mapping)) for part in pair]
+    return list(itertools.chain.from_iterable(list(base.items(mapping))))
 
 
 def _data(namespace: Mapping[str, Any], is_wanted: Callable[[str], bool]) -> dict[str, Any]:
@@ -135,7 +145,7 @@ def _data(namespace: Mapping[str, Any], is_wanted: Callable[[str], bool]) -> dic
 
 
 def _of_class(cls: type) -> Contents | None:
-    if not is_own(cls.__module__) or issubclass(cls, enum.Enum):
+    if not is_own(getattr(cls, "__module__", None)) or issubclass(cls, enum.Enum):
         return None
     special = {n: v for n, v in vars(cls).items() if n[:2] == "__" and callable(v)}
     bases = {f"base {base.__name__}": base for base in cls.__bases__}
@@ -164,10 +174,12 @@ def _of_tensor(tensor: Any) -> Contents | None:
     torch = sys.modules["torch"]
     if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized:
         return None
-    with contextlib.suppress(RuntimeError, ValueError):  # It is lazy, or conjugated.
+    with contextlib.suppress(RuntimeError, ValueError, BufferError):  # It is lazy, or conjugated.
         plain = tensor.detach()
-        is_foreign = plain.dtype is torch.bfloat16
-        return Contents(data=(plain.view(torch.int16) if is_foreign else plain).numpy())
+        plain = plain.view(torch.int16) if plain.dtype is torch.bfloat16 else plain
+        # After `numpy()` a tensor can never be resized. An old NumPy has no other writable view.
+        view = np.from_dlpack(plain)
+        return Contents(data=view if view.flags.writeable else plain.numpy())
     return None
 
 
@@ -192,7 +204,8 @@ def _sequence_base(kind: type) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _is_opaque(kind: type) -> bool:
     """Whether its attributes are not all of its state, or are none of our business."""
-    package = str(kind.__module__).partition(".")[0]
+    if not (package := package_of(kind)):
+        return True
     if is_own(kind.__module__) or kind.__name__ in _PLAIN_RECORDS:
         return False
     is_pythons = package in sys.stdlib_module_names and package != "abc"
@@ -288,7 +301,7 @@ def put_back(value: Any, contents: Contents) -> None:
     kind, items = type(value), contents.items
     if generators.is_generator(value):
         return generators.set_state(value, contents.data)
-    if issubclass(kind, bytearray | array.array):
+    if issubclass(kind, bytearray | array.array) and memoryview(value).nbytes != contents.data.size:
         del value[:]
         (value.extend if isinstance(value, bytearray) else value.frombytes)(contents.data.tobytes())
     elif contents.data is not None:

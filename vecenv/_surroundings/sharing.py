@@ -40,8 +40,7 @@ def copy_of(value: Any) -> Any:
 def reduce_shared(value: Any) -> Any:
     """How `multiprocessing` would pass it on, if it is a pipe, a socket or shared memory."""
     kind = type(value)
-    package = str(kind.__module__).partition(".")[0]
-    if package == "torch":
+    if objects.package_of(kind) == "torch":
         is_storage = kind is sys.modules["torch"].UntypedStorage
         if not (objects.is_tensor(value) or is_storage or kind.__name__ == "TypedStorage"):
             return None
@@ -66,7 +65,7 @@ def keep_classes_across_fork(env_fns: Sequence[Any]) -> None:
     script = {name: v for name, v in namespace_of("__main__").items() if objects.is_code(v)}
     pickler = Pickler()
     for _, value, _ in objects.walk(dict(enumerate(env_fns)) | script, 2000, follows_globals=True):
-        if issubclass(type(value), type) and is_own(value.__module__):
+        if issubclass(type(value), type) and is_own(getattr(value, "__module__", None)):
             pickler.usual_reduction(value)
 
 

@@ -17,9 +17,12 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from vecenv._data.values import owner_of
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import ClassKeeper, reduce_count
-from vecenv._surroundings import objects
+from vecenv._surroundings import generators, objects
 from vecenv._surroundings.digests import Checksum, checksum, digest
 from vecenv._surroundings.modules import (
     SCRIPT,
@@ -34,8 +37,12 @@ from vecenv._surroundings.sharing import MOST_OBJECTS
 
 _BYTES_TO_COPY, _BYTES_TO_CHECK = 1 << 22, 1 << 24
 """Arrays are copied up to the first total, and have a checksum up to the second."""
+_ITEMS_TO_COPY = 1 << 16
+"""The total for long containers, of which only the top level is noted."""
 _OBJECTS_PER_ENV = 50
 _MOST_OBJECTS_OF_AN_ENV = 2000
+_DATA_SET = object()
+"""Stands for numbers that we take to stay as they are. A view of a tensor could dangle."""
 
 
 class Node(NamedTuple):
@@ -43,7 +50,7 @@ class Node(NamedTuple):
 
     value: Any
     contents: Contents | None
-    """Their `data` is a copy, a checksum, or for a data set the array itself."""
+    """Their `data` is a copy, a checksum, or `_DATA_SET`."""
     is_tracked: bool
     """Whether a change in it is put down to the envs."""
 
@@ -64,10 +71,11 @@ class Snapshot:
         """From a module's variables, for the objects that those lead to."""
         self._env_fns = env_fns
         self._digests: dict[int, tuple[str, str, Any]] = {}
-        self._bytes, self._iterators = 0, dict[int, Any]()
+        self._bytes, self._items, self._iterators = 0, 0, dict[int, Any]()
         self._classes = {member: _classes_of(own) for member, own in layers.items()}
         self.arguments = {member: _arguments_of(own) for member, own in layers.items()}
         stops = {id(layer): layer for own in layers.values() for layer in own}
+        self.layers = stops
         classes = {id(cls): cls for own in self._classes.values() for cls in own}
         homes = dict.fromkeys(type(layer).__module__ for layer in stops.values())
         self._homes = [name for name in homes if is_own(name) and name not in SCRIPT]
@@ -105,16 +113,19 @@ class Snapshot:
             return contents and contents._replace(data=self._kept(contents.data))
 
         for _, value, contents in objects.walk(roots, most, look, seen=seen):
+            if objects.is_long(value) and self._items + len(value) <= _ITEMS_TO_COPY:
+                self._items += len(value)
+                contents = objects.contents_of(value)
             if not objects.is_value(value):
                 self.nodes[id(value)] = Node(value, contents, is_tracked)
                 if not contents and hasattr(type(value), "__next__"):
                     self._iterators[id(value)] = _position(value)
 
     def _kept(self, data: Any) -> Any:
-        if not hasattr(data, "nbytes") or not data.flags.writeable:
+        if not hasattr(data, "nbytes"):
             return data
-        if self._bytes + data.nbytes > _BYTES_TO_CHECK:
-            return data
+        if not data.flags.writeable or self._bytes + data.nbytes > _BYTES_TO_CHECK:
+            return _DATA_SET
         self._bytes += data.nbytes
         is_small = data.nbytes < 4096 or self._bytes <= _BYTES_TO_COPY
         return data.copy() if is_small else checksum(data)
@@ -125,7 +136,8 @@ class Snapshot:
 
     def look(self, value: Any) -> Contents | None:
         """Its contents as they were, or else as they are."""
-        return self._noted(value) or objects.contents_of(value)
+        noted = self._noted(value)
+        return noted if noted and noted.data is not _DATA_SET else objects.contents_of(value)
 
     def digests_of(self, value: Any) -> tuple[str, str]:
         """As it was, and as it is. A data set's is worked out once, until `forget_digests`."""
@@ -134,8 +146,20 @@ class Snapshot:
         if id(value) not in self._digests:
             now = digest(value)
             is_noted = id(value) in self.nodes and getattr(value, "nbytes", 0) <= _BYTES_TO_CHECK
-            self._digests[id(value)] = digest(value, self.look) if is_noted else now, now, value
+            self._digests[id(value)] = digest(value, self._then) if is_noted else now, now, value
         return self._digests[id(value)][:2]
+
+    def _then(self, value: Any) -> Contents | None:
+        """As `look`, but a view and an iterator, which have no contents, are as they were too."""
+        if id(value) in self._iterators:
+            return Contents(data=Checksum(self._iterators[id(value)]))
+        if isinstance(value, np.ndarray) and (owner := owner_of(value)) is not value:
+            noted = self._noted(owner)
+            if noted and noted.data is not _DATA_SET:
+                start = value.ctypes.data - owner.ctypes.data
+                place = self.digests_of(owner)[0], start, value.shape, value.strides
+                return Contents(data=Checksum(place))
+        return self.look(value)
 
     def forget_digests(self) -> None:
         self._digests = {}
@@ -226,21 +250,33 @@ class Snapshot:
             and self.has_changed(node.value)
         ]
 
-    def as_it_was(self, value: Any) -> Contents | None:
-        """Contents for `put_back`. None if they were too large to keep."""
+    @functools.cached_property
+    def named_generators(self) -> list[Any]:
+        """Those that the envs' code names. Even before its first draw, each run has another."""
+        classes = [*{cls: None for own in self._classes.values() for cls in own}]
+        owners = (*classes, *_variables_named_by(classes).values())
+        found = (v for each in owners for v in (self.look(each) or Contents()).attributes.values())
+        return [value for value in found if generators.is_generator(value) and self._noted(value)]
+
+    def as_it_was(self, value: Any, successors: dict[int, Any]) -> Contents | None:
+        """Contents for `put_back`. None if they were too large to keep.
+
+        An iterator cannot go back, so a new one takes its place. `successors` has those by `id`.
+        """
+
+        def rewound(part: Any) -> Any:
+            position = self._iterators.get(id(part))
+            if id(part) not in successors and type(position) is bytes and self.has_changed(part):
+                successors[id(part)] = pickle.loads(position)
+            return successors.get(id(part), part)
+
         contents = self._noted(value)
         if not contents or type(contents.data) is Checksum:
             return None
         return contents._replace(
-            attributes={name: self._rewound(part) for name, part in contents.attributes.items()},
-            items=[*map(self._rewound, contents.items)],
+            attributes={name: rewound(part) for name, part in contents.attributes.items()},
+            items=[*map(rewound, contents.items)],
         )
-
-    def _rewound(self, value: Any) -> Any:
-        """An iterator cannot go back, so a new one takes its place."""
-        position = self._iterators.get(id(value))
-        is_lost = type(position) is not bytes or not self.has_changed(value)
-        return value if is_lost else pickle.loads(position or b"")
 
 
 def is_namespace(value: Any) -> bool:
@@ -249,17 +285,19 @@ def is_namespace(value: Any) -> bool:
 
 
 def _is_same_data(old: Any, new: Any) -> bool:
+    if old is _DATA_SET:
+        return True
     if type(old) is Checksum:
         return bool(old == checksum(new))
     if not hasattr(old, "nbytes"):
         return bool(old == new)
-    return old.base is not None or (old.shape == new.shape and old.tobytes() == new.tobytes())
+    return bool(old.shape == new.shape and old.tobytes() == new.tobytes())
 
 
 def _position(iterator: Any) -> Any:
     if inspect.isgenerator(iterator):
         return inspect.getgeneratorstate(iterator)
-    if not str(type(iterator).__module__).startswith(("builtins", "itertools")):
+    if objects.package_of(type(iterator)) not in ("builtins", "itertools"):
         return None
     try:
         with warnings.catch_warnings():
@@ -300,6 +338,8 @@ def _arguments_of(layers: list[Any]) -> dict[str, Any]:
     found = {}
     for layer in layers:
         kind: Any = type(layer)
+        recorded = getattr(layer, "__dict__", {}).get("_saved_kwargs") or {}  # By Gymnasium.
+        found |= {f"{kind.__name__}({n}=)": v for n, v in recorded.items() if objects.is_value(v)}
         for name, may_be_drawn in _parameters(kind) if _own_bases(kind) else ():
             with contextlib.suppress(AttributeError):
                 value = None if hasattr(kind, name) else object.__getattribute__(layer, name)

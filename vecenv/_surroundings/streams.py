@@ -65,8 +65,9 @@ class _AfterTorchsImport:
         others = (finder for finder in sys.meta_path if type(finder) is not type(self))
         spec: Any = next(filter(None, (finder.find_spec(name, *where) for finder in others)), None)
         if spec and type(spec.loader) is importlib.machinery.SourceFileLoader:
-            execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: execute(module) or self._callback()
+            loader: Any = spec.loader
+            execute = loader.exec_module
+            loader.exec_module = lambda module: execute(module) or self._callback()
         return spec
 
 

@@ -16,12 +16,13 @@ from vecenv._checkpoint.capture.layers import (
     wrapped_layers,
 )
 from vecenv._checkpoint.capture.pickling import Unpacker, can_pack, pack
-from vecenv._checkpoint.capture.settings import FORCE
+from vecenv._checkpoint.capture.settings import AS_MANY_WORKERS, FORCE
 from vecenv._checkpoint.capture.shared import SharedSaver
 from vecenv._checkpoint.capture.shared_loading import SharedLoader
 from vecenv._checkpoint.capture.state import Restoration, Uncapturable, capture, intern_again
 
 __all__ = [
+    "AS_MANY_WORKERS",
     "FORCE",
     "Change",
     "InPlace",

@@ -37,13 +37,17 @@ class Saving:
 class Loading:
     """What all the envs of one process share during one load."""
 
-    def __init__(self, force: bool = False, is_in_worker: bool = False) -> None:
+    def __init__(
+        self, force: bool = False, is_in_worker: bool = False, is_whole: bool = True
+    ) -> None:
         self.force, self.is_in_worker = force, is_in_worker
+        self.is_whole = is_whole
+        """False beneath a selection, even for an inner vector env that is loaded entirely."""
         self.large_arrays: dict[Any, Any] = {}
         self.lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Loading, (self.force, True)  # It is on its way to a worker.
+        return Loading, (self.force, True, self.is_whole)  # It is on its way to a worker.
 
 
 class Change(NamedTuple):

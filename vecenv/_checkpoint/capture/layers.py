@@ -106,13 +106,16 @@ def saves_itself(env: Any) -> bool:
 
 
 def saved_attributes(env: Any) -> dict[tuple[Path, str], Any]:
-    """Those of all its layers that a capture pickles, by the layer's path and their name."""
+    """Those of all its layers that a capture pickles, by the layer's path and their name.
+
+    The names of a recorder's films are left out, as they are output and not settings.
+    """
     return {
         (path, name): value
         for path, layer in find_layers(env).items()
         if not has_state_dict(layer)
         for name, value in attributes_of(layer).items()
-        if not is_for_display(layer, value) and not (records_video(layer) and name == "video_path")
+        if not is_for_display(layer, value) and not (type(value) is str and records_video(layer))
     }
 
 
@@ -136,9 +139,9 @@ def attributes_of(layer: Any) -> dict[str, Any]:
 
 def settings_of(layer: Any) -> frozenset[str]:
     """The attributes that the target keeps. A class of ours lists its own in `_not_state`."""
-    folder = ["video_folder"] * records_video(layer)
+    output = ["video_folder", "name_prefix"] * records_video(layer)
     of_sb3_wrapper = ["class_attributes"] * ("venv" in getattr(layer, "__dict__", ()))
-    return _CONSTRUCTION.union(getattr(type(layer), "_not_state", ()), folder, of_sb3_wrapper)
+    return _CONSTRUCTION.union(getattr(type(layer), "_not_state", ()), output, of_sb3_wrapper)
 
 
 def records_video(layer: Any) -> bool:

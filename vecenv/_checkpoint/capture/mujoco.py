@@ -17,6 +17,7 @@ import numpy as np
 
 from vecenv._checkpoint.capture.in_place import Change, InPlace, Loading, Saving
 from vecenv._checkpoint.capture.layers import Path
+from vecenv._surroundings.objects import package_of
 
 NO_BINDING = "MuJoCo cannot restore the signature by which `bind` knows the data of an MjSpec"
 _CHUNK_BYTES = 1 << 15
@@ -38,7 +39,7 @@ def is_settings(value: Any) -> bool:
 
 
 def _is_mujocos(value: Any) -> bool:
-    return str(type(value).__module__).startswith("mujoco.")
+    return package_of(type(value)) == "mujoco"
 
 
 def members(struct: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -120,7 +121,7 @@ def copy_by_pickle(struct: Any) -> Any:
 
 
 def is_spec(value: Any) -> bool:
-    return str(type(value).__module__).startswith("mujoco._specs")
+    return _is_mujocos(value) and type(value).__module__.startswith("mujoco._specs")
 
 
 def require_unchanged(originals: list[Any], copies: list[Any]) -> None:

@@ -15,12 +15,16 @@ from gymnasium import Env
 
 from vecenv._checkpoint.capture import layers
 from vecenv._data.values import owner_of
+from vecenv._interrupts import pass_on_interrupt
 from vecenv._surroundings import generators, objects
 from vecenv._surroundings.digests import digest
 from vecenv._surroundings.objects import Path, name_path
 from vecenv._surroundings.snapshot import Snapshot
 
 FORCE = "Pass `force=True` to let the saved values win."
+AS_MANY_WORKERS = (
+    "Load into as many workers as were saved, or pass `force=True` to go on inexactly."
+)
 _SMALL_ONES = {"True", "False", *map(str, range(1000))}
 """A factory's seed or index often equals one of the env's counters or flags by chance."""
 
@@ -29,13 +33,13 @@ def _from_factory(snapshot: Snapshot, member: int) -> dict[Path, Any]:
     roots = {"factory": snapshot.roots_of(member)["factory"]}
     found = dict(snapshot.reached_from(roots, goes_into_classes=False))
     found |= {(name,): value for name, value in snapshot.arguments[member].items()}
-    return {path: value for path, value in found.items() if _is_setting(value)}
+    return {p: v for p, v in found.items() if _is_setting(v) and id(v) not in snapshot.layers}
 
 
 def _is_setting(value: Any) -> bool:
     is_plumbing = generators.is_generator(value) or objects.is_shared_on_purpose(value)
-    is_wrapping = type(value).__name__ in ("partial", "method", "cell")
-    return not (value is None or objects.is_code(value) or is_plumbing or is_wrapping)
+    is_wrapping = type(value).__name__ in ("partial", "method", "cell", "module")
+    return not (is_plumbing or is_wrapping)
 
 
 def _text(value: Any) -> str | None:
@@ -51,6 +55,8 @@ def _holds(held: Any, given: Any) -> bool:
     if isinstance(held, np.ndarray) and isinstance(given, np.ndarray | list | tuple):
         if isinstance(given, np.ndarray) and owner_of(held) is owner_of(given):
             return True
+        if not getattr(given, "ndim", 1):
+            return False
         return held.size > 1 and held.shape[:1] == (len(given),) and _is_close(held, given)
     if isinstance(given, int | float | np.number) and isinstance(held, int | float | np.number):
         return bool(held == given) and isinstance(held, bool) == isinstance(given, bool)
@@ -58,22 +64,28 @@ def _holds(held: Any, given: Any) -> bool:
 
 
 def _is_close(held: Any, given: Any) -> bool:
-    numbers = (
-        np.asarray(given) if objects.is_value(given[0]) or hasattr(given, "dtype") else held[:0]
-    )
-    is_alike = numbers.shape == held.shape and {numbers.dtype.kind, held.dtype.kind} <= set("biuf")
-    return is_alike and bool(np.allclose(held[:64], numbers[:64], equal_nan=True))
+    """Whether it begins with the same numbers, in any dtype."""
+    try:
+        ours, theirs = held[:64], np.asarray(given[:64])
+    except (TypeError, ValueError, RuntimeError) as error:  # They are ragged, or no numbers.
+        pass_on_interrupt(error)
+        return False
+    is_alike = ours.shape == theirs.shape and {ours.dtype.kind, theirs.dtype.kind} <= set("biuf")
+    return is_alike and bool(np.allclose(ours, theirs, equal_nan=True))
 
 
 def held_by(snapshot: Snapshot, member: int, held: list[tuple[Path, Any]]) -> list[tuple[Any, ...]]:
     """The settings among these values of an env's attributes."""
+    held = [
+        pair for pair in held if pair[0][0][1] != "_np_random_seed"
+    ]  # A seed only starts state.
     by_id = {id(value): path for path, value in held}
     plain = [pair for pair in held if objects.is_value(pair[1]) or isinstance(pair[1], np.ndarray)]
     found = []
     for origin, given in _from_factory(snapshot, member).items():
         is_plain = objects.is_value(given) or isinstance(given, np.ndarray | list | tuple)
         if is_plain and (own := [pair for pair in plain if _holds(pair[1], given)]):
-            attributes = own[:8]
+            attributes = own[:32]
         elif id(given) in by_id and not objects.is_value(given):
             attributes = [(by_id[id(given)], given)]
         else:
@@ -91,6 +103,8 @@ def _short(value: Any, snapshot: Snapshot) -> str:
 
 
 def _shown(value: Any) -> str:
+    if objects.is_code(value):
+        return str(getattr(value, "__name__", "a function"))
     return repr(value)[:60] if objects.is_value(value) else f"a {type(value).__name__}"
 
 
@@ -138,9 +152,13 @@ def _differences(snapshot: Snapshot, member: int, env: Any, state: dict[str, Any
             continue
         for path, saved_digest in attributes:
             held = snapshot.resolve(roots, path, is_live=True)
-            if held is None or _short(held, snapshot) == saved_digest:
+            is_unset = held is None and given.get(origin, ...) is not None
+            if is_unset or _short(held, snapshot) == saved_digest:
                 continue
-            is_chance = type(held) in (int, bool) and shown.lstrip("-") in _SMALL_ONES
+            is_small = type(held) in (int, bool) and shown.lstrip("-") in _SMALL_ONES
+            is_chance = is_small or shown == "None"
             if not is_chance or any(_holds(held, each) for each in candidates):
                 name = name_path((path[0][1], *path[1:]))
-                yield f"its factory gives `{name}` {_shown(held)}, but the saved one gave {shown}"
+                ours = _shown(held)
+                then = "another" if ours == shown else shown
+                yield f"its factory gives `{name}` {ours}, but the saved one gave {then}"

@@ -94,6 +94,8 @@ class SharedSaver:
         self._named.update(snapshot.nodes)
         self._changed = snapshot.changed(only_variables=not is_whole)
         self._held = {member: self._walk_env(envs[member]) for member in saved}
+        self._labels = {id(v): (p[0][1], *p[1:]) for own in self._held.values() for p, v in own}
+        """For messages: the attribute that leads to each object."""
         self._later = self._made_later()
         self.holds_mujoco_spec = any(mujoco.is_spec(n.value) for n in snapshot.nodes.values())
 
@@ -127,9 +129,6 @@ class SharedSaver:
                 if id(value) in holders:
                     paths[id(value)] = start and (*start, *path)
         return paths
-
-    def is_named(self, value: Any) -> bool:
-        return id(value) in self._named
 
     def key_for(self, value: Any) -> tuple[Any, ...] | None:
         """What a pickle is to hold in place of this object, if it is shared."""
@@ -167,9 +166,12 @@ class SharedSaver:
 
     def _entry(self, value: Any) -> Entry:
         snapshot, contents = self._snapshot, objects.contents_of(value)
+        path = snapshot.paths.get(id(value)) or self._later.get(id(value))
+        name = value.__name__ if isinstance(value, type) else type(value).__name__
         entry: Entry = {
             "type": type(value).__name__,
-            "path": snapshot.paths.get(id(value)) or self._later.get(id(value)),
+            "path": path,
+            "label": path or self._labels.get(id(value), (name,)),
             "is_new": id(value) not in self._named,
             "changed": snapshot.has_changed(value),
         }
@@ -197,6 +199,8 @@ class SharedSaver:
         """After the envs' own captures, which get their names and settings."""
         for value in self._changed if self._is_whole else ():
             self._add_changed(value)
+        for generator in self._snapshot.named_generators if self._is_whole else ():
+            self.key_for(generator)
         count, saving = -1, self._saving.with_shared(self)
         while count < len(self._entries):  # Pickling may meet more.
             count = len(self._entries)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
 import functools
@@ -15,7 +16,7 @@ import numpy as np
 from vecenv._checkpoint.capture import layers, settings
 from vecenv._checkpoint.capture.in_place import Loading
 from vecenv._checkpoint.capture.pickling import Unpacker
-from vecenv._checkpoint.capture.settings import FORCE
+from vecenv._checkpoint.capture.settings import AS_MANY_WORKERS, FORCE
 from vecenv._checkpoint.capture.shared import Entry, Given
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._surroundings import objects
@@ -49,6 +50,8 @@ class SharedLoader:
         self._written: dict[Any, str] = {}
         """For each object or variable that has been dealt a value, that value's digest."""
         self._objects: dict[Any, list[Any]] = {}
+        self._successors: dict[int, Any] = {}
+        """By `id`, what takes the place of an object that cannot be filled in place."""
         if is_whole and not loading.force:
             for member, state in states.items():
                 settings.require_same(snapshot, member, envs[member], state)
@@ -125,12 +128,11 @@ class SharedLoader:
 
     def _find(self, number: int, entry: Entry, members: list[int]) -> tuple[Any, Path]:
         """The target's object, or None; and its name."""
-        snapshot, path = self._snapshot, entry["path"]
-        target = None
+        snapshot, target = self._snapshot, None
         for member in members:
             if own := self._states[member]["names"].get(number):
                 given = {f"given {n}": v for n, v in self._given.get(member, {}).items()}
-                target, path = snapshot.resolve(snapshot.roots_of(member) | given, own), path or own
+                target = snapshot.resolve(snapshot.roots_of(member) | given, own)
                 break
         if target is None and (route := entry["path"]):
             with contextlib.suppress(ImportError):  # The source may have imported it late.
@@ -140,7 +142,7 @@ class SharedLoader:
             target = None
         elif entry["is_new"] and self._is_whole and _digest(target) != entry["digest"]:
             target = None  # It is merely in the same place, and the variable will be set anew.
-        return target, path or (entry["type"],)
+        return target, entry["label"]
 
     def _leaf(self, root: Any, entry: Entry, target: Any, path: Path) -> Any:
         is_linked = target is not None and (
@@ -149,15 +151,15 @@ class SharedLoader:
         if is_linked or (
             target is not None and not self._takes(target, entry, path, entry["digest"])
         ):
-            return target
+            return self._successors.get(id(target), target)
         if not entry["copy"]:
             raise ValueError(_lacks(entry, path))
         copy = self._unpacked(root, entry["copy"], None)
-        new, old = (
-            objects.contents_of(copy),
-            None if target is None else objects.contents_of(target),
-        )
-        if not (new and old and _fits(old.data, new.data)):
+        if target is None:
+            return copy
+        new = Contents(data=copy) if isinstance(copy, np.ndarray) else objects.contents_of(copy)
+        if not (new and _fits(target, new.data)):
+            self._successors[id(target)] = copy
             return copy
         self._changes.append(functools.partial(objects.put_back, target, new))
         return target
@@ -181,7 +183,7 @@ class SharedLoader:
         if self._written[place] != value and not self._loading.force:
             raise ValueError(
                 f"The saved workers had different values of `{name_path(path)}`, and their envs "
-                f"would now share one. Load into as many workers as were saved. Or: {FORCE}"
+                f"would now share one. {AS_MANY_WORKERS}"
             )
         return False
 
@@ -212,7 +214,7 @@ class SharedLoader:
         """For what the target's envs have changed, and the saved ones had not."""
         if id(value) in self._written:
             return []
-        snapshot, was = self._snapshot, self._snapshot.as_it_was(value)
+        snapshot, was = self._snapshot, self._snapshot.as_it_was(value, self._successors)
         path = snapshot.paths.get(id(value), (getattr(value, "__name__", type(value).__name__),))
         if not was:
             raise ValueError(
@@ -240,11 +242,12 @@ def _digest(value: Any) -> str:
     return digest(value, with_generators=True)
 
 
-def _fits(old: Any, new: Any) -> bool:
-    if not isinstance(old, np.ndarray):
+def _fits(target: Any, new: Any) -> bool:
+    old = (objects.contents_of(target) or Contents()).data
+    if not isinstance(old, np.ndarray) or isinstance(target, bytearray | array.array):
         return old is not None
     is_alike = (old.shape, old.dtype, old.strides) == (new.shape, new.dtype, new.strides)
-    return is_alike and (old.flags.writeable or isinstance(old.base, bytes))
+    return is_alike and old.flags.writeable
 
 
 def _lacks(entry: Entry, path: Path) -> str:

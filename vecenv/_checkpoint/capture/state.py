@@ -49,7 +49,7 @@ async def capture(
     if may_truncate and bullet.has_client() and not finding.saves_itself(root):
         innermost = list(layers)[-1]
         problem = "this process has a PyBullet client, whose world is outside the env"
-        faults += [(innermost, "step", TypeError(problem))] * (not _holds_pool(layers[innermost]))
+        faults += [(innermost, "", TypeError(problem))] * (not _holds_pool(layers[innermost]))
     for path, layer in layers.items():
         if finding.has_state_dict(layer):
             contents[path] = {"state_dict": await resolve(layer.state_dict())}
@@ -134,6 +134,7 @@ def _culprits(
 
 def _refusal(name: str, layer: Any, culprit: str, cause: BaseException, is_env: bool) -> Exception:
     owner = type(layer).__name__
+    problem = f"`{owner}.{culprit}` cannot be captured ({cause})" if culprit else cause
     way_out = (
         "Or pass `exact=False`: such an env then keeps only its generator, and its next step "
         "reports a truncation."
@@ -141,7 +142,7 @@ def _refusal(name: str, layer: Any, culprit: str, cause: BaseException, is_env: 
         else "`exact=False` does not apply to a vector wrapper."
     )
     return Uncapturable(
-        f"The state of {name} cannot be saved: `{owner}.{culprit}` cannot be captured ({cause}). "
+        f"The state of {name} cannot be saved: {problem}. "
         f"Give {owner} the methods `state_dict()` and `load_state_dict(state)`. {way_out}"
     )
 

@@ -171,6 +171,7 @@ class Checkpoints(Part):
 
         sources = dict(enumerate(state.get("processes", ())))
         is_whole = chosen is None and any(each["is_whole"] for each in sources.values())
+        is_whole = loading.is_whole = is_whole and loading.is_whole
         shared = None
 
         def request(some: Sequence[int]) -> messages.PrepareLoad:

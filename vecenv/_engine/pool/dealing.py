@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from vecenv._checkpoint.capture import FORCE, Loading
+from vecenv._checkpoint.capture import AS_MANY_WORKERS, FORCE, Loading
 from vecenv._engine.pool.core import Core
 from vecenv._surroundings.generators import BY_NAME
 from vecenv._surroundings.objects import name_path
@@ -29,8 +29,7 @@ def deal(
         for name in (name for source in sources.values() for name in _changed(source)):
             raise ValueError(
                 f"The saved envs have changed `{name}`, of which each process has its own. They "
-                f"were in {len(sources)}, and the target has {places[-1] + 1}. Load into as many "
-                f"workers as were saved. Or: {FORCE}"
+                f"were in {len(sources)}, and the target has {places[-1] + 1}. {AS_MANY_WORKERS}"
             )
 
     in_common = next(iter(sources.values())).get("generators", {})
@@ -65,7 +64,4 @@ def deal(
 def _changed(source: dict[str, Any]) -> list[str]:
     """What was only set once it was needed, such as a cache, does not count."""
     changed = (e for e in source["entries"] if e["changed"] and not e.get("is_lazy"))
-    return [
-        name_path((*(entry["path"] or (entry["type"],)), *entry.get("variables", ())[:1]))
-        for entry in changed
-    ]
+    return [name_path((*entry["label"], *entry.get("variables", ())[:1])) for entry in changed]

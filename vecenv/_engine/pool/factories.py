@@ -22,7 +22,7 @@ from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import Pickler, Unpickler
 from vecenv._surroundings.generators import global_source
 from vecenv._surroundings.modules import is_inline_function
-from vecenv._surroundings.objects import is_code, is_value
+from vecenv._surroundings.objects import is_code, is_value, package_of
 
 _SMALL_BYTES, _MOST_BYTES_TO_COPY = 1 << 12, 1 << 24
 """Small objects are always copied. Larger ones past the second limit are taken for a data set."""
@@ -153,7 +153,7 @@ def _stays_shared(value: Any) -> bool:
     if (
         kind is object  # A sentinel.
         or global_source(value)
-        or str(kind.__module__).partition(".")[0] in _SHARED_ON_PURPOSE
+        or package_of(kind) in _SHARED_ON_PURPOSE
         or hasattr(kind, "__del__")  # A copy would release what the original holds.
         or isinstance(value, (ctypes.Array, ctypes.Structure, ctypes._SimpleCData, EzPickle))
     ):

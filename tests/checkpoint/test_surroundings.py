@@ -1,0 +1,231 @@
+"""What the envs have changed around them comes back, and a load cuts no link."""
+
+import functools
+import importlib.util
+import multiprocessing
+import pathlib
+import sys
+
+import numpy as np
+import pytest
+
+import vecenv
+from tests.checkpoint import surrounded_envs
+from tests.checkpoint.surrounded_envs import (
+    CHANGING,
+    DRAWING,
+    WAYS,
+    Calls,
+    Visits,
+    future,
+    require_resumes,
+)
+from tests.support import run_script
+from vecenv import AsyncVectorEnv, SyncVectorEnv, load_state, save_state
+
+_TEXT = pathlib.Path(surrounded_envs.__file__).read_text()
+_IN_PROCESS = [SyncVectorEnv, functools.partial(vecenv.ThreadVectorEnv, num_workers=1)]
+
+
+@pytest.fixture
+def fresh(monkeypatch):
+    """A copy of the module, so that envs in this process leave the real one unchanged."""
+    spec = importlib.util.spec_from_file_location("fresh_envs", surrounded_envs.__file__)
+    monkeypatch.setitem(sys.modules, spec.name, module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    return module
+
+
+def _all_ways():
+    return [env_fn for way in WAYS.values() for env_fn in way()[:2]]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_resumes_in_workers(way):
+    with AsyncVectorEnv(WAYS[way](), num_workers=2) as source:
+        with AsyncVectorEnv(WAYS[way](), num_workers=2) as target:
+            require_resumes(source, target)
+
+
+def test_all_ways_resume_together(processes):
+    require_resumes(*(processes(_all_ways(), num_workers=2) for _ in "ab"), moments=(0, 7))
+
+
+@pytest.mark.parametrize("contexts", ["fork fork", "spawn spawn", "fork spawn", "spawn fork"])
+@pytest.mark.thorough
+def test_the_scripts_envs_resume_in_another_run(tmp_path, contexts):
+    outputs = []
+    for context in contexts.split():
+        body = f"""
+            import pathlib
+            path = pathlib.Path({str(tmp_path / "state")!r})
+            env_fns = [env_fn for way in WAYS.values() for env_fn in way()[:2]]
+            with vecenv.AsyncVectorEnv(env_fns, num_workers=1, context={context!r}) as envs:
+                if path.exists():
+                    vecenv.load_state(envs, path.read_bytes())
+                else:
+                    envs.reset(seed=0)
+                    future(envs, 7)
+                    path.write_bytes(vecenv.save_state(envs))
+                print(*future(envs, 2)[1], sep="\\n")
+        """
+        result = run_script(tmp_path, body, preamble=_TEXT)
+        assert result.returncode == 0, result.stderr
+        outputs.append(result.stdout.splitlines())
+    assert outputs[0] == outputs[1] and len(outputs[0]) == 2 * len(WAYS)
+
+
+@pytest.mark.parametrize("counts", [(1, 3), (3, 2)])
+def test_random_streams_resume_in_any_number_of_workers(counts):
+    env_fns = [env_fn for way in ("DrawsFromNumPy", "DrawsFromRandom") for env_fn in WAYS[way]()]
+    with AsyncVectorEnv(env_fns, num_workers=counts[0]) as source:
+        with AsyncVectorEnv(env_fns, num_workers=counts[1]) as target:
+            require_resumes(source, target, moments=(0, 300))
+
+
+@pytest.mark.parametrize("way", ["DrawsFromNumPy", "DrawsFromRandom"])
+def test_a_branch_is_the_future_until_it_gets_a_generator(processes, way):
+    envs = processes(DRAWING[way]())
+    envs.reset(seed=0)
+    future(envs, 22)
+    load_state(envs.select([1, 2]), save_state(envs.select([0])))
+    assert [len(set(seen)) for seen in future(envs, 2)] == [1, 1]
+    envs.select([1, 2]).set_attr("np_random", [*map(np.random.default_rng, (1, 2))])
+    assert len(set(future(envs, 2)[1])) == 3
+
+
+@pytest.mark.parametrize(
+    ("way", "name"),
+    [("Level", "Level.level"), ("Ids", "ids"), ("Seeded", "SEEDED"), ("dict", "table")],
+)
+@pytest.mark.parametrize("counts", [(1, 2), (2, 1)])
+def test_values_that_cannot_be_dealt_to_the_workers_are_refused(way, name, counts):
+    with AsyncVectorEnv(WAYS[way](), num_workers=counts[0]) as source:
+        source.reset(seed=0)
+        future(source)
+        state = save_state(source)
+    with AsyncVectorEnv(WAYS[way](), num_workers=counts[1]) as target:
+        with AsyncVectorEnv(WAYS[way](), num_workers=counts[1]) as untouched:
+            target.reset(seed=0), untouched.reset(seed=0)
+            with pytest.raises(ValueError, match=f"{name}`.*as many workers"):
+                load_state(target, state)
+            assert future(target) == future(untouched)
+        load_state(target, state, force=True)
+        assert target.get_attr("steps") == (1, 1, 1)
+
+
+def test_constants_need_no_dealing():
+    with AsyncVectorEnv(WAYS["Tiles"](), num_workers=2) as source:
+        require_resumes(source, SyncVectorEnv(WAYS["Tiles"]()))
+
+
+@pytest.mark.parametrize("way", [*DRAWING, *CHANGING])
+def test_in_the_callers_process_a_change_needs_force(fresh, way):
+    with _IN_PROCESS[len(way) % 2](fresh.WAYS[way]()) as envs:
+        envs.reset(seed=0)
+        future(envs, 27)
+        load_state(envs, state := save_state(envs))  # That changes nothing.
+        expected = future(envs)
+        with pytest.raises(ValueError, match=r"would change .*force=True"):
+            load_state(envs, state)
+        load_state(envs, state, force=True)
+        assert future(envs) == expected
+
+
+@pytest.mark.parametrize("cls", _IN_PROCESS)
+@pytest.mark.parametrize("route", ["factory", "set_attr", "call"])
+def test_the_programs_curriculum_stays_linked(cls, route):
+    class Reads(Visits):
+        def follow(self, table):
+            self.table = table
+
+        def advance(self):
+            return self.table["level"]
+
+    curriculum = {"level": 1}
+    with cls([functools.partial(Reads, curriculum if route == "factory" else None)] * 2) as envs:
+        if route == "set_attr":
+            envs.set_attr("table", curriculum)
+        elif route == "call":
+            envs.call("follow", curriculum)
+        envs.reset()
+        load_state(envs, state := save_state(envs))
+        curriculum["level"] = 2
+        assert future(envs, 1) == [["2", "2"]]
+        with pytest.raises(ValueError, match="would change"):
+            load_state(envs, state)
+        load_state(envs.select([1]), save_state(envs.select([0])))
+        assert all(env.table is curriculum for env in envs.envs) and curriculum == {"level": 2}
+        load_state(envs, state, force=True)
+        assert all(env.table is curriculum for env in envs.envs) and curriculum == {"level": 1}
+
+
+@pytest.mark.parametrize("way", ["dict", "array", "large array", "slices", "Level", "Ids"])
+def test_a_selection_leaves_shared_contents_alone(way):
+    with AsyncVectorEnv(WAYS[way](), num_workers=1) as envs:
+        with AsyncVectorEnv(WAYS[way](), num_workers=1) as untouched:
+            envs.reset(), untouched.reset()
+            state = save_state(envs.select([0]))
+            assert future(envs, 5) == future(untouched, 5)
+            load_state(envs.select([1, 2]), state)
+            assert future(envs, 3) == future(untouched, 3)
+
+
+@pytest.mark.parametrize("kind", ["RawArray", "Array", "view", "memory map"])
+def test_no_load_writes_to_shared_memory_or_cuts_it_off(tmp_path, kind):
+    if kind == "memory map":
+        table = np.memmap(tmp_path / "table", np.int32, "w+", shape=2)
+    else:
+        table = multiprocessing.Array("i", 2, lock=kind == "Array")
+        table = np.frombuffer(table, np.int32) if kind == "view" else table
+    with AsyncVectorEnv([lambda: Visits(table)], context="fork") as envs:
+        envs.reset()
+        state = save_state(envs)
+        future(envs, 2)
+        load_state(envs, state)
+        assert table[0] == 2
+        future(envs, 1)
+        assert table[0] == 3
+
+
+def test_an_envs_own_writable_memory_map_is_refused(tmp_path):
+    envs = SyncVectorEnv([lambda: Visits(np.memmap(tmp_path / "table", mode="w+", shape=2))])
+    with pytest.raises(ValueError, match=r"Visits\.table.*memory map"):
+        save_state(envs)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("route", ["factory", "set_attr"])
+def test_an_opponent_in_shared_memory_follows_the_learner(backend, route):
+    import torch
+
+    class Plays(Calls):
+        def advance(self):
+            return self.function.bias.item()
+
+    opponent = torch.nn.Linear(1, 1).requires_grad_(False).share_memory()
+    envs = backend([functools.partial(Plays, opponent if route == "factory" else None)] * 2)
+    if route == "set_attr":
+        envs.set_attr("function", opponent)
+    envs.reset()
+    state = save_state(envs)
+    opponent.bias.fill_(2)
+    load_state(envs, state)
+    assert opponent.bias.item() == 2
+    opponent.bias.fill_(3)
+    assert future(envs, 1) == [["3.0", "3.0"]]
+
+
+@pytest.mark.peers
+def test_the_learners_network_is_not_overwritten():
+    import torch
+
+    network = torch.nn.Linear(1, 1)
+    envs = SyncVectorEnv([functools.partial(Calls, network)] * 2)
+    state, saved = save_state(envs), network.bias.item()
+    torch.nn.init.constant_(bias := network.bias, 5)
+    with pytest.raises(ValueError, match="would change"):
+        load_state(envs, state)
+    assert bias.item() == 5
+    load_state(envs, state, force=True)
+    assert bias.item() == saved and envs.envs[1].function.bias is bias
