@@ -135,7 +135,7 @@ class Roster:
             # Only a coroutine is awaited. An attribute that is a task is returned as it is.
             is_async = inspect.iscoroutine(result)
             results[place] = await self.runner.result(result) if is_async else result
-            if before and (changed := assignments.since(before)):
+            if before and (changed := assignments.since(before, self.host)):
                 assigned[self.first + index] = changed
 
         for place, (index, arguments) in enumerate(zip(indices, request.arguments, strict=True)):
