@@ -5,7 +5,9 @@ import dataclasses
 import enum
 import functools
 import itertools
+import logging
 import random
+import threading
 
 import gymnasium
 import numpy as np
@@ -260,6 +262,38 @@ class SharesLater(Reports):
         return self.own[0], self.own is SharesLater.pool
 
 
+class Logging(Reports):
+    def __init__(self):
+        self.logger = logging.getLogger("surrounded")
+
+    def advance(self):
+        return self.logger is logging.getLogger("surrounded")
+
+
+class Guarded:
+    def __init__(self):
+        self.lock, self.count = threading.Lock(), 0
+
+    def __getstate__(self):
+        return {"count": self.count}
+
+    def __setstate__(self, state):
+        self.lock, self.count = threading.Lock(), state["count"]
+
+    def __call__(self):
+        with self.lock:
+            self.count += 1
+            return self.count
+
+
+class LongTable(Reports):
+    table = dict.fromkeys(range(5000), 0)
+
+    def advance(self):
+        self.table[7] += 1
+        return self.table[7]
+
+
 def _given(cls, make):
     def factories():
         value = make()
@@ -292,6 +326,7 @@ DRAWING = _each(DrawsFromNumPy, DrawsFromRandom, DrawsLate)
 CHANGING = _each(
     *(Level, LevelOfASubclass, Ids, History, Orders, Global, ThroughAFunction, Cycles, Seeded),
     *(Unseeded, HoldsTheCounter, HoldsTheGenerator, Tables, MutableDefault, Decorated, SharesLater),
+    LongTable,
 ) | {
     "dict": _given(Visits, lambda: {0: 0}),
     "Counter": _given(Visits, collections.Counter),
@@ -301,11 +336,12 @@ CHANGING = _each(
     "long list": _given(Visits, lambda: [0] * 5000),
     "slices": _slices,
     "dataclass": _given(Climbs, Curriculum),
+    "with a lock": _given(Calls, Guarded),
     "closure": _given(Calls, _closure),
     "method": _given(Calls, lambda: np.random.default_rng(0).random),
     "next": _given(Calls, lambda: itertools.count().__next__),
 }
-WAYS = DRAWING | CHANGING | _each(Tiles)
+WAYS = DRAWING | CHANGING | _each(Tiles, Logging)
 """For each, a function that gives three factories."""
 
 
@@ -314,13 +350,17 @@ def future(envs, steps=6):
     return [list(infos.get("seen", ())) for *_, infos in results]
 
 
-def require_resumes(source, target, moments=(0, 7, 9), force=False):
+def require_resumes(source, target, moments=(0, 7, 9)):
     """The target, and the source itself, must go on from each save as the source first did."""
     source.reset(seed=0)
     for moment in moments:
         future(source, moment)
         state, expected = vecenv.save_state(source), future(source)
         for envs in (target, source):
-            vecenv.load_state(envs, state, force=force)
+            vecenv.load_state(envs, state)
             seen = future(envs)
-            assert seen == expected, (moment, envs is source, seen[0], expected[0])
+            for ours, theirs in zip(seen, expected, strict=True):
+                wrong = {
+                    at: (a, b) for at, (a, b) in enumerate(zip(ours, theirs, strict=True)) if a != b
+                }
+                assert not wrong, (moment, envs is source, wrong)

@@ -2,12 +2,15 @@
 
 import copy
 import functools
+import importlib.metadata
 import types
 
 import gymnasium
 import mujoco
 import numpy as np
 import pytest
+from gymnasium.envs.mujoco.ant_v5 import AntEnv
+from packaging.version import Version
 
 import vecenv
 from tests.support import assert_identical, assert_resumes, play
@@ -122,6 +125,46 @@ def test_what_mujoco_cannot_save_is_refused(cause):
         vecenv.save_state(vecenv.SyncVectorEnv([functools.partial(Falls, _REFUSED[cause])]))
 
 
+class Discrete(AntEnv):
+    def __init__(self, is_split):
+        super().__init__()
+        self.model.opt.integrator, self.is_split = mujoco.mjtIntegrator.mjINT_DISCRETE, is_split
+
+    def _step_mujoco_simulation(self, ctrl, n_frames):
+        self.data.ctrl[:] = ctrl
+        for step in [mujoco.mj_step2, mujoco.mj_step1] if self.is_split else [mujoco.mj_step]:
+            step(self.model, self.data)
+
+
+@pytest.mark.skipif(not hasattr(mujoco.mjtIntegrator, "mjINT_DISCRETE"), reason="it is new")
+@pytest.mark.parametrize("is_split", [False, True])
+def test_the_fields_that_mujocos_pickle_omits_come_back(is_split):
+    source, target = (vecenv.SyncVectorEnv([functools.partial(Discrete, is_split)]) for _ in "ab")
+    assert_resumes(source, target, moments=(0, 1, 60))
+
+
+@pytest.mark.parametrize("place", ["attribute", "helper", "class", "factory"])
+def test_an_env_that_could_bind_to_a_spec_is_refused(place):
+    spec = mujoco.MjSpec.from_string(f"<mujoco><worldbody>{_BODY.format(0)}</worldbody></mujoco>")
+
+    class Binds(Counter):
+        shared = spec if place == "class" else None
+
+        def __init__(self, spec):
+            super().__init__()
+            self.model = spec.compile()
+            self.data = mujoco.MjData(self.model)
+            self.kept = {"attribute": spec, "helper": [spec.body("b0")]}.get(place)
+
+    def build_with_its_own():
+        return Binds(mujoco.MjSpec.from_string(text))
+
+    text = spec.to_xml()
+    env_fn = functools.partial(Binds, spec) if place == "factory" else build_with_its_own
+    with pytest.raises(ValueError, match=r"signature.*MjSpec"):
+        vecenv.save_state(vecenv.SyncVectorEnv([env_fn]))
+
+
 @pytest.mark.metaworld
 def test_meta_world():
     def build():
@@ -133,7 +176,7 @@ def test_meta_world():
 
 
 @pytest.mark.metaworld
-def test_dm_control_is_refused_where_unpickling_changes_it(monkeypatch):
+def test_dm_control_resumes_or_is_refused_where_unpickling_changes_it(monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "disable")
     from dm_control import suite
 
@@ -145,9 +188,12 @@ def test_dm_control_is_refused_where_unpickling_changes_it(monkeypatch):
         def step(self, action):
             self.physics.set_control(np.full(6, action / 10))
             self.physics.step(10)
-            return super().step(action)
+            return *super().step(action)[:4], {"position": self.physics.data.qpos.copy()}
 
     envs = vecenv.SyncVectorEnv([Walks])
+    if Version(importlib.metadata.version("dm_control")) >= Version("1.0.54"):
+        assert_resumes(envs, vecenv.SyncVectorEnv([Walks]), moments=(0, 30))
+        return
     play(envs, 30)
     with pytest.raises(ValueError, match=r"Walks\.physics.*qacc_warmstart"):
         vecenv.save_state(envs)

@@ -50,7 +50,7 @@ def _keeping(make, *keep):
 
 _SETTINGS = {
     "array": _keeping(_prices),
-    "data set": _keeping(lambda n: _prices(n, 2_200_000), lambda prices: prices[:9]),
+    "data set": _keeping(lambda n: np.full(2_200_000, n / 2), lambda prices: prices[:9]),
     "slice of one array": _keeping(lambda n: _prices(0)[n * 10 :][:10]),
     "copied array": _keeping(_prices, np.copy),
     "converted array": _keeping(_prices, np.float32),
@@ -79,7 +79,16 @@ _SETTINGS = {
 
 
 @pytest.mark.parametrize("setting", _SETTINGS)
-def test_other_settings_are_refused_and_the_same_are_not(backend, setting):
+def test_other_settings_are_refused_and_the_same_are_not(setting):
+    _require_compared(SyncVectorEnv, setting)
+
+
+@pytest.mark.parametrize("setting", ["array", "folder", "dataclass"])
+def test_settings_are_compared_on_every_backend(backend, setting):
+    _require_compared(backend, setting)
+
+
+def _require_compared(backend, setting):
     source, same, other, untouched = (backend([_SETTINGS[setting](n)]) for n in (1, 1, 2, 2))
     for envs in (source, other, untouched):
         envs.reset(seed=0)

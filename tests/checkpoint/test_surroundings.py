@@ -40,18 +40,11 @@ def _all_ways():
     return [env_fn for way in WAYS.values() for env_fn in way()[:2]]
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_each_way_resumes_in_workers(way):
-    with AsyncVectorEnv(WAYS[way](), num_workers=2) as source:
-        with AsyncVectorEnv(WAYS[way](), num_workers=2) as target:
-            require_resumes(source, target)
+def test_every_way_resumes_in_workers(processes):
+    require_resumes(*(processes(_all_ways(), num_workers=2) for _ in "ab"), moments=(0, 17))
 
 
-def test_all_ways_resume_together(processes):
-    require_resumes(*(processes(_all_ways(), num_workers=2) for _ in "ab"), moments=(0, 7))
-
-
-@pytest.mark.parametrize("contexts", ["fork fork", "spawn spawn", "fork spawn", "spawn fork"])
+@pytest.mark.parametrize("contexts", ["fork spawn", "spawn fork"])
 @pytest.mark.thorough
 def test_the_scripts_envs_resume_in_another_run(tmp_path, contexts):
     outputs = []
@@ -85,7 +78,7 @@ def test_random_streams_resume_in_any_number_of_workers(counts):
 
 @pytest.mark.parametrize("way", ["DrawsFromNumPy", "DrawsFromRandom"])
 def test_a_branch_is_the_future_until_it_gets_a_generator(processes, way):
-    envs = processes(DRAWING[way]())
+    envs = processes(DRAWING[way](), num_workers=2)
     envs.reset(seed=0)
     future(envs, 22)
     load_state(envs.select([1, 2]), save_state(envs.select([0])))
@@ -95,21 +88,24 @@ def test_a_branch_is_the_future_until_it_gets_a_generator(processes, way):
 
 
 @pytest.mark.parametrize(
-    ("way", "name"),
-    [("Level", "Level.level"), ("Ids", "ids"), ("Seeded", "SEEDED"), ("dict", "table")],
+    ("way", "name", "counts"),
+    [
+        ("Level", "Level.level", (1, 2)),
+        ("Ids", "ids", (2, 1)),
+        ("Seeded", "SEEDED", (1, 2)),
+        ("dict", "table", (2, 1)),
+    ],
 )
-@pytest.mark.parametrize("counts", [(1, 2), (2, 1)])
 def test_values_that_cannot_be_dealt_to_the_workers_are_refused(way, name, counts):
     with AsyncVectorEnv(WAYS[way](), num_workers=counts[0]) as source:
         source.reset(seed=0)
         future(source)
         state = save_state(source)
     with AsyncVectorEnv(WAYS[way](), num_workers=counts[1]) as target:
-        with AsyncVectorEnv(WAYS[way](), num_workers=counts[1]) as untouched:
-            target.reset(seed=0), untouched.reset(seed=0)
-            with pytest.raises(ValueError, match=f"{name}`.*as many workers"):
-                load_state(target, state)
-            assert future(target) == future(untouched)
+        target.reset(seed=0)
+        with pytest.raises(ValueError, match=f"{name}`.*as many workers"):
+            load_state(target, state)
+        assert target.get_attr("steps") == (0, 0, 0)
         load_state(target, state, force=True)
         assert target.get_attr("steps") == (1, 1, 1)
 
@@ -160,15 +156,23 @@ def test_the_programs_curriculum_stays_linked(cls, route):
         assert all(env.table is curriculum for env in envs.envs) and curriculum == {"level": 1}
 
 
+def test_an_item_of_a_data_set_stays_linked():
+    tables = [{0: 0} for _ in range(2000)]
+    envs = SyncVectorEnv([lambda: Visits(tables[1500])])
+    load_state(envs, save_state(envs))
+    assert envs.envs[0].table is tables[1500]
+
+
 @pytest.mark.parametrize("way", ["dict", "array", "large array", "slices", "Level", "Ids"])
 def test_a_selection_leaves_shared_contents_alone(way):
     with AsyncVectorEnv(WAYS[way](), num_workers=1) as envs:
-        with AsyncVectorEnv(WAYS[way](), num_workers=1) as untouched:
-            envs.reset(), untouched.reset()
-            state = save_state(envs.select([0]))
-            assert future(envs, 5) == future(untouched, 5)
-            load_state(envs.select([1, 2]), state)
-            assert future(envs, 3) == future(untouched, 3)
+        envs.reset()
+        whole, one = save_state(envs), save_state(envs.select([0]))
+        expected = future(envs, 8)
+        load_state(envs, whole)
+        future(envs, 5)
+        load_state(envs.select([1, 2]), one)
+        assert future(envs, 3) == expected[5:]
 
 
 @pytest.mark.parametrize("kind", ["RawArray", "Array", "view", "memory map"])

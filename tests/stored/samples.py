@@ -1,6 +1,6 @@
-"""The runs behind the files of release 0.3.0. The tests repeat them, so they must not change.
+"""The runs behind the files from release 0.3.0 on. The tests repeat them, so they must not change.
 
-`python -m tests.stored.samples` writes the files that are missing.
+`python -m tests.stored.samples` writes the files that are missing, in today's format.
 """
 
 import functools
@@ -11,8 +11,10 @@ import numpy as np
 from gymnasium.wrappers import vector
 
 import vecenv
+from tests.checkpoint.surrounded_envs import WAYS
 from tests.support import STORED, play
 from tests.toy_envs import Skirmish, uneven_counters
+from vecenv._checkpoint.api import _VERSION
 from vecenv.wrappers import ActionLimit, EpisodeLimit
 
 
@@ -90,13 +92,28 @@ def first_rollout(envs):
     return roll(envs, {"age": np.zeros(3, np.int64)})
 
 
+def surroundings():
+    """Envs that draw from a global generator, change their class and module, and share a table."""
+    ways = ("DrawsFromNumPy", "Level", "Ids", "Global", "Seeded", "Tiles", "dict", "slices")
+    return vecenv.AsyncVectorEnv([fn for way in ways for fn in WAYS[way]()[:2]], num_workers=2)
+
+
+def _state_of_surroundings():
+    with surroundings() as envs:
+        return vecenv.save_state(played(envs))
+
+
+_STATES = {
+    "mujoco": lambda: vecenv.save_state(played(mujoco())),
+    "atari": lambda: vecenv.save_state(played(atari())),
+    "wrappers": lambda: vecenv.save_state(played(wrappers())),
+    "selection": lambda: vecenv.save_state(played(counters()).select([2, 0])),
+    "game": lambda: vecenv.save_state(played(game())),
+    "sb3": lambda: vecenv.save_state(played_sb3(sb3())),
+    "surroundings": _state_of_surroundings,
+}
 _FILES = {
-    "state-2-mujoco.bin": lambda: vecenv.save_state(played(mujoco())),
-    "state-2-atari.bin": lambda: vecenv.save_state(played(atari())),
-    "state-2-wrappers.bin": lambda: vecenv.save_state(played(wrappers())),
-    "state-2-selection.bin": lambda: vecenv.save_state(played(counters()).select([2, 0])),
-    "state-2-game.bin": lambda: vecenv.save_state(played(game())),
-    "state-2-sb3.bin": lambda: vecenv.save_state(played_sb3(sb3())),
+    **{f"state-{_VERSION}-{name}.bin": make for name, make in _STATES.items()},
     "episodes-3.pickle": lambda: pickle.dumps(episodes(), 4),
     "rollout-2.pickle": lambda: pickle.dumps(first_rollout(counters()), 4),
 }

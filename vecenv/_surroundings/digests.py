@@ -62,7 +62,6 @@ def _of_opaque(value: Any) -> Any:
             return name, zlib.crc32(pickle.dumps(value))
     except Exception as error:
         pass_on_interrupt(error)
-    return name, zlib.crc32(pickle.dumps(value))
     return name
 
 

@@ -45,6 +45,7 @@ _SHARED_ON_PURPOSE = frozenset(
 )
 _PLAIN_RECORDS = ("Namespace", "SimpleNamespace", "UserDict", "UserList", "ChainMap")
 _CTYPES = (ctypes.Array, ctypes.Structure, ctypes._SimpleCData)
+_NARROW, _PARTS_OF_WIDE_CONTAINERS = 32, 512
 LONGEST = 4096
 """A longer container is taken for a data set, and a walk does not go through it."""
 
@@ -63,7 +64,7 @@ class Contents(NamedTuple):
 
 def is_value(value: Any) -> bool:
     """Whether it cannot change, so that any copy is as good."""
-    return issubclass(type(value), _VALUES)
+    return type(value) not in (dict, list, tuple) and issubclass(type(value), _VALUES)
 
 
 def is_code(value: Any) -> bool:
@@ -255,6 +256,8 @@ def part_at(value: Any, contents: Contents, step: Any) -> Any:
 
 def is_long(value: Any) -> bool:
     kind = type(value)
+    if kind is dict or kind is list:
+        return len(value) > LONGEST
     if issubclass(kind, np.ndarray):
         return bool(value.dtype.hasobject and value.size > LONGEST)
     base = dict if issubclass(kind, dict) else _sequence_base(kind)
@@ -267,6 +270,7 @@ def walk(
     look: Callable[[Any], Contents | None] = contents_of,
     follows_globals: bool = False,
     seen: dict[int, Any] | None = None,
+    inside: Callable[[Any, Contents], Iterator[tuple[Any, Any]]] = parts,
 ) -> Iterator[tuple[Path, Any, Contents | None]]:
     """Each object that the roots lead to, once, nearest first. Scalars come wherever they stand.
 
@@ -285,9 +289,39 @@ def walk(
             yield path, value, contents
             if contents is not None:
                 most -= 1
-                pending.extend(((*path, step), part) for step, part in parts(value, contents))
+                pending.extend(((*path, step), part) for step, part in inside(value, contents))
                 if follows_globals and type(value) is types.FunctionType:
                     pending.extend(((*path, n), v) for n, v in globals_used(value).items())
+
+
+def survey(
+    roots: Mapping[Any, Any],
+    most: int,
+    look: Callable[[Any], Contents | None] = contents_of,
+    follows_globals: bool = False,
+    seen: dict[int, Any] | None = None,
+    wanted: frozenset[int] = frozenset(),
+) -> Iterator[tuple[Path, Any, Contents | None]]:
+    """As `walk`, but quick enough for a constructor, even over a data set of many small parts.
+
+    It leaves out scalars, and goes into wide containers only until it has met so many parts there.
+    After that it takes from them only the items whose `id` is `wanted`.
+    """
+    budget = _PARTS_OF_WIDE_CONTAINERS
+
+    def inside(value: Any, contents: Contents) -> Iterator[tuple[Any, Any]]:
+        nonlocal budget
+        if len(contents.items) > _NARROW:
+            cost = len(contents.items) // (1 + isinstance(value, dict))
+            if cost <= budget and not SCALARS.issuperset(map(type, contents.items)):
+                budget -= cost
+            elif wanted.isdisjoint(map(id, contents.items)):
+                contents = contents._replace(items=[])
+            else:
+                return (pair for pair in parts(value, contents) if id(pair[1]) in wanted)
+        return (pair for pair in parts(value, contents) if type(pair[1]) not in SCALARS)
+
+    return walk(roots, most, look, follows_globals, seen, inside)
 
 
 def name_path(path: Path) -> str:

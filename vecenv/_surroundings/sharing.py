@@ -22,7 +22,7 @@ MOST_OBJECTS = 20_000
 
 def shared_parts(value: Any) -> dict[int, Any]:
     """By `id`, all in it that connects threads or processes."""
-    found = (part for _, part, _ in objects.walk({"": value}, MOST_OBJECTS))
+    found = (part for _, part, _ in objects.survey({"": value}, MOST_OBJECTS))
     return {id(part): part for part in found if objects.is_shared_on_purpose(part)}
 
 
@@ -64,7 +64,9 @@ def keep_classes_across_fork(env_fns: Sequence[Any]) -> None:
     """
     script = {name: v for name, v in namespace_of("__main__").items() if objects.is_code(v)}
     pickler = Pickler()
-    for _, value, _ in objects.walk(dict(enumerate(env_fns)) | script, 2000, follows_globals=True):
+    for _, value, _ in objects.survey(
+        dict(enumerate(env_fns)) | script, 2000, follows_globals=True
+    ):
         if issubclass(type(value), type) and is_own(getattr(value, "__module__", None)):
             pickler.usual_reduction(value)
 
@@ -74,6 +76,6 @@ def separate_generators(env_fns: Sequence[Any], envs: Sequence[Any], *stream: An
     modules = [type(getattr(env, "unwrapped", env)).__module__ for env in envs]
     roots: dict[Any, Any] = dict(enumerate(env_fns))
     roots |= {name: Variables(name) for name in (*modules, *own_modules())}
-    for _, value, contents in objects.walk(roots, MOST_OBJECTS):
+    for _, value, contents in objects.survey(roots, MOST_OBJECTS):
         if contents and generators.is_generator(value) and generators.is_unseeded(value):
             generators.branch(value, *stream)

@@ -39,8 +39,9 @@ _BYTES_TO_COPY, _BYTES_TO_CHECK = 1 << 22, 1 << 24
 """Arrays are copied up to the first total, and have a checksum up to the second."""
 _ITEMS_TO_COPY = 1 << 16
 """The total for long containers, of which only the top level is noted."""
+_WORDS_FOR_A_PATH = ("dir", "file", "folder", "path", "root")
 _OBJECTS_PER_ENV = 50
-_MOST_OBJECTS_OF_AN_ENV = 2000
+_MOST_OBJECTS_OF_AN_ENV, _MOST_SETTINGS = 2000, 512
 _DATA_SET = object()
 """Stands for numbers that we take to stay as they are. A view of a tensor could dangle."""
 
@@ -76,6 +77,8 @@ class Snapshot:
         self.arguments = {member: _arguments_of(own) for member, own in layers.items()}
         stops = {id(layer): layer for own in layers.values() for layer in own}
         self.layers = stops
+        held = (v for layer in stops.values() for v in objects.attributes_of(layer).values())
+        self._held = frozenset(id(value) for value in held if type(value) not in objects.SCALARS)
         classes = {id(cls): cls for own in self._classes.values() for cls in own}
         homes = dict.fromkeys(type(layer).__module__ for layer in stops.values())
         self._homes = [name for name in homes if is_own(name) and name not in SCRIPT]
@@ -92,7 +95,7 @@ class Snapshot:
         foreign = {name: Variables(name) for name in homes if not is_own(name)}
         self._note(foreign, most, seen, is_tracked=False)
         self.modules |= foreign
-        found = objects.walk(self.modules, most, self._noted, seen=dict(stops))
+        found = objects.survey(self.modules, most, self._noted, seen=dict(stops), wanted=self._held)
         self.paths = {id(value): path for path, value, _ in found if id(value) in self.nodes}
         if is_callers:  # What a factory has led to first may be named by the envs' code too.
             for key, path in self.paths.items():
@@ -112,7 +115,7 @@ class Snapshot:
                 return contents._replace(fixed=contents.fixed | globals_used(value))
             return contents and contents._replace(data=self._kept(contents.data))
 
-        for _, value, contents in objects.walk(roots, most, look, seen=seen):
+        for _, value, contents in objects.survey(roots, most, look, seen=seen, wanted=self._held):
             if objects.is_long(value) and self._items + len(value) <= _ITEMS_TO_COPY:
                 self._items += len(value)
                 contents = objects.contents_of(value)
@@ -170,14 +173,21 @@ class Snapshot:
         classes = {f"class {cls.__name__}": cls for cls in self._classes[member]}
         return {"factory": self._env_fns[member], **classes}
 
-    def reached_from(
-        self, roots: Mapping[str, Any], goes_into_classes: bool = True
-    ) -> Iterator[tuple[Path, Any]]:
-        def look(value: Any) -> Contents | None:
-            return self._noted(value) if goes_into_classes or not isinstance(value, type) else None
-
-        found = objects.walk(roots, _MOST_OBJECTS_OF_AN_ENV, look)
+    def reached_from(self, roots: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
+        found = objects.survey(roots, _MOST_OBJECTS_OF_AN_ENV, self._noted, wanted=self._held)
         return ((path, value) for path, value, _ in found)
+
+    def given_to(self, member: int) -> dict[Path, Any]:
+        """What its factory led to, scalars included, but not the single items of a data set."""
+
+        def look(value: Any) -> Contents | None:
+            noted = None if isinstance(value, type) else self._noted(value)
+            most = _MOST_SETTINGS if isinstance(value, dict) else _MOST_SETTINGS // 16
+            return noted if noted and len(noted.items) <= most else None
+
+        found = objects.walk({"factory": self._env_fns[member]}, _MOST_OBJECTS_OF_AN_ENV, look)
+        arguments = {(name,): value for name, value in self.arguments[member].items()}
+        return {path: value for path, value, _ in found} | arguments
 
     def resolve(self, roots: Mapping[Any, Any], path: Path, is_live: bool = False) -> Any:
         """What the path led to, or if `is_live` leads to now. None if it leads nowhere."""
@@ -320,7 +330,7 @@ def _own_bases(kind: type) -> list[type]:
 def _variables_named_by(classes: Iterable[type]) -> dict[str, Variables]:
     names: dict[str, set[str] | None] = collections.defaultdict(set)
     roots = dict(enumerate(classes))
-    for _, value, contents in objects.walk(roots, MOST_OBJECTS, follows_globals=True):
+    for _, value, contents in objects.survey(roots, MOST_OBJECTS, follows_globals=True):
         if isinstance(value, types.ModuleType) and is_own(value.__name__):
             names[value.__name__] = None
         elif contents and type(value) is types.FunctionType:
@@ -340,13 +350,24 @@ def _arguments_of(layers: list[Any]) -> dict[str, Any]:
         kind: Any = type(layer)
         recorded = getattr(layer, "__dict__", {}).get("_saved_kwargs") or {}  # By Gymnasium.
         found |= {f"{kind.__name__}({n}=)": v for n, v in recorded.items() if objects.is_value(v)}
-        for name, may_be_drawn in _parameters(kind) if _own_bases(kind) else ():
+        parameters = _parameters(kind) if _own_bases(kind) else []
+        if any(word in name for name, _ in parameters for word in _WORDS_FOR_A_PATH):
+            # The constructor may have kept only a longer path that it made from that one.
+            own = objects.attributes_of(layer).items()
+            found |= {f"{kind.__name__}.{name}": value for name, value in own if _is_path(value)}
+        for name, may_be_drawn in parameters:
             with contextlib.suppress(AttributeError):
                 value = None if hasattr(kind, name) else object.__getattribute__(layer, name)
                 is_text = isinstance(value, str | os.PathLike)
                 if is_text or (isinstance(value, int | float) and not may_be_drawn):
                     found[f"{kind.__name__}({name}=)"] = value
     return found
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, os.PathLike) or (
+        type(value) is str and ("/" in value or os.sep in value)
+    )
 
 
 @functools.lru_cache(maxsize=256)

@@ -65,31 +65,40 @@ def require_capturable(struct: Any) -> None:
         raise TypeError("MuJoCo cannot save a model in which sleeping is enabled")
 
 
+def _fields(data: Any) -> list[str]:
+    """An MjData's arrays and numbers, but for the bookkeeping of its memory."""
+    names = (n for n in dir(data) if n[0] != "_" and n not in ("parena", "signature"))
+    return [name for name in names if isinstance(getattr(data, name), np.ndarray | int | float)]
+
+
 def _differing(one: Any, other: Any) -> list[str]:
-    """The fields of two MjData that differ, but for the bookkeeping of their memory."""
-    names = (n for n in dir(one) if n[0] != "_" and n not in ("parena", "signature"))
-    values = ((name, getattr(one, name), getattr(other, name)) for name in names)
-    return [
-        name
-        for name, ours, theirs in values
-        if isinstance(ours, np.ndarray | int | float)
-        and np.asarray(ours).tobytes() != np.asarray(theirs).tobytes()
-    ]
+    def content(data: Any, name: str) -> bytes:
+        return np.asarray(getattr(data, name)).tobytes()
+
+    return [name for name in _fields(one) if content(one, name) != content(other, name)]
 
 
 def _statistics(data: Any) -> dict[str, Any]:
-    return {
-        name: np.array(getattr(data, name)).tolist() for name in _OMITTED if hasattr(data, name)
-    }
+    return _values(data, [name for name in _OMITTED if hasattr(data, name)])
 
 
-def _put_statistics(data: Any, statistics: dict[str, Any]) -> None:
-    for name, value in statistics.items():
-        setattr(data, name, value)
+def _values(data: Any, names: list[str]) -> dict[str, Any]:
+    found = {name: getattr(data, name) for name in names}
+    return {name: v.tobytes() if isinstance(v, np.ndarray) else v for name, v in found.items()}
+
+
+def _put_values(data: Any, values: dict[str, Any]) -> None:
+    """Those that do not fit are left out. A save finds that out by comparing."""
+    for name, value in values.items():
+        if isinstance(field := getattr(data, name), np.ndarray):
+            if field.nbytes == len(value) and field.flags.writeable:
+                field[...] = np.frombuffer(value, field.dtype).reshape(field.shape)
+        elif field != value and (name in _OMITTED or name[0] != "n"):  # Sizes begin with an n.
+            setattr(data, name, value)
 
 
 def _recomputed(data: Any) -> Any:
-    """With what follows from its positions and velocities worked out anew, as by `mj_step1`."""
+    """Omitted arrays have no memory, and so cannot be written, until MuJoCo has worked them out."""
     library = sys.modules["mujoco"]
     library.mj_fwdPosition(data.model, data)
     library.mj_fwdVelocity(data.model, data)
@@ -107,7 +116,7 @@ def omitted_fields(data: Any) -> list[str]:
     if kind in _whole:
         return []
     copied = copy_by_pickle(data)
-    _put_statistics(copied, _statistics(data))
+    _put_values(copied, _statistics(data))
     if not (lost := _differing(data, copied)):
         _whole.add(kind)
         return []
@@ -147,10 +156,10 @@ class Mujoco(InPlace):
         chunks = saving.split(struct.__getstate__(), _CHUNK_BYTES)
         if type(struct).__name__ != "MjData":
             return chunks
-        state = {"chunks": chunks, "statistics": _statistics(struct), "recomputes": False}
-        if lost := omitted_fields(struct):
-            state["recomputes"] = True
-            if still := set(_differing(struct, new_struct("MjData", state))).intersection(lost):
+        state = {"chunks": chunks, "fields": _statistics(struct), "recomputes": False}
+        if omitted_fields(struct):
+            state |= {"fields": _values(struct, _fields(struct)), "recomputes": True}
+            if still := _differing(struct, new_struct("MjData", state)):
                 raise TypeError(f"MuJoCo does not save `{min(still)}` of its MjData")
         return state
 
@@ -184,7 +193,7 @@ def describe(anchors: Iterable[tuple[Path, Any]]) -> dict[Path, tuple[str, Path 
 def new_struct(class_name: str, state: Any) -> Any:
     if type(state) is dict:  # An MjData, from format 3 on.
         data = new_struct(class_name, state["chunks"])
-        _put_statistics(_recomputed(data) if state["recomputes"] else data, state["statistics"])
+        _put_values(_recomputed(data) if state["recomputes"] else data, state["fields"])
         return data
     cls = getattr(importlib.import_module("mujoco"), class_name)
     struct = cls.__new__(cls)

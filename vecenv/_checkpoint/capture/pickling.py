@@ -191,6 +191,8 @@ class _Packer:
             return self.views.reduce_settings(value)
         elif mujoco.is_struct(value):
             mujoco.require_capturable(value)
+            if self._saving.shared and self._saving.shared.holds_mujoco_spec:
+                raise TypeError(mujoco.NO_BINDING)
             if kind.__name__ == "MjData" and (lost := mujoco.omitted_fields(value)):
                 raise TypeError(f"MuJoCo does not save `{lost[0]}` of an MjData in there")
             self.views.pickled_structs.append(value)

@@ -30,9 +30,7 @@ _SMALL_ONES = {"True", "False", *map(str, range(1000))}
 
 
 def _from_factory(snapshot: Snapshot, member: int) -> dict[Path, Any]:
-    roots = {"factory": snapshot.roots_of(member)["factory"]}
-    found = dict(snapshot.reached_from(roots, goes_into_classes=False))
-    found |= {(name,): value for name, value in snapshot.arguments[member].items()}
+    found = snapshot.given_to(member)
     return {p: v for p, v in found.items() if _is_setting(v) and id(v) not in snapshot.layers}
 
 

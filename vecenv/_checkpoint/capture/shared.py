@@ -8,6 +8,9 @@ an object that the target lacks is made anew, once for each process.
 from __future__ import annotations
 
 import collections
+import io
+import logging
+import sys
 import threading
 import types
 from collections.abc import Mapping
@@ -42,7 +45,14 @@ def _can_be_shared(value: Any) -> bool:
     if issubclass(kind, np.ndarray):
         return owner_of(value) is value
     is_special = kind is object or kind.__name__ == "partial" or mujoco.is_struct(value)
-    return not (is_special or generators.global_source(value))
+    is_found_by_pickle = issubclass(kind, logging.Logger) or generators.global_source(value)
+    return not (is_special or is_found_by_pickle or value is sys.stdout or value is sys.stderr)
+
+
+def stays_as_it_is(value: Any) -> bool:
+    """Whether a load only links to it: it leads out of the process, as shared memory or a log."""
+    mode = getattr(value, "mode", None) if issubclass(type(value), io.IOBase) else None
+    return mode in ("w", "wb", "a", "ab", "x", "xb") or objects.is_shared_on_purpose(value)
 
 
 def _is_leaf(contents: Contents | None) -> bool:
@@ -178,7 +188,7 @@ class SharedSaver:
         if is_namespace(value):
             return entry
         entry["digest"] = digest(value, with_generators=True)
-        if objects.is_shared_on_purpose(value):
+        if stays_as_it_is(value):
             if id(value) not in self._named:
                 raise TypeError(f"a {entry['type']} in there is shared, but has no name")
             is_array = isinstance(value, np.ndarray)

@@ -17,7 +17,7 @@ from vecenv._checkpoint.capture import layers, settings
 from vecenv._checkpoint.capture.in_place import Loading
 from vecenv._checkpoint.capture.pickling import Unpacker
 from vecenv._checkpoint.capture.settings import AS_MANY_WORKERS, FORCE
-from vecenv._checkpoint.capture.shared import Entry, Given
+from vecenv._checkpoint.capture.shared import Entry, Given, stays_as_it_is
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._surroundings import objects
 from vecenv._surroundings.digests import digest
@@ -145,9 +145,7 @@ class SharedLoader:
         return target, entry["label"]
 
     def _leaf(self, root: Any, entry: Entry, target: Any, path: Path) -> Any:
-        is_linked = target is not None and (
-            objects.is_shared_on_purpose(target) or not self._is_whole
-        )
+        is_linked = target is not None and (stays_as_it_is(target) or not self._is_whole)
         if is_linked or (
             target is not None and not self._takes(target, entry, path, entry["digest"])
         ):

@@ -19,6 +19,7 @@ from vecenv._data.infos import Info
 from vecenv._data.values import is_plain, snapshot
 from vecenv._engine.host import Commons
 from vecenv._engine.messages import FinishLoad, Memo, PrepareLoad, Reply, Save
+from vecenv._engine.shard.assignments import is_in_place
 from vecenv._engine.shard.episodes import Episodes
 from vecenv._wording import name_envs
 
@@ -167,7 +168,9 @@ class PreparedLoad:
         episodes, restoration = self._episodes, self._restorations.get(index)
         member, output = episodes.members[index], episodes.output
         if restoration:
-            episodes.replay_settings(index, memo)
+            # A change in place would reach a shared object, whose contents are settled by now.
+            settings = {k: v for k, v in memo.settings.items() if not is_in_place(k)}
+            episodes.replay_settings(index, Memo(**vars(memo) | {"settings": settings}))
             await restoration.apply(episodes.runner.result)
         member.load_own_state(progress["own"])
         member.spare_info, member.statistics = progress.get("spare_info", {}), None
