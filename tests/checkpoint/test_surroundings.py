@@ -71,9 +71,9 @@ def test_the_scripts_envs_resume_in_another_run(tmp_path, contexts):
 @pytest.mark.parametrize("counts", [(1, 3), (3, 2)])
 def test_random_streams_resume_in_any_number_of_workers(counts):
     env_fns = [env_fn for way in ("DrawsFromNumPy", "DrawsFromRandom") for env_fn in WAYS[way]()]
-    with AsyncVectorEnv(env_fns, num_workers=counts[0]) as source:
-        with AsyncVectorEnv(env_fns, num_workers=counts[1]) as target:
-            require_resumes(source, target, moments=(0, 300))
+    source, target = (AsyncVectorEnv(env_fns, num_workers=count) for count in counts)
+    with source, target:
+        require_resumes(source, target, moments=(0, 300))
 
 
 @pytest.mark.parametrize("way", ["DrawsFromNumPy", "DrawsFromRandom"])

@@ -345,7 +345,7 @@ def _arguments_of(layers: list[Any]) -> dict[str, Any]:
 
     That shows what a factory has passed even if it is written into the factory's code.
     """
-    found = {}
+    found: dict[str, Any] = {}
     for layer in layers:
         kind: Any = type(layer)
         recorded = getattr(layer, "__dict__", {}).get("_saved_kwargs") or {}  # By Gymnasium.

@@ -6,6 +6,7 @@ back into the target's own structs where they can, so that all that refers to th
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import importlib
@@ -23,8 +24,11 @@ NO_BINDING = "MuJoCo cannot restore the signature by which `bind` knows the data
 _CHUNK_BYTES = 1 << 15
 """Most chunks of a model are the same in every env, and so are stored once."""
 _SETTINGS = ("MjOption", "MjStatistic", "MjVisual")
-_OMITTED = ("nl", "solver_niter", "solver_nnz")
-"""Statistics that MuJoCo's own pickle always loses."""
+_OMITTED = (
+    *("nl", "solver_niter", "solver_nnz"),
+    *("flg_energypos", "flg_energyvel", "flg_rnepost", "flg_subtreevel"),
+)
+"""What MuJoCo's own pickle always loses: statistics, and flags that only save it some work."""
 _whole: set[Any] = set()
 _INTEGRATED = ("time", "qpos", "qvel", "act", "qacc_warmstart")
 
@@ -93,8 +97,9 @@ def _put_values(data: Any, values: dict[str, Any]) -> None:
         if isinstance(field := getattr(data, name), np.ndarray):
             if field.nbytes == len(value) and field.flags.writeable:
                 field[...] = np.frombuffer(value, field.dtype).reshape(field.shape)
-        elif field != value and (name in _OMITTED or name[0] != "n"):  # Sizes begin with an n.
-            setattr(data, name, value)
+        elif name in _OMITTED or (name[0] != "n" and field != value):  # Sizes begin with an n.
+            with contextlib.suppress(AttributeError):  # It is read-only.
+                setattr(data, name, value)
 
 
 def _recomputed(data: Any) -> Any:

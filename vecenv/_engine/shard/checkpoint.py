@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -169,8 +170,9 @@ class PreparedLoad:
         member, output = episodes.members[index], episodes.output
         if restoration:
             # A change in place would reach a shared object, whose contents are settled by now.
-            settings = {k: v for k, v in memo.settings.items() if not is_in_place(k)}
-            episodes.replay_settings(index, Memo(**vars(memo) | {"settings": settings}))
+            replayed = copy.copy(memo)
+            replayed.settings = {k: v for k, v in memo.settings.items() if not is_in_place(k)}
+            episodes.replay_settings(index, replayed)
             await restoration.apply(episodes.runner.result)
         member.load_own_state(progress["own"])
         member.spare_info, member.statistics = progress.get("spare_info", {}), None
