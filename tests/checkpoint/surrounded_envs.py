@@ -171,6 +171,12 @@ class MutableDefault(Reports):
         return len(seen)
 
 
+class FunctionAttribute(Reports):
+    def advance(self):
+        _next_serial.calls = getattr(_next_serial, "calls", 0) + 1
+        return _next_serial.calls
+
+
 def _counted(function):
     calls = 0
 
@@ -326,7 +332,7 @@ DRAWING = _each(DrawsFromNumPy, DrawsFromRandom, DrawsLate)
 CHANGING = _each(
     *(Level, LevelOfASubclass, Ids, History, Orders, Global, ThroughAFunction, Cycles, Seeded),
     *(Unseeded, HoldsTheCounter, HoldsTheGenerator, Tables, MutableDefault, Decorated, SharesLater),
-    LongTable,
+    *(LongTable, FunctionAttribute),
 ) | {
     "dict": _given(Visits, lambda: {0: 0}),
     "Counter": _given(Visits, collections.Counter),

@@ -110,6 +110,67 @@ def test_values_that_cannot_be_dealt_to_the_workers_are_refused(way, name, count
         assert target.get_attr("steps") == (1, 1, 1)
 
 
+@pytest.mark.parametrize(
+    "kind",
+    ["table of lists", "large array", "generator", pytest.param("frame", marks=pytest.mark.peers)],
+)
+def test_what_cannot_be_put_back_refuses_the_load(kind):
+    if kind == "frame":
+        value = importlib.import_module("pandas").DataFrame({"visits": [0]})
+    elif kind == "generator":
+        value = (number for number in range(99))
+    else:
+        value = np.zeros((2_200_000, 1)) if kind == "large array" else [[0] for _ in range(999)]
+
+    class Changes(Visits):
+        shared = value
+
+        def advance(self):
+            if kind == "generator":
+                return next(self.shared)
+            (self.shared.iloc if kind == "frame" else self.shared[0])[0] += 1
+
+    with AsyncVectorEnv([lambda: Changes(None)], context="fork") as envs:
+        envs.reset()
+        load_state(envs, state := save_state(envs))
+        future(envs, 1)
+        with pytest.raises(ValueError, match=r"Changes\.shared`"):
+            load_state(envs, state)
+
+
+def test_a_map_that_each_run_draws_anew_refuses_the_load():
+    class Maze(Visits):
+        layout = None
+
+        def __init__(self):
+            Maze.layout = np.random.default_rng().random(3)
+
+    source, target = (AsyncVectorEnv([Maze], context="fork") for _ in "ab")
+    with source, target, pytest.raises(ValueError, match=r"Maze\.layout`.*differs"):
+        load_state(target, save_state(source))
+
+
+def test_a_load_leaves_the_connection_of_an_env_that_saves_itself():
+    class Connects(Visits):
+        connection = None
+
+        def advance(self):
+            Connects.connection = Connects.connection or (step for step in range(99))
+            return next(self.connection)
+
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    with AsyncVectorEnv([lambda: Connects(None)], context="fork") as envs:
+        envs.reset()
+        future(envs, 1)
+        load_state(envs, save_state(envs))
+        assert future(envs, 1) == [["1"]]
+
+
 def test_constants_need_no_dealing():
     with AsyncVectorEnv(WAYS["Tiles"](), num_workers=2) as source:
         require_resumes(source, SyncVectorEnv(WAYS["Tiles"]()))

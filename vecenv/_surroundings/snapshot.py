@@ -17,12 +17,13 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 
 from vecenv._data.values import owner_of
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import ClassKeeper, reduce_count
-from vecenv._surroundings import generators, objects
+from vecenv._surroundings import objects
 from vecenv._surroundings.digests import Checksum, checksum, digest
 from vecenv._surroundings.modules import (
     SCRIPT,
@@ -81,11 +82,11 @@ class Snapshot:
         self._held = frozenset(id(value) for value in held if type(value) not in objects.SCALARS)
         classes = {id(cls): cls for own in self._classes.values() for cls in own}
         homes = dict.fromkeys(type(layer).__module__ for layer in stops.values())
-        self._homes = [name for name in homes if is_own(name) and name not in SCRIPT]
+        own_homes = [name for name in homes if is_own(name) and name not in SCRIPT]
         self.modules: dict[str, Variables] = (
             _variables_named_by(classes.values())
             if is_callers
-            else {each.module: each for each in map(Variables, (*self._homes, *own_modules()))}
+            else {each.module: each for each in map(Variables, (*own_homes, *own_modules()))}
         )
         most, seen = MOST_OBJECTS + _OBJECTS_PER_ENV * len(layers), dict(stops)
         self._note(classes, most, seen, is_tracked=True)
@@ -224,16 +225,14 @@ class Snapshot:
 
     def changed_attributes(self, value: Any, new: Contents) -> list[str]:
         old = (self._noted(value) or Contents()).attributes
-        is_home = isinstance(value, type) or (
-            type(value) is Variables and value.module in self._homes
-        )
 
         def has_changed(name: str) -> bool:
             now = new.attributes.get(name)
             if name not in old:  # An import of a submodule adds it to its package.
                 return not isinstance(now, types.ModuleType)
             # Nobody can see how far a running generator has got.
-            if is_home and self._iterators.get(id(now)) == inspect.GEN_SUSPENDED:
+            is_running = self._iterators.get(id(now)) == inspect.GEN_SUSPENDED
+            if is_running and any(now is each for each in self.named.values()):
                 return True
             return name not in new.attributes or not self._is_unchanged(old[name], now)
 
@@ -261,12 +260,38 @@ class Snapshot:
         ]
 
     @functools.cached_property
-    def named_generators(self) -> list[Any]:
-        """Those that the envs' code names. Even before its first draw, each run has another."""
-        classes = [*{cls: None for own in self._classes.values() for cls in own}]
-        owners = (*classes, *_variables_named_by(classes).values())
-        found = (v for each in owners for v in (self.look(each) or Contents()).attributes.values())
-        return [value for value in found if generators.is_generator(value) and self._noted(value)]
+    def named(self) -> dict[Path, Any]:
+        """What the variables that the envs' code names led to, by way of small objects."""
+        classes = {cls: None for own in self._classes.values() for cls in own}
+        roots: dict[str, Any] = {f"class {cls.__name__}": cls for cls in classes}
+        roots |= _variables_named_by(classes)
+
+        def look(value: Any) -> Contents | None:
+            if type(value) is Variables:
+                then = (self._noted(self.modules.get(value.module)) or Contents()).attributes
+                return Contents(
+                    {n: then[n] for n in then if value.names is None or n in value.names}
+                )
+            return None if isinstance(value, gymnasium.Space) else self._noted(value)
+
+        found = objects.survey(roots, MOST_OBJECTS, look)
+        return {path: value for path, value, _ in found if id(value) in self.nodes}
+
+    def named_data(self) -> dict[Path, Any]:
+        """Of those, the arrays and data sets. A change in them may have escaped us."""
+
+        def is_data(value: Any) -> bool:
+            if isinstance(value, np.ndarray) or hasattr(type(value), "__array__"):
+                return not (objects.is_shared_on_purpose(value) or objects.is_code(value))
+            items = () if objects.is_long(value) else (self._noted(value) or Contents()).items
+            known = (self.nodes, self.layers)
+            return not all(objects.is_value(i) or any(id(i) in k for k in known) for i in items)
+
+        return {path: value for path, value in self.named.items() if is_data(value)}
+
+    def cannot_rewind(self, value: Any) -> bool:
+        """Whether it is an iterator that has moved, and of which we have no copy."""
+        return type(self._iterators.get(id(value), b"")) is not bytes and self.has_changed(value)
 
     def as_it_was(self, value: Any, successors: dict[int, Any]) -> Contents | None:
         """Contents for `put_back`. None if they were too large to keep.
@@ -290,8 +315,8 @@ class Snapshot:
 
 
 def is_namespace(value: Any) -> bool:
-    """Whether it is a class or a module, of which only single variables are saved and restored."""
-    return type(value) is Variables or issubclass(type(value), type)
+    """Whether it is a class, a module or a function, of which only single variables are saved."""
+    return type(value) in (Variables, types.FunctionType) or issubclass(type(value), type)
 
 
 def _is_same_data(old: Any, new: Any) -> bool:

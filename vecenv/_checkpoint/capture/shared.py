@@ -89,6 +89,8 @@ class SharedSaver:
         self._entries: list[Entry] = []
         self._objects: list[Any] = []
         self._numbers: dict[int, int] = {}
+        self._has_gaps = False
+        """Whether a change has been left out, because it cannot be captured."""
         self._lock = threading.RLock()
         self._layers = {
             id(layer): (member, path, layer)
@@ -209,8 +211,9 @@ class SharedSaver:
         """After the envs' own captures, which get their names and settings."""
         for value in self._changed if self._is_whole else ():
             self._add_changed(value)
-        for generator in self._snapshot.named_generators if self._is_whole else ():
-            self.key_for(generator)
+        for value in self._snapshot.named.values() if self._is_whole else ():
+            if generators.is_generator(value):  # Even before its first draw, each run has another.
+                self.key_for(value)
         count, saving = -1, self._saving.with_shared(self)
         while count < len(self._entries):  # Pickling may meet more.
             count = len(self._entries)
@@ -242,7 +245,19 @@ class SharedSaver:
             "blanks": blanks,
             "packed": packed,
             "is_whole": self._is_whole,
+            "has_gaps": self._has_gaps,
+            "data": self._digests_of_data(),
         }
+
+    def _digests_of_data(self) -> dict[Path, tuple[str, str]]:
+        """For the data that the envs' code names, and that is not stored: a load compares it."""
+        if not self._is_whole or self._all_save_themselves():
+            return {}
+        data = self._snapshot.named_data().items()
+        return {p: self._snapshot.digests_of(v) for p, v in data if id(v) not in self._numbers}
+
+    def _all_save_themselves(self) -> bool:
+        return all(layers.saves_itself(self._envs[member]) for member in self._saved)
 
     def _add_changed(self, value: Any) -> None:
         """One that cannot be saved is a refusal, unless every env saves itself."""
@@ -262,8 +277,8 @@ class SharedSaver:
                 kept.append(name)
             except Exception as error:
                 pass_on_interrupt(error)
-                saves_itself = (layers.saves_itself(self._envs[member]) for member in self._saved)
-                if self._saving.exact and not all(saves_itself):
+                self._has_gaps = True
+                if self._saving.exact and not self._all_save_themselves():
                     culprit = name_path(path if name is None else (*path, name))
                     raise TypeError(
                         f"`{culprit}` has changed, and cannot be captured ({error})"

@@ -61,10 +61,24 @@ class SharedLoader:
             groups[self._group(member)].append(member)
         for group, members in groups.items():
             self._load(group, sources[states[members[0]]["process"]], members)
-        if is_whole:
+        if is_whole and not loading.force:
+            self._require_same_data(sources)
+        # After a gap, a change that the state lacks may be one that the saved envs had made too.
+        if is_whole and not any(source["has_gaps"] for source in sources.values()):
             self._changes[:0] = [
                 change for value in snapshot.changed() for change in self._undo(value)
             ]
+
+    def _require_same_data(self, sources: Mapping[int, dict[str, Any]]) -> None:
+        saved = [pair for source in sources.values() for pair in source["data"].items()]
+        ours = self._snapshot.named_data() if saved else {}
+        for path, digests in saved:
+            if path in ours and set(digests).isdisjoint(self._snapshot.digests_of(ours[path])):
+                raise ValueError(
+                    f"The envs use `{name_path(path).removeprefix('class ')}`, which is not in the "
+                    "state, and differs from the saved run's. Pass `force=True` to go on with the "
+                    "target's."
+                )
 
     def _group(self, member: int) -> Any:
         state = self._states[member]
@@ -157,6 +171,12 @@ class SharedLoader:
             return copy
         new = Contents(data=copy) if isinstance(copy, np.ndarray) else objects.contents_of(copy)
         if not (new and _fits(target, new.data)):
+            is_variable = id(target) in self._snapshot.paths and not hasattr(target, "__next__")
+            if is_variable and not self._loading.force:
+                raise ValueError(
+                    f"`{name_path(path)}` differs from the saved one, and cannot be filled in "
+                    "place. Pass `force=True` to give the envs a copy of the saved one instead."
+                )
             self._successors[id(target)] = copy
             return copy
         self._changes.append(functools.partial(objects.put_back, target, new))
@@ -228,6 +248,11 @@ class SharedLoader:
             return []  # A module that was imported late.
         for name in names:
             self._require_leave((*path, name))
+            if snapshot.cannot_rewind(was.attributes.get(name)) and not self._loading.force:
+                raise ValueError(
+                    f"The envs have advanced `{name_path((*path, name))}`, which cannot be put "
+                    "back. Load into envs that were just built."
+                )
         old = {name: was.attributes[name] for name in names if name in was.attributes}
         return [functools.partial(objects.assign, value, old, set(names).difference(old))]
 
