@@ -83,7 +83,9 @@ class Interrupts:
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
-def test_ctrl_c_in_a_load_is_raised(is_shared):
+def test_ctrl_c_in_a_load_is_raised(is_shared, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     shared = []
     envs = SyncVectorEnv(holding(lambda env: (shared if is_shared else [], id)))
     envs.envs[0].held.append(Interrupts())

@@ -122,6 +122,14 @@ def test_a_setting_that_the_run_has_changed_is_state(backend):
     assert_resumes(source, target, moments=(2,))
 
 
+def test_a_flag_that_equals_an_envs_own_by_chance_is_no_setting():
+    source, target = (
+        SyncVectorEnv([functools.partial(lambda verbose: gymnasium.make("CartPole-v1"), verbose)])
+        for verbose in (True, False)
+    )
+    assert_resumes(source, target, moments=(2,))
+
+
 @pytest.mark.parametrize("seeds", [(1, 2), (0, 7), (12345, 54321)])
 def test_a_seed_is_no_setting(seeds):
     def build(seed):

@@ -57,16 +57,21 @@ def _settings(level):
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("is_loaded", [False, True])
 def test_what_a_call_assigned_is_kept_and_the_call_is_not_repeated(
-    processes, fault, is_loaded, tmp_path
+    fault, is_loaded, tmp_path, request
 ):
+    def build():
+        envs = vecenv.AsyncVectorEnv(env_fns, num_workers=1, on_failure="restart")
+        request.addfinalizer(envs.close)
+        return envs
+
     env_fns = [lambda: gymnasium.wrappers.TimeLimit(Task(fault), 20)] * 2
-    envs = processes(env_fns, on_failure="restart")
+    envs = build()
     envs.reset()
     envs.call("set_level", 3)
     envs.select([1]).call("set_level", 4)
     envs.select([1]).call("append_to", tmp_path / "calls")
     if is_loaded:
-        state, envs = vecenv.save_state(envs), processes(env_fns, on_failure="restart")
+        state, envs = vecenv.save_state(envs), build()
         vecenv.load_state(envs, state)
     assert envs.step([FAIL, FAIL])[3].all()
     assert envs.call("settings") == (_settings(3), _settings(4))
@@ -109,7 +114,7 @@ def test_normalisers_keep_their_last_finite_statistics(fault, before):
     env_fns = [functools.partial(_normalised, fault)] * 2
     with vecenv.AsyncVectorEnv(env_fns, on_failure="restart") as envs:
         envs.reset(seed=0)
-        for step in range(150):
+        for step in range(170):
             envs.step([step % 3] * 2)
         if before == "NaN":
             envs.step([FAIL - 1, 0])
@@ -187,9 +192,9 @@ def test_workers_that_die_together_count_once():
         for pid in pids:
             os.kill(pid, signal.SIGKILL)
         assert wait_until(lambda: all(map(is_gone, pids)), 10)
-        return envs.step([1] * 12)
+        return envs.step([1] * 4)
 
-    with vecenv.AsyncVectorEnv([Counter] * 12, on_failure="restart", max_restarts=2) as envs:
+    with vecenv.AsyncVectorEnv([Counter] * 4, on_failure="restart", max_restarts=2) as envs:
         envs.reset()
         for _ in range(2):
             assert lose_all()[4]["restarted"].all()

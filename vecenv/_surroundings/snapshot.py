@@ -78,6 +78,7 @@ class Snapshot:
         self.arguments = {member: _arguments_of(own) for member, own in layers.items()}
         stops = {id(layer): layer for own in layers.values() for layer in own}
         self.layers = stops
+        self.at_first = {member: [*map(_scalars_of, own)] for member, own in layers.items()}
         held = (v for layer in stops.values() for v in objects.attributes_of(layer).values())
         self._held = frozenset(id(value) for value in held if type(value) not in objects.SCALARS)
         classes = {id(cls): cls for own in self._classes.values() for cls in own}
@@ -341,6 +342,11 @@ def _position(iterator: Any) -> Any:
     except Exception as error:
         pass_on_interrupt(error)
         return None
+
+
+def _scalars_of(layer: Any) -> dict[str, Any]:
+    attributes = objects.attributes_of(layer).items()
+    return {name: value for name, value in attributes if type(value) in objects.SCALARS}
 
 
 def _classes_of(layers: list[Any]) -> list[type]:

@@ -25,6 +25,7 @@ FORCE = "Pass `force=True` to let the saved values win."
 AS_MANY_WORKERS = (
     "Load into as many workers as were saved, or pass `force=True` to go on inexactly."
 )
+_SEQUENCES = (np.ndarray, list, tuple)
 _SMALL_ONES = {"True", "False", *map(str, range(1000))}
 """A factory's seed or index often equals one of the env's counters or flags by chance."""
 
@@ -50,12 +51,14 @@ def _holds(held: Any, given: Any) -> bool:
     if (text := _text(given)) and (path := _text(held)):
         is_path = len(text) > 1 and path.startswith((text, os.path.abspath(text)))
         return text == path or is_path or (os.sep in path and len(text) > 2 and text in path)
-    if isinstance(held, np.ndarray) and isinstance(given, np.ndarray | list | tuple):
-        if isinstance(given, np.ndarray) and owner_of(held) is owner_of(given):
+    if isinstance(held, _SEQUENCES) and isinstance(given, _SEQUENCES):
+        are_arrays = isinstance(held, np.ndarray) and isinstance(given, np.ndarray)
+        if are_arrays and owner_of(held) is owner_of(given):  # type: ignore[arg-type,unused-ignore]
             return True
-        if not getattr(given, "ndim", 1):
+        if not (getattr(held, "ndim", 1) and getattr(given, "ndim", 1)):
             return False
-        return held.size > 1 and held.shape[:1] == (len(given),) and _is_close(held, given)
+        is_several = getattr(held, "size", len(held)) > 1
+        return is_several and len(held) == len(given) and _is_close(held, given)
     if isinstance(given, int | float | np.number) and isinstance(held, int | float | np.number):
         return bool(held == given) and isinstance(held, bool) == isinstance(given, bool)
     return objects.is_value(given) and type(held) is type(given) and bool(held == given)
@@ -64,7 +67,7 @@ def _holds(held: Any, given: Any) -> bool:
 def _is_close(held: Any, given: Any) -> bool:
     """Whether it begins with the same numbers, in any dtype."""
     try:
-        ours, theirs = held[:64], np.asarray(given[:64])
+        ours, theirs = np.asarray(held[:64]), np.asarray(given[:64])
     except (TypeError, ValueError, RuntimeError) as error:  # They are ragged, or no numbers.
         pass_on_interrupt(error)
         return False
@@ -77,11 +80,12 @@ def held_by(snapshot: Snapshot, member: int, held: list[tuple[Path, Any]]) -> li
     held = [
         pair for pair in held if pair[0][0][1] != "_np_random_seed"
     ]  # A seed only starts state.
+    held = [pair for pair in held if not _has_moved(snapshot.at_first[member], *pair)]
     by_id = {id(value): path for path, value in held}
-    plain = [pair for pair in held if objects.is_value(pair[1]) or isinstance(pair[1], np.ndarray)]
+    plain = [pair for pair in held if objects.is_value(pair[1]) or isinstance(pair[1], _SEQUENCES)]
     found = []
     for origin, given in _from_factory(snapshot, member).items():
-        is_plain = objects.is_value(given) or isinstance(given, np.ndarray | list | tuple)
+        is_plain = objects.is_value(given) or isinstance(given, _SEQUENCES)
         if is_plain and (own := [pair for pair in plain if _holds(pair[1], given)]):
             attributes = own[:32]
         elif id(given) in by_id and not objects.is_value(given):
@@ -94,6 +98,14 @@ def held_by(snapshot: Snapshot, member: int, held: list[tuple[Path, Any]]) -> li
         ]
         found.append((origin, (then, now), seen, _shown(given)))
     return found
+
+
+def _has_moved(at_first: list[dict[str, Any]], path: Path, value: Any) -> bool:
+    """Whether it is a flag or a count that has changed since the factory ran, and so is state."""
+    if len(path) > 1 or type(value) not in (int, bool):
+        return False
+    firsts = [attributes[path[0][1]] for attributes in at_first if path[0][1] in attributes]
+    return bool(firsts) and not any(_holds(value, first) for first in firsts)
 
 
 def _short(value: Any, snapshot: Snapshot) -> str:
@@ -155,7 +167,7 @@ def _differences(snapshot: Snapshot, member: int, env: Any, state: dict[str, Any
                 continue
             is_small = type(held) in (int, bool) and shown.lstrip("-") in _SMALL_ONES
             is_chance = is_small or shown == "None"
-            if not is_chance or any(_holds(held, each) for each in candidates):
+            if not is_chance or (origin in given and _holds(held, given[origin])):
                 name = name_path((path[0][1], *path[1:]))
                 ours = _shown(held)
                 then = "another" if ours == shown else shown
