@@ -38,6 +38,13 @@ class DrawsFromNumPy(Reports):
         return np.random.normal(), np.random.randint(100)
 
 
+class SeedsNumPy(DrawsFromNumPy):
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            np.random.seed(seed)
+        return super().reset(seed=seed)
+
+
 class DrawsFromRandom(Reports):
     def advance(self):
         return random.gauss(0, 1)
@@ -328,7 +335,7 @@ def _each(*classes):
     return {cls.__name__: lambda cls=cls: [cls] * 3 for cls in classes}
 
 
-DRAWING = _each(DrawsFromNumPy, DrawsFromRandom, DrawsLate)
+DRAWING = _each(DrawsFromNumPy, SeedsNumPy, DrawsFromRandom, DrawsLate)
 CHANGING = _each(
     *(Level, LevelOfASubclass, Ids, History, Orders, Global, ThroughAFunction, Cycles, Seeded),
     *(Unseeded, HoldsTheCounter, HoldsTheGenerator, Tables, MutableDefault, Decorated, SharesLater),

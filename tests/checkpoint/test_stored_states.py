@@ -70,6 +70,13 @@ def test_a_selection_in_format_2():
     assert target.get_attr("state")[1].tolist() == [1, 0, 0, 0]
 
 
+def test_the_sample_of_surroundings_is_the_same_in_every_run():
+    """Or a stored file could not be compared with a new run."""
+    with samples.surroundings() as source, samples.surroundings() as target:
+        vecenv.load_state(target, samples.state_of_surroundings())
+        assert_identical(play(target, 6), play(samples.played(source), 6))
+
+
 @pytest.mark.peers
 def test_a_game_with_a_dead_agent_in_format_2():
     source, target = samples.played(samples.game()), samples.game()

@@ -94,11 +94,11 @@ def first_rollout(envs):
 
 def surroundings():
     """Envs that draw from a global generator, change their class and module, and share a table."""
-    ways = ("DrawsFromNumPy", "Level", "Ids", "Global", "Seeded", "Tiles", "dict", "slices")
+    ways = ("SeedsNumPy", "Level", "Ids", "Global", "Seeded", "Tiles", "dict", "slices")
     return vecenv.AsyncVectorEnv([fn for way in ways for fn in WAYS[way]()[:2]], num_workers=2)
 
 
-def _state_of_surroundings():
+def state_of_surroundings():
     with surroundings() as envs:
         return vecenv.save_state(played(envs))
 
@@ -110,7 +110,7 @@ _STATES = {
     "selection": lambda: vecenv.save_state(played(counters()).select([2, 0])),
     "game": lambda: vecenv.save_state(played(game())),
     "sb3": lambda: vecenv.save_state(played_sb3(sb3())),
-    "surroundings": _state_of_surroundings,
+    "surroundings": state_of_surroundings,
 }
 _FILES = {
     **{f"state-{_VERSION}-{name}.bin": make for name, make in _STATES.items()},
