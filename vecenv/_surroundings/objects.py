@@ -14,6 +14,7 @@ import decimal
 import enum
 import fractions
 import functools
+import itertools
 import mmap
 import pathlib
 import re
@@ -36,13 +37,15 @@ _VALUES = (
     *(*SCALARS, range, slice, np.generic, np.dtype, enum.Enum, pathlib.PurePath, re.Pattern),
     *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction),
 )
-_CODE = (types.ModuleType, types.CodeType, types.BuiltinFunctionType, np.ufunc)
+_METHODS_IN_C = (types.BuiltinMethodType, types.MethodWrapperType)
+_CODE = (types.ModuleType, types.CodeType, *_METHODS_IN_C, np.ufunc)
 _SHARED_ON_PURPOSE = frozenset(
     """_queue _thread asyncio concurrent logging multiprocessing queue socket subprocess
     threading""".split()  # noqa: SIM905
 )
 _PLAIN_RECORDS = ("Namespace", "SimpleNamespace", "UserDict", "UserList", "ChainMap")
 _CTYPES = (ctypes.Array, ctypes.Structure, ctypes._SimpleCData)
+_NARROW, _PARTS_OF_WIDE_CONTAINERS = 32, 512
 LONGEST = 4096
 """A longer container is taken for a data set, and a walk does not go through it."""
 
@@ -61,11 +64,18 @@ class Contents(NamedTuple):
 
 def is_value(value: Any) -> bool:
     """Whether it cannot change, so that any copy is as good."""
-    return issubclass(type(value), _VALUES)
+    return type(value) not in (dict, list, tuple) and issubclass(type(value), _VALUES)
 
 
 def is_code(value: Any) -> bool:
-    return issubclass(type(value), (type, types.FunctionType, *_CODE))
+    kind = type(value)
+    is_cythons = kind.__name__ in ("cython_function_or_method", "fused_cython_function")
+    return is_cythons or issubclass(kind, (type, types.FunctionType, *_CODE))
+
+
+def package_of(kind: type) -> str:
+    """Some classes that are written in C, such as SWIG's, name no module."""
+    return str(getattr(kind, "__module__", "")).partition(".")[0]
 
 
 def is_tensor(value: Any) -> bool:
@@ -82,8 +92,7 @@ def is_shared_on_purpose(value: Any) -> bool:
         return is_mapped and value.flags.writeable and getattr(value, "mode", "") != "c"
     if is_tensor(value):
         return bool(value.is_cpu and not value.is_sparse and value.is_shared())
-    package = str(kind.__module__).partition(".")[0]
-    return package in _SHARED_ON_PURPOSE or issubclass(kind, _CTYPES)
+    return package_of(kind) in _SHARED_ON_PURPOSE or issubclass(kind, _CTYPES)
 
 
 def contents_of(value: Any) -> Contents | None:
@@ -93,6 +102,8 @@ def contents_of(value: Any) -> Contents | None:
         return Contents(items=_flat(value))
     if kind in (list, tuple, set, frozenset):
         return Contents(items=list(value))
+    if kind in _METHODS_IN_C and not is_code(value.__self__) and value.__self__ is not None:
+        return Contents(fixed={"__self__": value.__self__})
     if issubclass(kind, (*_VALUES, *_CODE)) or is_shared_on_purpose(value):
         return None
     if kind is Variables:
@@ -118,15 +129,15 @@ def contents_of(value: Any) -> Contents | None:
     if issubclass(kind, np.ndarray):
         return _of_array(value)
     if issubclass(kind, bytearray | array.array):
-        return Contents(data=np.frombuffer(bytes(value), np.uint8))
+        return Contents(data=np.frombuffer(value, np.uint8))
     if is_tensor(value):
         return _of_tensor(value)
-    return _of_instance(value)
+    return None if is_code(value) else _of_instance(value)
 
 
 def _flat(mapping: Any) -> list[Any]:
     base: Any = collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
-    return [part for pair in list(base.items(mapping)) for part in pair]
+    return list(itertools.chain.from_iterable(list(base.items(mapping))))
 
 
 def _data(namespace: Mapping[str, Any], is_wanted: Callable[[str], bool]) -> dict[str, Any]:
@@ -135,7 +146,7 @@ def _data(namespace: Mapping[str, Any], is_wanted: Callable[[str], bool]) -> dic
 
 
 def _of_class(cls: type) -> Contents | None:
-    if not is_own(cls.__module__) or issubclass(cls, enum.Enum):
+    if not is_own(getattr(cls, "__module__", None)) or issubclass(cls, enum.Enum):
         return None
     special = {n: v for n, v in vars(cls).items() if n[:2] == "__" and callable(v)}
     bases = {f"base {base.__name__}": base for base in cls.__bases__}
@@ -164,10 +175,12 @@ def _of_tensor(tensor: Any) -> Contents | None:
     torch = sys.modules["torch"]
     if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized:
         return None
-    with contextlib.suppress(RuntimeError, ValueError):  # It is lazy, or conjugated.
+    with contextlib.suppress(RuntimeError, ValueError, BufferError):  # It is lazy, or conjugated.
         plain = tensor.detach()
-        is_foreign = plain.dtype is torch.bfloat16
-        return Contents(data=(plain.view(torch.int16) if is_foreign else plain).numpy())
+        plain = plain.view(torch.int16) if plain.dtype is torch.bfloat16 else plain
+        # After `numpy()` a tensor can never be resized. An old NumPy has no other writable view.
+        view = np.from_dlpack(plain)
+        return Contents(data=view if view.flags.writeable else plain.numpy())
     return None
 
 
@@ -192,7 +205,8 @@ def _sequence_base(kind: type) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _is_opaque(kind: type) -> bool:
     """Whether its attributes are not all of its state, or are none of our business."""
-    package = str(kind.__module__).partition(".")[0]
+    if not (package := package_of(kind)):
+        return True
     if is_own(kind.__module__) or kind.__name__ in _PLAIN_RECORDS:
         return False
     is_pythons = package in sys.stdlib_module_names and package != "abc"
@@ -242,6 +256,8 @@ def part_at(value: Any, contents: Contents, step: Any) -> Any:
 
 def is_long(value: Any) -> bool:
     kind = type(value)
+    if kind is dict or kind is list:
+        return len(value) > LONGEST
     if issubclass(kind, np.ndarray):
         return bool(value.dtype.hasobject and value.size > LONGEST)
     base = dict if issubclass(kind, dict) else _sequence_base(kind)
@@ -254,6 +270,7 @@ def walk(
     look: Callable[[Any], Contents | None] = contents_of,
     follows_globals: bool = False,
     seen: dict[int, Any] | None = None,
+    inside: Callable[[Any, Contents], Iterator[tuple[Any, Any]]] = parts,
 ) -> Iterator[tuple[Path, Any, Contents | None]]:
     """Each object that the roots lead to, once, nearest first. Scalars come wherever they stand.
 
@@ -272,9 +289,39 @@ def walk(
             yield path, value, contents
             if contents is not None:
                 most -= 1
-                pending.extend(((*path, step), part) for step, part in parts(value, contents))
+                pending.extend(((*path, step), part) for step, part in inside(value, contents))
                 if follows_globals and type(value) is types.FunctionType:
                     pending.extend(((*path, n), v) for n, v in globals_used(value).items())
+
+
+def survey(
+    roots: Mapping[Any, Any],
+    most: int,
+    look: Callable[[Any], Contents | None] = contents_of,
+    follows_globals: bool = False,
+    seen: dict[int, Any] | None = None,
+    wanted: frozenset[int] = frozenset(),
+) -> Iterator[tuple[Path, Any, Contents | None]]:
+    """As `walk`, but quick enough for a constructor, even over a data set of many small parts.
+
+    It leaves out scalars, and goes into wide containers only until it has met so many parts there.
+    After that it takes from them only the items whose `id` is `wanted`.
+    """
+    budget = _PARTS_OF_WIDE_CONTAINERS
+
+    def inside(value: Any, contents: Contents) -> Iterator[tuple[Any, Any]]:
+        nonlocal budget
+        if len(contents.items) > _NARROW:
+            cost = len(contents.items) // (1 + isinstance(value, dict))
+            if cost <= budget and not SCALARS.issuperset(map(type, contents.items)):
+                budget -= cost
+            elif wanted.isdisjoint(map(id, contents.items)):
+                contents = contents._replace(items=[])
+            else:
+                return (pair for pair in parts(value, contents) if id(pair[1]) in wanted)
+        return (pair for pair in parts(value, contents) if type(pair[1]) not in SCALARS)
+
+    return walk(roots, most, look, follows_globals, seen, inside)
 
 
 def name_path(path: Path) -> str:
@@ -288,7 +335,7 @@ def put_back(value: Any, contents: Contents) -> None:
     kind, items = type(value), contents.items
     if generators.is_generator(value):
         return generators.set_state(value, contents.data)
-    if issubclass(kind, bytearray | array.array):
+    if issubclass(kind, bytearray | array.array) and memoryview(value).nbytes != contents.data.size:
         del value[:]
         (value.extend if isinstance(value, bytearray) else value.frombytes)(contents.data.tobytes())
     elif contents.data is not None:

@@ -17,6 +17,10 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import gymnasium
+import numpy as np
+
+from vecenv._data.values import owner_of
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import ClassKeeper, reduce_count
 from vecenv._surroundings import objects
@@ -34,8 +38,13 @@ from vecenv._surroundings.sharing import MOST_OBJECTS
 
 _BYTES_TO_COPY, _BYTES_TO_CHECK = 1 << 22, 1 << 24
 """Arrays are copied up to the first total, and have a checksum up to the second."""
+_ITEMS_TO_COPY = 1 << 16
+"""The total for long containers, of which only the top level is noted."""
+_WORDS_FOR_A_PATH = ("dir", "file", "folder", "path", "root")
 _OBJECTS_PER_ENV = 50
-_MOST_OBJECTS_OF_AN_ENV = 2000
+_MOST_OBJECTS_OF_AN_ENV, _MOST_SETTINGS = 2000, 512
+_DATA_SET = object()
+"""Stands for numbers that we take to stay as they are. A view of a tensor could dangle."""
 
 
 class Node(NamedTuple):
@@ -43,7 +52,7 @@ class Node(NamedTuple):
 
     value: Any
     contents: Contents | None
-    """Their `data` is a copy, a checksum, or for a data set the array itself."""
+    """Their `data` is a copy, a checksum, or `_DATA_SET`."""
     is_tracked: bool
     """Whether a change in it is put down to the envs."""
 
@@ -64,17 +73,21 @@ class Snapshot:
         """From a module's variables, for the objects that those lead to."""
         self._env_fns = env_fns
         self._digests: dict[int, tuple[str, str, Any]] = {}
-        self._bytes, self._iterators = 0, dict[int, Any]()
+        self._bytes, self._items, self._iterators = 0, 0, dict[int, Any]()
         self._classes = {member: _classes_of(own) for member, own in layers.items()}
         self.arguments = {member: _arguments_of(own) for member, own in layers.items()}
         stops = {id(layer): layer for own in layers.values() for layer in own}
+        self.layers = stops
+        self.at_first = {member: [*map(_scalars_of, own)] for member, own in layers.items()}
+        held = (v for layer in stops.values() for v in objects.attributes_of(layer).values())
+        self._held = frozenset(id(value) for value in held if type(value) not in objects.SCALARS)
         classes = {id(cls): cls for own in self._classes.values() for cls in own}
         homes = dict.fromkeys(type(layer).__module__ for layer in stops.values())
-        self._homes = [name for name in homes if is_own(name) and name not in SCRIPT]
+        own_homes = [name for name in homes if is_own(name) and name not in SCRIPT]
         self.modules: dict[str, Variables] = (
             _variables_named_by(classes.values())
             if is_callers
-            else {each.module: each for each in map(Variables, (*self._homes, *own_modules()))}
+            else {each.module: each for each in map(Variables, (*own_homes, *own_modules()))}
         )
         most, seen = MOST_OBJECTS + _OBJECTS_PER_ENV * len(layers), dict(stops)
         self._note(classes, most, seen, is_tracked=True)
@@ -84,7 +97,7 @@ class Snapshot:
         foreign = {name: Variables(name) for name in homes if not is_own(name)}
         self._note(foreign, most, seen, is_tracked=False)
         self.modules |= foreign
-        found = objects.walk(self.modules, most, self._noted, seen=dict(stops))
+        found = objects.survey(self.modules, most, self._noted, seen=dict(stops), wanted=self._held)
         self.paths = {id(value): path for path, value, _ in found if id(value) in self.nodes}
         if is_callers:  # What a factory has led to first may be named by the envs' code too.
             for key, path in self.paths.items():
@@ -104,17 +117,20 @@ class Snapshot:
                 return contents._replace(fixed=contents.fixed | globals_used(value))
             return contents and contents._replace(data=self._kept(contents.data))
 
-        for _, value, contents in objects.walk(roots, most, look, seen=seen):
+        for _, value, contents in objects.survey(roots, most, look, seen=seen, wanted=self._held):
+            if objects.is_long(value) and self._items + len(value) <= _ITEMS_TO_COPY:
+                self._items += len(value)
+                contents = objects.contents_of(value)
             if not objects.is_value(value):
                 self.nodes[id(value)] = Node(value, contents, is_tracked)
                 if not contents and hasattr(type(value), "__next__"):
                     self._iterators[id(value)] = _position(value)
 
     def _kept(self, data: Any) -> Any:
-        if not hasattr(data, "nbytes") or not data.flags.writeable:
+        if not hasattr(data, "nbytes"):
             return data
-        if self._bytes + data.nbytes > _BYTES_TO_CHECK:
-            return data
+        if not data.flags.writeable or self._bytes + data.nbytes > _BYTES_TO_CHECK:
+            return _DATA_SET
         self._bytes += data.nbytes
         is_small = data.nbytes < 4096 or self._bytes <= _BYTES_TO_COPY
         return data.copy() if is_small else checksum(data)
@@ -125,7 +141,8 @@ class Snapshot:
 
     def look(self, value: Any) -> Contents | None:
         """Its contents as they were, or else as they are."""
-        return self._noted(value) or objects.contents_of(value)
+        noted = self._noted(value)
+        return noted if noted and noted.data is not _DATA_SET else objects.contents_of(value)
 
     def digests_of(self, value: Any) -> tuple[str, str]:
         """As it was, and as it is. A data set's is worked out once, until `forget_digests`."""
@@ -134,8 +151,20 @@ class Snapshot:
         if id(value) not in self._digests:
             now = digest(value)
             is_noted = id(value) in self.nodes and getattr(value, "nbytes", 0) <= _BYTES_TO_CHECK
-            self._digests[id(value)] = digest(value, self.look) if is_noted else now, now, value
+            self._digests[id(value)] = digest(value, self._then) if is_noted else now, now, value
         return self._digests[id(value)][:2]
+
+    def _then(self, value: Any) -> Contents | None:
+        """As `look`, but a view and an iterator, which have no contents, are as they were too."""
+        if id(value) in self._iterators:
+            return Contents(data=Checksum(self._iterators[id(value)]))
+        if isinstance(value, np.ndarray) and (owner := owner_of(value)) is not value:
+            noted = self._noted(owner)
+            if noted and noted.data is not _DATA_SET:
+                start = value.ctypes.data - owner.ctypes.data
+                place = self.digests_of(owner)[0], start, value.shape, value.strides
+                return Contents(data=Checksum(place))
+        return self.look(value)
 
     def forget_digests(self) -> None:
         self._digests = {}
@@ -146,14 +175,21 @@ class Snapshot:
         classes = {f"class {cls.__name__}": cls for cls in self._classes[member]}
         return {"factory": self._env_fns[member], **classes}
 
-    def reached_from(
-        self, roots: Mapping[str, Any], goes_into_classes: bool = True
-    ) -> Iterator[tuple[Path, Any]]:
-        def look(value: Any) -> Contents | None:
-            return self._noted(value) if goes_into_classes or not isinstance(value, type) else None
-
-        found = objects.walk(roots, _MOST_OBJECTS_OF_AN_ENV, look)
+    def reached_from(self, roots: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
+        found = objects.survey(roots, _MOST_OBJECTS_OF_AN_ENV, self._noted, wanted=self._held)
         return ((path, value) for path, value, _ in found)
+
+    def given_to(self, member: int) -> dict[Path, Any]:
+        """What its factory led to, scalars included, but not the single items of a data set."""
+
+        def look(value: Any) -> Contents | None:
+            noted = None if isinstance(value, type) else self._noted(value)
+            most = _MOST_SETTINGS if isinstance(value, dict) else _MOST_SETTINGS // 16
+            return noted if noted and len(noted.items) <= most else None
+
+        found = objects.walk({"factory": self._env_fns[member]}, _MOST_OBJECTS_OF_AN_ENV, look)
+        arguments = {(name,): value for name, value in self.arguments[member].items()}
+        return {path: value for path, value, _ in found} | arguments
 
     def resolve(self, roots: Mapping[Any, Any], path: Path, is_live: bool = False) -> Any:
         """What the path led to, or if `is_live` leads to now. None if it leads nowhere."""
@@ -190,16 +226,14 @@ class Snapshot:
 
     def changed_attributes(self, value: Any, new: Contents) -> list[str]:
         old = (self._noted(value) or Contents()).attributes
-        is_home = isinstance(value, type) or (
-            type(value) is Variables and value.module in self._homes
-        )
 
         def has_changed(name: str) -> bool:
             now = new.attributes.get(name)
             if name not in old:  # An import of a submodule adds it to its package.
                 return not isinstance(now, types.ModuleType)
             # Nobody can see how far a running generator has got.
-            if is_home and self._iterators.get(id(now)) == inspect.GEN_SUSPENDED:
+            is_running = self._iterators.get(id(now)) == inspect.GEN_SUSPENDED
+            if is_running and any(now is each for each in self.named.values()):
                 return True
             return name not in new.attributes or not self._is_unchanged(old[name], now)
 
@@ -226,40 +260,80 @@ class Snapshot:
             and self.has_changed(node.value)
         ]
 
-    def as_it_was(self, value: Any) -> Contents | None:
-        """Contents for `put_back`. None if they were too large to keep."""
+    @functools.cached_property
+    def named(self) -> dict[Path, Any]:
+        """What the variables that the envs' code names led to, by way of small objects."""
+        classes = {cls: None for own in self._classes.values() for cls in own}
+        roots: dict[str, Any] = {f"class {cls.__name__}": cls for cls in classes}
+        roots |= _variables_named_by(classes)
+
+        def look(value: Any) -> Contents | None:
+            if type(value) is Variables:
+                then = (self._noted(self.modules.get(value.module)) or Contents()).attributes
+                return Contents(
+                    {n: then[n] for n in then if value.names is None or n in value.names}
+                )
+            return None if isinstance(value, gymnasium.Space) else self._noted(value)
+
+        found = objects.survey(roots, MOST_OBJECTS, look)
+        return {path: value for path, value, _ in found if id(value) in self.nodes}
+
+    def named_data(self) -> dict[Path, Any]:
+        """Of those, the arrays and data sets. A change in them may have escaped us."""
+
+        def is_data(value: Any) -> bool:
+            if isinstance(value, np.ndarray) or hasattr(type(value), "__array__"):
+                return not (objects.is_shared_on_purpose(value) or objects.is_code(value))
+            items = () if objects.is_long(value) else (self._noted(value) or Contents()).items
+            known = (self.nodes, self.layers)
+            return not all(objects.is_value(i) or any(id(i) in k for k in known) for i in items)
+
+        return {path: value for path, value in self.named.items() if is_data(value)}
+
+    def cannot_rewind(self, value: Any) -> bool:
+        """Whether it is an iterator that has moved, and of which we have no copy."""
+        return type(self._iterators.get(id(value), b"")) is not bytes and self.has_changed(value)
+
+    def as_it_was(self, value: Any, successors: dict[int, Any]) -> Contents | None:
+        """Contents for `put_back`. None if they were too large to keep.
+
+        An iterator cannot go back, so a new one takes its place. `successors` has those by `id`.
+        """
+
+        def rewound(part: Any) -> Any:
+            position = self._iterators.get(id(part))
+            if id(part) not in successors and type(position) is bytes and self.has_changed(part):
+                successors[id(part)] = pickle.loads(position)
+            return successors.get(id(part), part)
+
         contents = self._noted(value)
         if not contents or type(contents.data) is Checksum:
             return None
         return contents._replace(
-            attributes={name: self._rewound(part) for name, part in contents.attributes.items()},
-            items=[*map(self._rewound, contents.items)],
+            attributes={name: rewound(part) for name, part in contents.attributes.items()},
+            items=[*map(rewound, contents.items)],
         )
-
-    def _rewound(self, value: Any) -> Any:
-        """An iterator cannot go back, so a new one takes its place."""
-        position = self._iterators.get(id(value))
-        is_lost = type(position) is not bytes or not self.has_changed(value)
-        return value if is_lost else pickle.loads(position or b"")
 
 
 def is_namespace(value: Any) -> bool:
-    """Whether it is a class or a module, of which only single variables are saved and restored."""
-    return type(value) is Variables or issubclass(type(value), type)
+    """Whether it is a class, a module or a function, of which only single variables are saved."""
+    return type(value) in (Variables, types.FunctionType) or issubclass(type(value), type)
 
 
 def _is_same_data(old: Any, new: Any) -> bool:
+    if old is _DATA_SET:
+        return True
     if type(old) is Checksum:
         return bool(old == checksum(new))
     if not hasattr(old, "nbytes"):
         return bool(old == new)
-    return old.base is not None or (old.shape == new.shape and old.tobytes() == new.tobytes())
+    return bool(old.shape == new.shape and old.tobytes() == new.tobytes())
 
 
 def _position(iterator: Any) -> Any:
     if inspect.isgenerator(iterator):
         return inspect.getgeneratorstate(iterator)
-    if not str(type(iterator).__module__).startswith(("builtins", "itertools")):
+    if objects.package_of(type(iterator)) not in ("builtins", "itertools"):
         return None
     try:
         with warnings.catch_warnings():
@@ -268,6 +342,11 @@ def _position(iterator: Any) -> Any:
     except Exception as error:
         pass_on_interrupt(error)
         return None
+
+
+def _scalars_of(layer: Any) -> dict[str, Any]:
+    attributes = objects.attributes_of(layer).items()
+    return {name: value for name, value in attributes if type(value) in objects.SCALARS}
 
 
 def _classes_of(layers: list[Any]) -> list[type]:
@@ -282,7 +361,7 @@ def _own_bases(kind: type) -> list[type]:
 def _variables_named_by(classes: Iterable[type]) -> dict[str, Variables]:
     names: dict[str, set[str] | None] = collections.defaultdict(set)
     roots = dict(enumerate(classes))
-    for _, value, contents in objects.walk(roots, MOST_OBJECTS, follows_globals=True):
+    for _, value, contents in objects.survey(roots, MOST_OBJECTS, follows_globals=True):
         if isinstance(value, types.ModuleType) and is_own(value.__name__):
             names[value.__name__] = None
         elif contents and type(value) is types.FunctionType:
@@ -297,16 +376,29 @@ def _arguments_of(layers: list[Any]) -> dict[str, Any]:
 
     That shows what a factory has passed even if it is written into the factory's code.
     """
-    found = {}
+    found: dict[str, Any] = {}
     for layer in layers:
         kind: Any = type(layer)
-        for name, may_be_drawn in _parameters(kind) if _own_bases(kind) else ():
+        recorded = getattr(layer, "__dict__", {}).get("_saved_kwargs") or {}  # By Gymnasium.
+        found |= {f"{kind.__name__}({n}=)": v for n, v in recorded.items() if objects.is_value(v)}
+        parameters = _parameters(kind) if _own_bases(kind) else []
+        if any(word in name for name, _ in parameters for word in _WORDS_FOR_A_PATH):
+            # The constructor may have kept only a longer path that it made from that one.
+            own = objects.attributes_of(layer).items()
+            found |= {f"{kind.__name__}.{name}": value for name, value in own if _is_path(value)}
+        for name, may_be_drawn in parameters:
             with contextlib.suppress(AttributeError):
                 value = None if hasattr(kind, name) else object.__getattribute__(layer, name)
                 is_text = isinstance(value, str | os.PathLike)
                 if is_text or (isinstance(value, int | float) and not may_be_drawn):
                     found[f"{kind.__name__}({name}=)"] = value
     return found
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, os.PathLike) or (
+        type(value) is str and ("/" in value or os.sep in value)
+    )
 
 
 @functools.lru_cache(maxsize=256)

@@ -107,13 +107,16 @@ def saves_itself(env: Any) -> bool:
 
 
 def saved_attributes(env: Any) -> dict[tuple[Path, str], Any]:
-    """Those of all its layers that a capture pickles, by the layer's path and their name."""
+    """Those of all its layers that a capture pickles, by the layer's path and their name.
+
+    The names of a recorder's films are left out, as they are output and not settings.
+    """
     return {
         (path, name): value
         for path, layer in find_layers(env).items()
         if not has_state_dict(layer)
         for name, value in attributes_of(layer).items()
-        if not is_for_display(layer, value) and not (records_video(layer) and name == "video_path")
+        if not is_for_display(layer, value) and not (type(value) is str and records_video(layer))
     }
 
 
@@ -137,9 +140,9 @@ def attributes_of(layer: Any) -> dict[str, Any]:
 
 def settings_of(layer: Any) -> frozenset[str]:
     """The attributes that the target keeps."""
-    folder = ["video_folder"] * records_video(layer)
+    output = ["video_folder", "name_prefix"] * records_video(layer)
     of_sb3_wrapper = ["class_attributes"] * ("venv" in getattr(layer, "__dict__", ()))
-    return _CONSTRUCTION.union(_declared_settings(type(layer)), folder, of_sb3_wrapper)
+    return _CONSTRUCTION.union(_declared_settings(type(layer)), output, of_sb3_wrapper)
 
 
 def _declared_settings(cls: type) -> frozenset[str]:

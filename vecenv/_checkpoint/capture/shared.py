@@ -8,6 +8,9 @@ an object that the target lacks is made anew, once for each process.
 from __future__ import annotations
 
 import collections
+import io
+import logging
+import sys
 import threading
 import types
 from collections.abc import Mapping
@@ -42,7 +45,14 @@ def _can_be_shared(value: Any) -> bool:
     if issubclass(kind, np.ndarray):
         return owner_of(value) is value
     is_special = kind is object or kind.__name__ == "partial" or mujoco.is_struct(value)
-    return not (is_special or generators.global_source(value))
+    is_found_by_pickle = issubclass(kind, logging.Logger) or generators.global_source(value)
+    return not (is_special or is_found_by_pickle or value is sys.stdout or value is sys.stderr)
+
+
+def stays_as_it_is(value: Any) -> bool:
+    """Whether a load only links to it: it leads out of the process, as shared memory or a log."""
+    mode = getattr(value, "mode", None) if issubclass(type(value), io.IOBase) else None
+    return mode in ("w", "wb", "a", "ab", "x", "xb") or objects.is_shared_on_purpose(value)
 
 
 def _is_leaf(contents: Contents | None) -> bool:
@@ -79,6 +89,8 @@ class SharedSaver:
         self._entries: list[Entry] = []
         self._objects: list[Any] = []
         self._numbers: dict[int, int] = {}
+        self._has_gaps = False
+        """Whether a change has been left out, because it cannot be captured."""
         self._lock = threading.RLock()
         self._layers = {
             id(layer): (member, path, layer)
@@ -94,6 +106,8 @@ class SharedSaver:
         self._named.update(snapshot.nodes)
         self._changed = snapshot.changed(only_variables=not is_whole)
         self._held = {member: self._walk_env(envs[member]) for member in saved}
+        self._labels = {id(v): (p[0][1], *p[1:]) for own in self._held.values() for p, v in own}
+        """For messages: the attribute that leads to each object."""
         self._later = self._made_later()
         self.holds_mujoco_spec = any(mujoco.is_spec(n.value) for n in snapshot.nodes.values())
 
@@ -127,9 +141,6 @@ class SharedSaver:
                 if id(value) in holders:
                     paths[id(value)] = start and (*start, *path)
         return paths
-
-    def is_named(self, value: Any) -> bool:
-        return id(value) in self._named
 
     def key_for(self, value: Any) -> tuple[Any, ...] | None:
         """What a pickle is to hold in place of this object, if it is shared."""
@@ -167,16 +178,19 @@ class SharedSaver:
 
     def _entry(self, value: Any) -> Entry:
         snapshot, contents = self._snapshot, objects.contents_of(value)
+        path = snapshot.paths.get(id(value)) or self._later.get(id(value))
+        name = value.__name__ if isinstance(value, type) else type(value).__name__
         entry: Entry = {
             "type": type(value).__name__,
-            "path": snapshot.paths.get(id(value)) or self._later.get(id(value)),
+            "path": path,
+            "label": path or self._labels.get(id(value), (name,)),
             "is_new": id(value) not in self._named,
             "changed": snapshot.has_changed(value),
         }
         if is_namespace(value):
             return entry
         entry["digest"] = digest(value, with_generators=True)
-        if objects.is_shared_on_purpose(value):
+        if stays_as_it_is(value):
             if id(value) not in self._named:
                 raise TypeError(f"a {entry['type']} in there is shared, but has no name")
             is_array = isinstance(value, np.ndarray)
@@ -197,6 +211,9 @@ class SharedSaver:
         """After the envs' own captures, which get their names and settings."""
         for value in self._changed if self._is_whole else ():
             self._add_changed(value)
+        for value in self._snapshot.named.values() if self._is_whole else ():
+            if generators.is_generator(value):  # Even before its first draw, each run has another.
+                self.key_for(value)
         count, saving = -1, self._saving.with_shared(self)
         while count < len(self._entries):  # Pickling may meet more.
             count = len(self._entries)
@@ -228,7 +245,19 @@ class SharedSaver:
             "blanks": blanks,
             "packed": packed,
             "is_whole": self._is_whole,
+            "has_gaps": self._has_gaps,
+            "data": self._digests_of_data(),
         }
+
+    def _digests_of_data(self) -> dict[Path, tuple[str, str]]:
+        """For the data that the envs' code names, and that is not stored: a load compares it."""
+        if not self._is_whole or self._all_save_themselves():
+            return {}
+        data = self._snapshot.named_data().items()
+        return {p: self._snapshot.digests_of(v) for p, v in data if id(v) not in self._numbers}
+
+    def _all_save_themselves(self) -> bool:
+        return all(layers.saves_itself(self._envs[member]) for member in self._saved)
 
     def _add_changed(self, value: Any) -> None:
         """One that cannot be saved is a refusal, unless every env saves itself."""
@@ -248,8 +277,8 @@ class SharedSaver:
                 kept.append(name)
             except Exception as error:
                 pass_on_interrupt(error)
-                saves_itself = (layers.saves_itself(self._envs[member]) for member in self._saved)
-                if self._saving.exact and not all(saves_itself):
+                self._has_gaps = True
+                if self._saving.exact and not self._all_save_themselves():
                     culprit = name_path(path if name is None else (*path, name))
                     raise TypeError(
                         f"`{culprit}` has changed, and cannot be captured ({error})"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from vecenv._data.infos import Info
 from vecenv._data.values import is_plain
 from vecenv._engine.host import Commons
 from vecenv._engine.messages import FinishLoad, Memo, PrepareLoad, Reply, Save
+from vecenv._engine.shard.assignments import is_in_place
 from vecenv._engine.shard.episodes import Episodes
 from vecenv._wording import name_envs
 
@@ -169,7 +171,10 @@ class PreparedLoad:
         episodes, restoration = self._episodes, self._restorations.get(index)
         member, output = episodes.members[index], episodes.output
         if restoration:
-            episodes.replay_settings(index, memo)
+            # A change in place would reach a shared object, whose contents are settled by now.
+            replayed = copy.copy(memo)
+            replayed.settings = {k: v for k, v in memo.settings.items() if not is_in_place(k)}
+            episodes.replay_settings(index, replayed)
             await restoration.apply(episodes.runner.result)
         member.load_own_state(progress["own"])
         member.spare_info, member.statistics = progress.get("spare_info", {}), None
