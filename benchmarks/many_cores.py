@@ -80,7 +80,10 @@ def _microseconds(envs, actions):
     start = time.thread_time()
     envs.step_async(actions)
     sending = time.thread_time() - start
-    time.sleep(SECONDS_FOR_ALL_REPLIES)
+    # A caller that slept would find its caches cold. On a large machine it spins, as here.
+    until = time.perf_counter() + SECONDS_FOR_ALL_REPLIES
+    while time.perf_counter() < until:
+        pass
     start = time.thread_time()
     envs.step_wait()
     return 1e6 * (sending + time.thread_time() - start)

@@ -31,16 +31,18 @@ def test_a_simulators_state_of_format_1(name, env_id):
 
 
 @pytest.mark.parametrize("name", ["mujoco", "atari"])
-def test_a_simulators_state_of_format_2(name):
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_simulators_state_as_stored(name, version):
     build = getattr(samples, name)
     source, target = samples.played(build()), build()
-    vecenv.load_state(target, (STORED / f"state-2-{name}.bin").read_bytes())
+    vecenv.load_state(target, (STORED / f"state-{version}-{name}.bin").read_bytes())
     assert_close(play(target, 30), play(source, 30))
 
 
-def test_the_sb3_front_under_vec_normalize_in_format_2():
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_sb3_front_under_vec_normalize_as_stored(version):
     source, target = samples.played_sb3(samples.sb3()), samples.sb3()
-    vecenv.load_state(target, (STORED / "state-2-sb3.bin").read_bytes())
+    vecenv.load_state(target, (STORED / f"state-{version}-sb3.bin").read_bytes())
     ours, theirs = (samples.play_sb3(envs, 16) for envs in (target, source))
     for *_, infos in ours + theirs:
         for info in infos:

@@ -53,34 +53,38 @@ def test_a_state_of_format_1():
 
 
 @_needs_gymnasium_1_4
-def test_vector_wrappers_in_format_2():
+@pytest.mark.parametrize("version", [2, 3])
+def test_vector_wrappers_as_stored(version):
     source, target = samples.played(samples.wrappers()), samples.wrappers()
-    vecenv.load_state(target, (STORED / "state-2-wrappers.bin").read_bytes())
+    vecenv.load_state(target, (STORED / f"state-{version}-wrappers.bin").read_bytes())
     assert target.episode_count == source.episode_count == 3
     assert target.action_count == source.action_count > 0
     assert_close(play(target, 30), play(source, 30))
 
 
-def test_a_selection_in_format_2():
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_selection_as_stored(version):
     source, target = samples.played(samples.counters()), samples.counters()
     target.reset(seed=1)
-    vecenv.load_state(target.select([2, 0]), (STORED / "state-2-selection.bin").read_bytes())
+    vecenv.load_state(
+        target.select([2, 0]), (STORED / f"state-{version}-selection.bin").read_bytes()
+    )
     for step in range(12):
         assert_identical(*(envs.select([2, 0]).step([step % 9, 1]) for envs in (target, source)))
     assert target.get_attr("state")[1].tolist() == [1, 0, 0, 0]
 
 
-def test_the_sample_of_surroundings_is_the_same_in_every_run():
-    """Or a stored file could not be compared with a new run."""
+def test_what_lies_around_the_envs_as_stored():
     with samples.surroundings() as source, samples.surroundings() as target:
-        vecenv.load_state(target, samples.state_of_surroundings())
+        vecenv.load_state(target, (STORED / "state-3-surroundings.bin").read_bytes())
         assert_identical(play(target, 6), play(samples.played(source), 6))
 
 
 @pytest.mark.peers
-def test_a_game_with_a_dead_agent_in_format_2():
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_game_with_a_dead_agent_as_stored(version):
     source, target = samples.played(samples.game()), samples.game()
-    vecenv.load_state(target, (STORED / "state-2-game.bin").read_bytes())
+    vecenv.load_state(target, (STORED / f"state-{version}-game.bin").read_bytes())
     results = play(target, 20)
     assert results[0][0].any(axis=1).tolist() == [False, True, True]
     assert_identical(results, play(source, 20))

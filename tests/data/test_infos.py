@@ -12,7 +12,7 @@ from hypothesis import assume, example, given, reject, settings
 from hypothesis import strategies as st
 
 from tests.support import assert_identical
-from vecenv._data.infos import Ending, InfoSheet, InfoWriter, join_rows, split
+from vecenv._data.infos import Ending, InfoSheet, InfoWriter, join_rows, split, table_widths
 
 pytestmark = pytest.mark.everywhere
 
@@ -42,12 +42,14 @@ class _Shards:
 
     def __init__(self, count, cuts=(), is_shared=True, room=256):
         def arrays(rows):
-            return np.zeros(rows, np.uint64), np.zeros((rows, room), np.uint8)
+            tables = [np.zeros((rows, width), np.uint8) for width in table_widths(room)]
+            return np.zeros(rows, np.int64), tables
 
         whole, self._writers = arrays(count), {}
         self.sheet, self._is_shared = InfoSheet(*whole), is_shared
         for start, stop in itertools.pairwise(sorted({0, *(c for c in cuts if c < count), count})):
-            own = [array[start:stop] for array in whole] if is_shared else arrays(stop - start)
+            shared = whole[0][start:stop], [table[start:stop] for table in whole[1]]
+            own = shared if is_shared else arrays(stop - start)
             names = [f"env {row}" for row in range(start, stop)]
             self._writers[range(start, stop)] = InfoWriter(InfoSheet(*own), names, is_shared)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.infos import InfoSheet
+from vecenv._data.infos import InfoSheet, table_widths
 from vecenv._data.layout import Layout, Leaf
 from vecenv._data.values import Array, fit, object_array, snapshot
 
@@ -19,9 +19,8 @@ Memory = Callable[[int], Any]
 
 _CACHE_LINE = 64
 _WIDEST_ACTION = 8
-_ROOM_FOR_INFO = 33 * _CACHE_LINE
-"""An odd number of cache lines, so that the rows do not compete for the same places in a cache."""
-_MOST_ROOM_FOR_FINAL_OBS = 64 * _CACHE_LINE
+_ROOM_FOR_INFO, _ROOM_WITH_ENDING = 1 << 11, 1 << 13
+"""In bytes for each row. Only the pages that are written take any memory."""
 _OUTCOMES = ("rewards", "terminated", "truncated", "gives_vectors", "reward_vectors")
 
 
@@ -90,9 +89,8 @@ class Buffers:
             _padded(math.prod(form[0]) * form[1].itemsize) for form in self._forms if form
         )
         vector_shape = (num_rows, *(reward_shape or (0,)))
-        final_obs = min(_padded(self.observation_bytes // num_rows), _MOST_ROOM_FOR_FINAL_OBS)
-        room = _ROOM_FOR_INFO + final_obs * keeps_endings
-        per_row = [*action_bytes, 8, 3, 4 * math.prod(vector_shape[1:]), 8, room]
+        widths = table_widths(_ROOM_WITH_ENDING if keeps_endings else _ROOM_FOR_INFO)
+        per_row = [*action_bytes, 8, 3, 4 * math.prod(vector_shape[1:]), 8, *widths]
         sizes = [8, *(num_rows * size for size in per_row)]
         size = sum(map(_padded, sizes)) + self.observation_bytes
         carver = _Carver((memory or PrivateMemory())(size))
@@ -105,8 +103,8 @@ class Buffers:
         self.terminated, self.truncated, self.gives_vectors = carver.take((3, num_rows), np.bool_)
         self.reward_vectors = carver.take(vector_shape, np.float32)
         """The rewards of the rows that `gives_vectors` marks."""
-        self.form_ids = carver.take((num_rows,), np.uint64)
-        self._records = carver.take((num_rows, room), np.uint8)
+        self.form_ids = carver.take((num_rows,), np.int64)
+        self._tables = [carver.take((num_rows, width), np.uint8) for width in widths]
         self.observations: list[Array] = [
             carver.take(*form) if form else np.full(num_rows, None) for form in self._forms
         ]
@@ -118,7 +116,7 @@ class Buffers:
         return [carver.take(*form) if form else column for form, column in columns]
 
     def info_sheet(self, rows: slice) -> InfoSheet:
-        return InfoSheet(self.form_ids[rows], self._records[rows])
+        return InfoSheet(self.form_ids[rows], [table[rows] for table in self._tables])
 
     def part(self, rows: slice) -> Buffers:
         """A view of these rows' results, which it numbers from 0."""

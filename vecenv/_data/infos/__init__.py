@@ -18,7 +18,7 @@ from vecenv._data.infos.rows import (
     split,
     spread,
 )
-from vecenv._data.infos.sheet import InfoSheet, InfoWriter, Notes
+from vecenv._data.infos.sheet import InfoSheet, InfoWriter, Notes, table_widths
 
 __all__ = [
     "FINAL_KEYS",
@@ -35,4 +35,5 @@ __all__ = [
     "merge",
     "split",
     "spread",
+    "table_widths",
 ]

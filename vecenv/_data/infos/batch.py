@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ from vecenv._data.infos.rows import (
 )
 from vecenv._data.values import Array
 
+_ALL = slice(None)
+
 
 class Ending(NamedTuple):
     """An episode's last observation and info, when its row already holds the next episode's."""
@@ -36,7 +39,7 @@ class Group:
 
     def __init__(self, form: Form, places: Any, data: bytes, loose: Sequence[Any]) -> None:
         self.form, self.places, self.data, self.loose = form, places, data, loose
-        self.records: Any = np.frombuffer(data, form.dtype) if data else None
+        self.records: Any = np.frombuffer(data, form.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Group, (self.form, self.listed_places(), self.data, self.loose)
@@ -126,53 +129,88 @@ class Infos:
 
     def joined(self, only_own: bool = False) -> Info:
         """The same as `join_rows` makes of `shown`, or of `own`, but with no work for each row."""
-        parts = []
-        for group in self.groups:
-            form = group.form
-            if form.was_restarted or type(form.info) is not dict:
-                return join_rows(self.own() if only_own else self.shown())
-            parts.append((group, form.info if only_own else form.shown))
-        return self._join(parts)
+        plan = _plan_of(only_own, *[group.form for group in self.groups])
+        if plan is None:
+            return join_rows(self.own() if only_own else self.shown())
+        return self._join(plan, {})
 
-    def _join(self, parts: list[tuple[Group, Any]]) -> Info:
-        by_key: dict[str, list[tuple[Group, Node]]] = {}
-        for group, branch in parts:
-            for key, node in branch.items():
-                by_key.setdefault(key, []).append((group, node))
+    def _join(self, plan: list[_Key], masks: dict[tuple[int, ...], Array]) -> Info:
         joined: Info = {}
-        owners, mask = None, None
-        for key, nodes in by_key.items():
-            if (groups := [group for group, _ in nodes]) != owners:
-                owners, mask = groups, self._mask(groups)
-            joined[key] = self._column(key, nodes)
+        for key, mask_key, owners, column, parts in plan:
+            joined[key] = self._join(parts, masks) if column is None else column(self, key, parts)
+            if owners not in masks:
+                masks[owners] = self._mask(owners)
             # An env's own `_key` is data, so the mask of its `key` must not replace it.
-            joined.setdefault("_" + key, mask.copy())  # type: ignore[union-attr]
+            joined.setdefault(mask_key, masks[owners].copy())
         return joined
 
-    def _mask(self, groups: list[Group]) -> Array:
+    def _mask(self, owners: tuple[int, ...]) -> Array:
         mask = np.zeros(self._count, np.bool_)
-        if len(groups[0].places) == self._count:
-            mask.fill(True)
-        else:
-            for group in groups:
-                mask[group.places] = True
+        for owner in owners:
+            places = self.groups[owner].places
+            mask[_ALL if type(places) is range else places] = True
         return mask
 
-    def _column(self, key: str, nodes: list[tuple[Group, Any]]) -> Any:
-        kinds = {type(node) for _, node in nodes} if key != FINAL_OBS else None
-        if kinds == {dict}:
-            return self._join(nodes)
-        if kinds == {Field}:
-            arrays = [node.stacked(group.records) for group, node in nodes]
-            if len(arrays[0]) == self._count:
-                return arrays[0].copy()
-            shape = arrays[0].shape[1:]
-            is_alike = len({(each.shape[1:], each.dtype.hasobject) for each in arrays}) == 1
-            if is_alike and (dtype := exact_dtype(arrays)) is not None:
-                column = blank(self._count, shape, dtype)
-                for (group, _), array in zip(nodes, arrays, strict=True):
-                    column[group.places] = array
-                return column
-        pairs = [pair for group, node in nodes for pair in group.by_place(node)]
+    # Three ways to a key's column. `parts` has each group's number, and its node for that key.
+
+    def _of_alike_fields(self, key: str, parts: list[tuple[int, Field]]) -> Array:
+        column = None
+        for owner, field in parts:
+            group = self.groups[owner]
+            values = field.stacked(group.records)
+            if len(values) == self._count:
+                return values.copy()
+            if column is None:
+                column = blank(self._count, values.shape[1:], values.dtype)
+            column[group.places] = values
+        return column  # type: ignore[return-value]
+
+    def _of_mixed_fields(self, key: str, parts: list[tuple[int, Field]]) -> Any:
+        arrays = [field.stacked(self.groups[owner].records) for owner, field in parts]
+        is_alike = len({(array.shape[1:], array.dtype.hasobject) for array in arrays}) == 1
+        if not is_alike or (dtype := exact_dtype(arrays)) is None:
+            return self._of_values(key, parts)
+        column = blank(self._count, arrays[0].shape[1:], dtype)
+        for (owner, _), array in zip(parts, arrays, strict=True):
+            column[self.groups[owner].places] = array
+        return column
+
+    def _of_values(self, key: str, parts: list[tuple[int, Any]]) -> Any:
+        pairs = [pair for owner, node in parts for pair in self.groups[owner].by_place(node)]
         places, values = zip(*sorted(pairs, key=operator.itemgetter(0)), strict=True)
         return join_values(key, list(places), values, self._count)
+
+
+class _Key(NamedTuple):
+    """How to join one key. For a dict there is no `column`, and `parts` is the plan of its keys."""
+
+    key: str
+    mask_key: str
+    owners: tuple[int, ...]
+    column: Any
+    parts: Any
+
+
+@functools.lru_cache(maxsize=256)
+def _plan_of(only_own: bool, *forms: Form) -> list[_Key] | None:
+    if any(form.was_restarted or type(form.info) is not dict for form in forms):
+        return None
+    return _plan(forms, [(at, f.info if only_own else f.shown) for at, f in enumerate(forms)])
+
+
+def _plan(forms: Sequence[Form], branches: list[tuple[int, Any]]) -> list[_Key]:
+    by_key: dict[str, list[tuple[int, Any]]] = {}
+    for owner, branch in branches:
+        for key, node in branch.items():
+            by_key.setdefault(key, []).append((owner, node))
+    plan = []
+    for key, parts in by_key.items():
+        kinds = {type(node) for _, node in parts} if key != FINAL_OBS else None
+        how: tuple[Any, Any] = Infos._of_values, parts
+        if kinds == {dict}:
+            how = None, _plan(forms, parts)
+        elif kinds == {Field}:
+            types = {(forms[at].dtype[node.name], node.kind is np.bool_) for at, node in parts}
+            how = Infos._of_alike_fields if len(types) == 1 else Infos._of_mixed_fields, parts
+        plan.append(_Key(key, "_" + key, tuple(owner for owner, _ in parts), *how))
+    return plan

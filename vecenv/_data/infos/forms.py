@@ -18,6 +18,8 @@ Outline = tuple[Any, ...]
 HAS_ENDING, WAS_RESTARTED = 1, 2
 """The marks. A record with an ending has two dicts: the ending's, and then the row's own info."""
 
+NARROWEST = 32
+"""Records lie in tables whose widths double from this one, so short ones lie close together."""
 _LONGEST_TEXT = 48
 _MOST_LEVELS = 8
 PYTHON_NUMBERS = (bool, int, float)
@@ -56,7 +58,9 @@ class Field(NamedTuple):
         """As Gymnasium stacks it, which makes objects of text and of NumPy's bools."""
         column: Array = records[self.name]
         if self.kind is str:
-            return object_array([*map(bytes.decode, column.tolist())])
+            if (raw := column.tobytes()) != raw[:_LONGEST_TEXT] * len(column):
+                return object_array([*map(bytes.decode, column.tolist())])
+            return object_array([column.item(0).decode()]).repeat(len(column))
         return _NUMPY_BOOLS.take(column) if self.kind is np.bool_ else column
 
     def values(self, records: Array) -> list[Any]:
@@ -80,7 +84,7 @@ class Form:
 
     def __init__(self, outline: Outline, room: int) -> None:
         self._outline, self._room = outline, room
-        digest = hashlib.blake2b(repr(outline).encode(), digest_size=8).digest()
+        digest = hashlib.blake2b(repr(outline).encode(), digest_size=7).digest()
         self.id = int.from_bytes(digest, "little") | 1  # Zero stands for no info.
         self.size, self._count = 0, 0
         self._fields: list[tuple[str, Any]] = []
@@ -97,7 +101,9 @@ class Form:
         if self.ending:
             are_dicts = isinstance(self.ending, dict) and isinstance(self.info, dict)
             self.shown = {**self.ending, **self.info, **self.ending} if are_dicts else self.ending  # type: ignore[dict-item]
-        self.dtype = np.dtype(self._fields)
+        self.table = (max(self.size - 1, 0) // NARROWEST).bit_length()
+        self.width = NARROWEST << self.table
+        self.dtype = np.dtype([*self._fields, ("padding", f"V{self.width - self.size}")])
         self.pack_into = struct.Struct("".join(self._codes)).pack_into
 
     def __reduce__(self) -> tuple[Any, ...]:

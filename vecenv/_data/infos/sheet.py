@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from vecenv._data.infos.batch import Ending, Group, Infos
-from vecenv._data.infos.forms import HAS_ENDING, WAS_RESTARTED, Form, Outline, flatten, form_of
+from vecenv._data.infos.forms import (
+    HAS_ENDING,
+    NARROWEST,
+    WAS_RESTARTED,
+    Form,
+    Outline,
+    flatten,
+    form_of,
+)
 from vecenv._data.infos.rows import FINAL_INFO, FINAL_OBS, Info
 from vecenv._data.values import Array, require_dict, snapshot, snapshot_info, snapshot_value
 
@@ -21,24 +29,31 @@ _MOST_FORMS = 256
 """For each shard. Past that, as when keys never repeat, a new form is loose as a whole."""
 
 
-class InfoSheet:
-    """`form_ids` and `records` have a row for each env."""
+def table_widths(room: int) -> list[int]:
+    """Those of the tables that take records of up to `room` bytes."""
+    return [NARROWEST << table for table in range(((room - 1) // NARROWEST).bit_length() + 1)]
 
-    def __init__(self, form_ids: Array, records: Array) -> None:
-        self.form_ids, self._records, self.room = form_ids, records, records.shape[1]
+
+class InfoSheet:
+    """`form_ids` and each of the `tables` have a row for each env."""
+
+    def __init__(self, form_ids: Array, tables: list[Array]) -> None:
+        self.form_ids, self._tables, self.room = form_ids, tables, tables[-1].shape[1]
         self.ids: Any = form_ids.data
-        self.memory: Any = records.reshape(-1).data
+        self.memories: list[Any] = [table.reshape(-1).data for table in tables]
         self.forms: dict[int, Form] = {}
         self.loose: dict[int, list[Any]] = {}
         self._rows = np.arange(len(form_ids))
 
     def absorb(self, notes: Notes) -> None:
         for row, (form, record, loose) in notes.items():
-            if type(form) is Form:
-                self.forms[form.id], form = form, form.id
+            if type(form) is int:
+                form = self.forms[form]
+            else:
+                self.forms[form.id] = form
             if record is not None:
-                self.ids[row], start = form, row * self.room
-                self.memory[start : start + len(record)] = record
+                self.ids[row], start = form.id, row * form.width
+                self.memories[form.table][start : start + form.size] = record
             if loose:
                 self.loose[row] = loose
 
@@ -53,14 +68,16 @@ class InfoSheet:
         rows, groups = self._rows[index], []
         for form_id in dict.fromkeys(ids.tolist()):
             if form_id:
-                places = (ids == np.uint64(form_id)).nonzero()[0]
+                places = (ids == form_id).nonzero()[0]
                 groups.append(self._group(form_id, places, rows[places]))
         return Infos(groups, count)
 
     def _group(self, form_id: int, places: Any, index: Any) -> Group:
         form = self.forms[form_id]
         loose = [self.loose[row] for row in self._rows[index].tolist()] if form.loose else ()
-        return Group(form, places, self._records[index, : form.size].tobytes(), loose)
+        table = self._tables[form.table]
+        records = table[index] if type(index) is slice else table.take(index, 0)
+        return Group(form, places, records.tobytes(), loose)
 
 
 class InfoWriter:
@@ -68,7 +85,7 @@ class InfoWriter:
 
     def __init__(self, sheet: InfoSheet, names: Sequence[str], is_shared: bool) -> None:
         self._sheet, self._names, self._is_shared = sheet, names, is_shared
-        self._ids, self._memory, self._room = sheet.ids, sheet.memory, sheet.room
+        self._ids, self._memories, self._room = sheet.ids, sheet.memories, sheet.room
         self._no_ids = np.zeros_like(sheet.form_ids).data
         self._forms: dict[Outline, Form] = {}
         self._told: set[int] = set()
@@ -137,7 +154,7 @@ class InfoWriter:
         for place, encode in form.encoders:
             values[place] = encode(values[place])
         try:
-            form.pack_into(self._memory, row * self._room, *values)
+            form.pack_into(self._memories[form.table], row * form.width, *values)
         except struct.error:
             return False  # An int wider than 64 bits.
         self._ids[row], self.latest[row] = form.id, form
@@ -150,10 +167,11 @@ class InfoWriter:
         notes: Notes = {}
         for row in self.unsent:
             if form := self.latest.get(row):
-                start, loose = row * self._room, self._sheet.loose[row] if form.loose else None
+                start, loose = row * form.width, self._sheet.loose[row] if form.loose else None
+                record = self._memories[form.table][start : start + form.size]
                 notes[first_row + row] = (
                     form.id if form.id in self._told else form,
-                    None if self._is_shared else bytes(self._memory[start : start + form.size]),
+                    None if self._is_shared else record.tobytes(),
                     snapshot(loose) if copies else loose,
                 )
                 self._told.add(form.id)
@@ -180,7 +198,7 @@ class InfoWriter:
     def latest_infos(self) -> Infos:
         """Those that came with the rows' observations, for a rollout or a save."""
         forms = map(self.latest.get, range(count := len(self._names)))
-        ids = np.array([form.id if form else 0 for form in forms], np.uint64)
+        ids = np.array([form.id if form else 0 for form in forms], np.int64)
         infos = self._sheet.take(slice(None), ids) or Infos([], count)
         for group in infos.groups:
             group.loose = snapshot(group.loose)

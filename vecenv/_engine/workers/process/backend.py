@@ -111,7 +111,7 @@ class ProcessBackend(Backend):
 
             self._mailboxes = mailboxes = Mailboxes(count, self._spins, self._first_ready)
             self.send_all, self.receive_all = mailboxes.send_all, mailboxes.receive_all  # type: ignore[method-assign]
-            self._segments += filter(None, [mailboxes.bell_segment])
+            self._segments.append(mailboxes.doors)
         self._boards = self._shared.map_boards(range(count))
         return count
 

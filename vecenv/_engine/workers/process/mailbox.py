@@ -19,7 +19,7 @@ import operator
 import os
 import time
 from itertools import compress, filterfalse, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 from vecenv._engine.messages import QUIET, Reply
 from vecenv._engine.wire import decode_reply
@@ -36,10 +36,12 @@ _wait_until = getattr(_blocking, "sem_clockwait", None)
 _CLOCK_MONOTONIC = 1
 _POLL_SECONDS = 0.0002
 
+_DOOR_BYTES, _SIZE = 64, 32
+"""A slot's *door* is a cache line, with its semaphore and at this offset the size of its message.
+
+The doors of all the workers lie side by side, so that the caller's pass over them is quick.
+"""
 _SLOT_BYTES = 1 << 16
-_SIZE, _BODY = 32, 64
-"""Offsets in a slot, which starts with its semaphore. The size is in the same cache line."""
-_BODY_BYTES = _SLOT_BYTES - _BODY
 _MAPPED = 2 * _SLOT_BYTES
 """Longer messages are written to the segment's file, which grows to hold them."""
 _LONGEST_KEPT = 1 << 23
@@ -73,21 +75,26 @@ def _take_posts(silent: set[Any]) -> int:
     return len(silent)
 
 
-def _semaphore_in(segment: Segment) -> Any:
-    return ctypes.byref(ctypes.c_char.from_buffer(segment.map(_SIZE)))
+def _map_doors(doors: Segment, count: int) -> Any:
+    """Those of the requests, those of the replies, and the bell's."""
+    return doors.map((2 * count + 1) * _DOOR_BYTES)
+
+
+def _semaphore(doors: Any, door: int) -> Any:
+    return ctypes.byref(ctypes.c_char.from_buffer(doors), door * _DOOR_BYTES)
 
 
 class _Slot:
     """One direction of a mailbox."""
 
-    def __init__(self, segment: Segment, memory: Any, start: int) -> None:
-        self._segment, self._memory, self._body = segment, memory, start + _BODY
-        self.semaphore = ctypes.byref(ctypes.c_char.from_buffer(memory), start)
-        self.size = memoryview(memory)[start + _SIZE :][:8].cast("q")
+    def __init__(self, segment: Segment, memory: Any, body: int, doors: Any, door: int) -> None:
+        self._segment, self._memory, self._body = segment, memory, body
+        self.semaphore = _semaphore(doors, door)
+        self.size = memoryview(doors)[door * _DOOR_BYTES + _SIZE :][:8].cast("q")
 
     def write(self, message: bytes) -> None:
         size = self.size[0] = len(message)
-        if size <= _BODY_BYTES:
+        if size <= _SLOT_BYTES:
             self._memory[self._body : self._body + size] = message
             return
         done, view = 0, memoryview(message)
@@ -96,7 +103,7 @@ class _Slot:
 
     def read(self) -> bytes:
         size = self.size[0]
-        if size <= _BODY_BYTES:
+        if size <= _SLOT_BYTES:
             return self._memory[self._body : self._body + size]  # type: ignore[no-any-return]
         message = b""
         while missing := size - len(message):
@@ -106,10 +113,11 @@ class _Slot:
         return message
 
 
-def _slots(segment: Segment) -> tuple[_Slot, _Slot]:
+def _slots(segment: Segment, doors: Any, index: int) -> tuple[_Slot, _Slot]:
     """That of the requests, and that of the replies."""
-    memory = segment.map(_MAPPED)
-    return _Slot(segment, memory, 0), _Slot(segment, memory, _SLOT_BYTES)
+    memory, count = segment.map(_MAPPED), len(doors) // _DOOR_BYTES // 2
+    request = _Slot(segment, memory, 0, doors, index)
+    return request, _Slot(segment, memory, _SLOT_BYTES, doors, count + index)
 
 
 class Mailboxes:
@@ -129,8 +137,9 @@ class Mailboxes:
         self._workers: list[Any] = [None] * count
         self._requests, self._replies, self._sizes = ([*self._workers] for _ in range(3))
         self._everyone: set[Any] = set()
-        self.bell_segment = Segment() if has_bell else None
-        self._bell = self.bell_segment and _semaphore_in(self.bell_segment)
+        self.doors = Segment()
+        self.mapped_doors = _map_doors(self.doors, count)
+        self._bell = _semaphore(self.mapped_doors, 2 * count) if has_bell else None
         if self._bell:
             _instant.sem_init(self._bell, 1, 0)
 
@@ -142,7 +151,8 @@ class Mailboxes:
         self._requests[index], self._replies[index] = worker.request.semaphore, worker.semaphore
         self._sizes[index], self.written[index] = worker.reply.size, None
         self._everyone.add(worker.semaphore)
-        return worker, MailboxServer(segment, self._spins, core, self.bell_segment)
+        place = _Place(self.doors, index, len(self._workers), bool(self._bell))
+        return worker, MailboxServer(segment, self._spins, core, place)
 
     def send_all(self, messages: list[bytes]) -> None:
         if messages != self.written:
@@ -196,7 +206,7 @@ class MailboxWorker(ProcessWorker):
             mailboxes.busy,
             mailboxes.spinner,
         )
-        self.request, self.reply = _slots(segment)
+        self.request, self.reply = _slots(segment, mailboxes.mapped_doors, index)
         self.semaphore = self.reply.semaphore
         self._own = {self.semaphore}
         for slot in (self.request, self.reply):
@@ -210,7 +220,7 @@ class MailboxWorker(ProcessWorker):
         if message != self._written[self.index]:
             self._written[self.index] = None
             self.request.write(message)
-            if len(message) <= _BODY_BYTES:
+            if len(message) <= _SLOT_BYTES:
                 self._written[self.index] = message
 
     def send(self, message: bytes) -> None:
@@ -243,19 +253,28 @@ class MailboxWorker(ProcessWorker):
         super().close_descriptors()
 
 
+class _Place(NamedTuple):
+    """Where a worker finds its doors."""
+
+    doors: Segment
+    worker: int
+    num_workers: int
+    has_bell: bool
+
+
 class MailboxServer:
     """The worker's end."""
 
-    def __init__(
-        self, segment: Segment, spins: bool, core: int | None, bell: Segment | None
-    ) -> None:
+    def __init__(self, segment: Segment, spins: bool, core: int | None, place: _Place) -> None:
         self._segment, self._spinner = segment, Spinner(spins)
         self._home = None if core is None else Home(core)
-        self._bell_segment, self._answered = bell, 0
+        self._place, self._answered = place, 0
 
     def open(self) -> None:
-        self._request, self._reply = _slots(self._segment)
-        self._bell = _semaphore_in(self._bell_segment) if self._bell_segment else None
+        place = self._place
+        doors = _map_doors(place.doors, place.num_workers)
+        self._request, self._reply = _slots(self._segment, doors, place.worker)
+        self._bell = _semaphore(doors, 2 * place.num_workers) if place.has_bell else None
 
     def receive(self) -> bytes:
         request = self._request
