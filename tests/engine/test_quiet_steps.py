@@ -1,7 +1,9 @@
 """What a step leaves out of its messages, and that the results are Gymnasium's all the same."""
 
+import gc
 import os
 import signal
+import sys
 
 import gymnasium
 import numpy as np
@@ -131,3 +133,17 @@ def test_a_lost_env_shows_its_last_good_frame_whatever_became_of_the_batches(hab
         batch = envs.step([0, 1, 0, 0])[0]
         assert [np.unique(row).tolist() for row in batch] == [[steps]] * 2 + [[steps + 1]] * 2
         assert [np.unique(each).tolist() for each in kept] == [[at] for at in range(len(kept))]
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="others keep attributes another way")
+def test_building_and_stepping_give_no_env_a_dict_which_would_slow_it(backend):
+    def has_dict(env):
+        layers = (env, env.env, env.unwrapped)
+        parts = (part for layer in layers for part in gc.get_referents(layer))
+        return any(type(part) is dict and {"env", "gravity"} & set(part) for part in parts)
+
+    envs = backend([lambda: gymnasium.make("CartPole-v1")] * 2)
+    envs.reset(seed=0)
+    envs.step([0, 0])
+    assert not any(envs._pool.calls.call_all(has_dict))
+    assert all(envs._pool.calls.call_all(lambda env: vars(env) and has_dict(env)))

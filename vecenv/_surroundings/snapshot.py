@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import gc
 import inspect
 import os
 import pickle
@@ -78,8 +79,12 @@ class Snapshot:
         self.arguments = {member: _arguments_of(own) for member, own in layers.items()}
         stops = {id(layer): layer for own in layers.values() for layer in own}
         self.layers = stops
-        self.at_first = {member: [*map(_scalars_of, own)] for member, own in layers.items()}
-        held = (v for layer in stops.values() for v in objects.attributes_of(layer).values())
+        values = {member: [v for e in own for v in _values_of(e)] for member, own in layers.items()}
+        self.first_counts = {
+            m: {v for v in own if type(v) in (int, bool)} for m, own in values.items()
+        }
+        """The integers and flags that each env's attributes held."""
+        held = (value for own in values.values() for value in own)
         self._held = frozenset(id(value) for value in held if type(value) not in objects.SCALARS)
         classes = {id(cls): cls for own in self._classes.values() for cls in own}
         homes = dict.fromkeys(type(layer).__module__ for layer in stops.values())
@@ -344,9 +349,14 @@ def _position(iterator: Any) -> Any:
         return None
 
 
-def _scalars_of(layer: Any) -> dict[str, Any]:
-    attributes = objects.attributes_of(layer).items()
-    return {name: value for name, value in attributes if type(value) in objects.SCALARS}
+def _values_of(layer: Any) -> list[Any]:
+    """Those of its attributes, and those in the dicts among them.
+
+    A look into its `__dict__` would make Python build one, which slows a cheap env by a tenth.
+    """
+    found = gc.get_referents(layer)
+    dicts = (each for each in found if type(each) is dict and not objects.is_long(each))
+    return [*found, *(value for each in dicts for value in each.values())]
 
 
 def _classes_of(layers: list[Any]) -> list[type]:
@@ -379,7 +389,9 @@ def _arguments_of(layers: list[Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for layer in layers:
         kind: Any = type(layer)
-        recorded = getattr(layer, "__dict__", {}).get("_saved_kwargs") or {}  # By Gymnasium.
+        recorded: dict[str, Any] = {}
+        with contextlib.suppress(AttributeError):
+            recorded = object.__getattribute__(layer, "_saved_kwargs") or {}  # By Gymnasium.
         found |= {f"{kind.__name__}({n}=)": v for n, v in recorded.items() if objects.is_value(v)}
         parameters = _parameters(kind) if _own_bases(kind) else []
         if any(word in name for name, _ in parameters for word in _WORDS_FOR_A_PATH):

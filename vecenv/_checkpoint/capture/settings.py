@@ -77,10 +77,9 @@ def _is_close(held: Any, given: Any) -> bool:
 
 def held_by(snapshot: Snapshot, member: int, held: list[tuple[Path, Any]]) -> list[tuple[Any, ...]]:
     """The settings among these values of an env's attributes."""
-    held = [
-        pair for pair in held if pair[0][0][1] != "_np_random_seed"
-    ]  # A seed only starts state.
-    held = [pair for pair in held if not _has_moved(snapshot.at_first[member], *pair)]
+    # A seed only starts state.
+    held = [pair for pair in held if pair[0][0][1] != "_np_random_seed"]
+    held = [pair for pair in held if not _has_moved(snapshot.first_counts[member], *pair)]
     by_id = {id(value): path for path, value in held}
     plain = [pair for pair in held if objects.is_value(pair[1]) or isinstance(pair[1], _SEQUENCES)]
     found = []
@@ -100,12 +99,9 @@ def held_by(snapshot: Snapshot, member: int, held: list[tuple[Path, Any]]) -> li
     return found
 
 
-def _has_moved(at_first: list[dict[str, Any]], path: Path, value: Any) -> bool:
+def _has_moved(first_counts: set[int], path: Path, value: Any) -> bool:
     """Whether it is a flag or a count that has changed since the factory ran, and so is state."""
-    if len(path) > 1 or type(value) not in (int, bool):
-        return False
-    firsts = [attributes[path[0][1]] for attributes in at_first if path[0][1] in attributes]
-    return bool(firsts) and not any(_holds(value, first) for first in firsts)
+    return len(path) == 1 and type(value) in (int, bool) and value not in first_counts
 
 
 def _short(value: Any, snapshot: Snapshot) -> str:

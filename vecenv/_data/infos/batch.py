@@ -87,8 +87,11 @@ class Infos:
 
     def restarted(self) -> list[int]:
         """The places whose truncation only reports that their env was lost."""
-        lost = [group for group in self.groups if group.form.was_restarted]
-        return sorted(place for group in lost for place in group.listed_places()) if lost else []
+        places: list[int] = []
+        for group in self.groups:
+            if group.form.was_restarted:
+                places = sorted([*places, *group.listed_places()])
+        return places
 
     def own(self) -> list[Info]:
         """Each row's info as its env gave it. After an ending, that is the info of the reset."""
@@ -157,7 +160,7 @@ class Infos:
         column = None
         for owner, field in parts:
             group = self.groups[owner]
-            values = field.stacked(group.records)
+            values = field.stacked(group.records) if field.is_boxed else group.records[field.name]
             if len(values) == self._count:
                 return values.copy()
             if column is None:
@@ -210,7 +213,7 @@ def _plan(forms: Sequence[Form], branches: list[tuple[int, Any]]) -> list[_Key]:
         if kinds == {dict}:
             how = None, _plan(forms, parts)
         elif kinds == {Field}:
-            types = {(forms[at].dtype[node.name], node.kind is np.bool_) for at, node in parts}
+            types = {(forms[at].dtype[node.name], node.is_boxed) for at, node in parts}
             how = Infos._of_alike_fields if len(types) == 1 else Infos._of_mixed_fields, parts
         plan.append(_Key(key, "_" + key, tuple(owner for owner, _ in parts), *how))
     return plan

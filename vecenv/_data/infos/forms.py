@@ -53,9 +53,10 @@ class Field(NamedTuple):
 
     name: str
     kind: type
+    is_boxed: bool
+    """Whether Gymnasium stacks it in an array of objects, as it does text and NumPy's bools."""
 
     def stacked(self, records: Array) -> Array:
-        """As Gymnasium stacks it, which makes objects of text and of NumPy's bools."""
         column: Array = records[self.name]
         if self.kind is str:
             if (raw := column.tobytes()) != raw[:_LONGEST_TEXT] * len(column):
@@ -131,7 +132,7 @@ class Form:
         self._codes.append(f"{size}s" if encode else _STRUCT_CODES[dtype])
         if encode:
             self.encoders.append((place, encode))
-        return Field(name, kind)
+        return Field(name, kind, token is str or token is np.bool_)
 
 
 @functools.lru_cache(maxsize=1024)

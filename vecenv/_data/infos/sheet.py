@@ -88,6 +88,8 @@ class InfoWriter:
         self._ids, self._memories, self._room = sheet.ids, sheet.memories, sheet.room
         self._no_ids = np.zeros_like(sheet.form_ids).data
         self._forms: dict[Outline, Form] = {}
+        self._flat: dict[tuple[Any, ...], Form] = {}
+        """By keys and types, the forms of infos that hold nothing but numbers."""
         self._told: set[int] = set()
         self._need_no_note: set[Form] = set()
         self.latest: dict[int, Form | None] = dict.fromkeys(range(len(names)))
@@ -113,9 +115,20 @@ class InfoWriter:
         """Copy an info straight from its env."""
         if type(info) is not dict:
             require_dict(info, self._names[row])
+        given = info.values()
+        form = self._flat.get(shortcut := (*info, *map(type, given)))
+        if form:  # The commonest info needs no `flatten`, and `_pack` is written out for it.
+            try:
+                form.pack_into(self._memories[form.table], row * form.width, *given)
+                self._ids[row], self.latest[row] = form.id, form
+                return None if form in self._need_no_note else self.unsent.append(row)
+            except struct.error:
+                pass
         outline, values = [0], []  # type: ignore[var-annotated]
         flatten(info, outline, values)
         form = self._forms.get(key := tuple(outline)) or self._add_form(key)
+        if form and not (form.encoders or form.loose or dict in shortcut):
+            self._flat[shortcut] = form
         if not form or not self._pack(row, form, values, is_copy=False):
             self._write_loose(row, 0, [snapshot_info(info, self._names[row])])
 

@@ -75,6 +75,8 @@ class PendingCall:
     # Few calls have these, and a class default costs the others nothing.
     earlier_replies: dict[Lane, list[Reply]] | None = None
     """From before a restart. They are merged into the worker's last reply."""
+    news: tuple[Reply, ...] = ()
+    """Those of the replies that have failures or halted rows."""
     copier: Copier | None = None
     """It holds the copies of those arguments that are kept for restarts."""
     finished: collections.deque[tuple[Order, Reply]] | None = None
@@ -85,8 +87,6 @@ class PendingCall:
     ) -> None:
         self.state, self.orders, self.chosen = state, orders, chosen
         self.replies: dict[Lane, Reply] = {}
-        self.news: list[Reply] = []
-        """Those of the replies that have failures or halted rows."""
 
     @property
     def is_done(self) -> bool:

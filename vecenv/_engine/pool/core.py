@@ -303,7 +303,8 @@ class Core:
 
     def wait_for_rows(self, call: PendingCall, timeout: float | None) -> None:
         """For a call that resets or steps."""
-        self.wait(call, timeout)
+        if timeout is not None or not self.scheduler.hear_volley(call):
+            self.wait(call, timeout)
         machine = self.machine
         if machine.halted:
             machine.note_halted(self.plan.row_list(call.members), ())

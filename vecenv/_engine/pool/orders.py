@@ -62,18 +62,26 @@ class OrderMaker:
         self, plan: Plan, buffers: Buffers, actions: Any, chosen: Selection, terms: Terms | None
     ) -> list[Order]:
         """The actions go into shared memory if they can, and else into the requests."""
+        usual = chosen.usual_step
+        is_array = type(actions) is np.ndarray and not terms
+        if usual and is_array and actions.dtype is usual[0] and actions.shape == usual[1]:
+            usual[2][chosen.index] = actions
+            return usual[3]  # type: ignore[no-any-return]
+        return self._step_orders(plan, buffers, actions, chosen, terms)
+
+    def _step_orders(
+        self, plan: Plan, buffers: Buffers, actions: Any, chosen: Selection, terms: Terms | None
+    ) -> list[Order]:
         how = (terms.holds, terms.runs_tasks, bool(terms.retries)) if terms else ((), False, False)
-        form: tuple[Any, ...]
-        if type(actions) is np.ndarray and plan.actions.is_one_array:
-            arrays, form = [actions], ((actions.dtype, actions.shape, ARRAYS), how)
-        else:
-            arrays, leaves = _as_arrays(plan.actions, actions)
-            form = (*leaves, how)
+        arrays, leaves = _as_arrays(plan.actions, actions)
+        form = (*leaves, how)
         if known := chosen.step_orders.get(form) or self._note_form(form, buffers, chosen):
             for shared, array in zip(known[0], arrays):  # noqa: B905 - a keyword makes `zip` slow
                 shared[chosen.index] = array
+            if arrays[0] is actions and not terms:
+                chosen.usual_step = actions.dtype, actions.shape, known[0][0], known[1]
             return known[1]
-        given_as = _given_as(form[:-1])
+        given_as = _given_as(leaves)
         batch = plan.actions.nest(arrays) if arrays else actions
         columns = plan.actions.columns(batch, len(chosen.rows))
         place = {} if chosen.is_everyone else {row: at for at, row in enumerate(chosen.rows)}

@@ -132,8 +132,6 @@ class Scheduler:
 
     def wait(self, call: PendingCall, timeout: float | None) -> bool:
         """Returns whether every worker of the call has replied in time."""
-        if call is self._volley and timeout is None and not self._hear_volley(call):
-            return True
         deadline = math.inf if timeout is None else self._clock() + timeout
         replies = call.replies
         # Waiting for one worker is cheaper than for any, but keeps others from their turn.
@@ -147,18 +145,20 @@ class Scheduler:
                     return False
         return True
 
-    def _hear_volley(self, call: PendingCall) -> bool:
-        """Returns whether any worker is late, or had something to say."""
+    def hear_volley(self, call: PendingCall) -> bool:
+        """Wait a slice for all workers at once, if it can be. Returns whether all replied."""
+        if call is not self._volley:
+            return False
         others = self._backend.receive_all(SLICE)
         call.replies = call.orders.quiet_replies.copy()  # type: ignore[attr-defined]
         if not others:
             self._volley = None
-            return False
+            return True
         self._enter_volley(others)
         for index, reply in others.items():
             if reply:
                 self._finish(call.orders[index], reply)
-        return not call.is_done
+        return call.is_done
 
     def advance(self, deadline: float) -> bool:
         """Wait for any reply, for one slice at most. Returns whether there is time left."""
@@ -203,7 +203,7 @@ class Scheduler:
             reply = merge_replies([*earlier, reply], self._supervisor.plan)
         call.replies[lane] = reply
         if reply.failures or reply.halted:
-            call.news.append(reply)
+            call.news += (reply,)
         if call.finished is not None:
             if order.role:  # A retry is for only some of the members that the caller asked for.
                 order = next(asked for asked in call.orders if asked.lane is lane)

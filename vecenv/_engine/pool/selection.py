@@ -27,6 +27,8 @@ class Selection:
         """Picks the rows from an array."""
         self.step_orders: dict[Any, Any] = {}
         """By the form of the actions: where those go, and the orders of such a step."""
+        self.usual_step: Any = None
+        """The same for the last step whose actions were one array, after its dtype and shape."""
 
 
 class Selector:
