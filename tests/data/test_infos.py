@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from tests.support import assert_identical
 from vecenv._data.infos import Ending, InfoSheet, InfoWriter, join_rows, split, table_widths
+from vecenv._data.values import snapshot_info
 
 pytestmark = pytest.mark.everywhere
 
@@ -50,8 +51,7 @@ class _Shards:
         for start, stop in itertools.pairwise(sorted({0, *(c for c in cuts if c < count), count})):
             shared = whole[0][start:stop], [table[start:stop] for table in whole[1]]
             own = shared if is_shared else arrays(stop - start)
-            names = [f"env {row}" for row in range(start, stop)]
-            self._writers[range(start, stop)] = InfoWriter(InfoSheet(*own), names, is_shared)
+            self._writers[range(start, stop)] = InfoWriter(InfoSheet(*own), is_shared)
 
     def step(self, infos, endings=None, index=slice(None)):
         self.notes = {}
@@ -59,9 +59,9 @@ class _Shards:
             writer.clear(None)
             for place, row in enumerate(rows):
                 if endings and row in endings:
-                    writer.write_copy(place, infos[row], endings[row], False)
+                    writer.write(place, infos[row], endings[row])
                 elif infos[row]:
-                    writer.write(place, infos[row])
+                    writer.write_all({place: snapshot_info(infos[row], f"env {row}")})
             self.notes |= pickle.loads(pickle.dumps(writer.notes(rows.start, False)))
         if not self._is_shared:
             self.sheet.form_ids[:] = 0

@@ -110,30 +110,29 @@ def _descend(value: Any, levels: float) -> None:
             _descend(item, levels - 1)
 
 
-def require_dict(info: Any, owner: str) -> None:
-    if not (hasattr(info, "items") and hasattr(info, "values")):
-        raise TypeError(f"An env's info must be a dict, but that of {owner} is {info!r}.")
-
-
 def snapshot_info(info: Any, owner: str) -> dict[Any, Any]:
     """The same for an env's info. `owner` names the env in errors."""
-    require_dict(info, owner)
-    return {
-        key: value if type(value) in _IMMUTABLE else snapshot_value(value, (key,), owner)
-        for key, value in info.items()
-    }
-
-
-def snapshot_value(value: Any, path: tuple[Any, ...], owner: str) -> Any:
-    """The same for the value that these keys lead to in an info."""
     try:
-        return _copy_tree(value, None, MOST_INFO_LEVELS - len(path))
+        values = info.values()
+    except AttributeError:
+        raise TypeError(f"An env's info must be a dict, but that of {owner} is {info!r}.") from None
+    # A plain loop beats `all` or `issuperset`, whose code an env's step pushes out of the cache.
+    for value in values:
+        if type(value) not in _IMMUTABLE:
+            break
+    else:
+        return {**info}
+    copied = {**info}
+    try:
+        for key, value in info.items():
+            if type(value) not in _IMMUTABLE:
+                copied[key] = _copy_tree(value, None, MOST_INFO_LEVELS - 1)
     except RecursionError:
         raise ValueError(
-            f"info[{path[0]!r}] of {owner} contains itself, or is nested more than "
-            f"{MOST_INFO_LEVELS} levels deep, so it cannot be batched. Put a flatter copy there, "
-            "as in `dict(info)`."
+            f"info[{key!r}] of {owner} contains itself, or is nested more than {MOST_INFO_LEVELS} "
+            "levels deep, so it cannot be batched. Put a flatter copy there, as in `dict(info)`."
         ) from None
+    return copied
 
 
 def as_numpy(value: Any) -> Any:

@@ -92,12 +92,12 @@ class Form:
         self._codes = ["="]
         self.encoders: list[tuple[int, Any]] = []
         """For the values that must become bytes first: each one's place, and a function."""
-        self.loose: list[tuple[int, tuple[str, ...]]] = []
-        """The place and the path of each loose value."""
+        self.loose: list[int] = []
+        """The place of each loose value."""
         tokens = iter(outline[1:])
         self.was_restarted = bool(outline[0] & WAS_RESTARTED)
-        self.ending = self._node(tokens, ()) if outline[0] & HAS_ENDING else None
-        self.info = self.shown = self._node(tokens, ())
+        self.ending = self._node(tokens) if outline[0] & HAS_ENDING else None
+        self.info = self.shown = self._node(tokens)
         """`shown` is the info with its ending, as Gymnasium shows it."""
         if self.ending:
             are_dicts = isinstance(self.ending, dict) and isinstance(self.info, dict)
@@ -110,10 +110,10 @@ class Form:
     def __reduce__(self) -> tuple[Any, ...]:
         return form_of, (self._outline, self._room)
 
-    def _node(self, tokens: Iterator[Any], path: tuple[str, ...]) -> Node:
+    def _node(self, tokens: Iterator[Any]) -> Node:
         token = next(tokens)
         if type(token) is tuple:
-            return {key: self._node(tokens, (*path, key)) for key in token}
+            return {key: self._node(tokens) for key in token}
         place, self._count = self._count, self._count + 1
         shape, encode = (), None
         if isinstance(token, np.dtype):
@@ -124,7 +124,7 @@ class Form:
             kind, dtype = token, np.dtype(token)
         size = dtype.itemsize * math.prod(shape)
         if kind is object or not 0 < size <= self._room - self.size:  # type: ignore[comparison-overlap]
-            self.loose.append((place, path))
+            self.loose.append(place)
             self._codes.append("0s")
             return Loose(len(self.loose) - 1)
         self.size += size

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from vecenv._data.infos.forms import (
     form_of,
 )
 from vecenv._data.infos.rows import FINAL_INFO, FINAL_OBS, Info
-from vecenv._data.values import Array, require_dict, snapshot, snapshot_info, snapshot_value
+from vecenv._data.values import Array, snapshot
 
 Notes = dict[int, tuple[Any, bytes | None, list[Any] | None]]
 """By row, for a reply: the form if it is new and else its id; the record, if the caller cannot see
@@ -81,10 +81,10 @@ class InfoSheet:
 
 
 class InfoWriter:
-    """A shard's side. Its rows are numbered from 0, and `names` names their envs."""
+    """A shard's side, whose rows are numbered from 0."""
 
-    def __init__(self, sheet: InfoSheet, names: Sequence[str], is_shared: bool) -> None:
-        self._sheet, self._names, self._is_shared = sheet, names, is_shared
+    def __init__(self, sheet: InfoSheet, is_shared: bool) -> None:
+        self._sheet, self._is_shared = sheet, is_shared
         self._ids, self._memories, self._room = sheet.ids, sheet.memories, sheet.room
         self._no_ids = np.zeros_like(sheet.form_ids).data
         self._forms: dict[Outline, Form] = {}
@@ -92,7 +92,7 @@ class InfoWriter:
         """By keys and types, the forms of infos that hold nothing but numbers."""
         self._told: set[int] = set()
         self._need_no_note: set[Form] = set()
-        self.latest: dict[int, Form | None] = dict.fromkeys(range(len(names)))
+        self.latest: dict[int, Form | None] = dict.fromkeys(range(len(self._ids)))
         """The form of each row's info, which outlasts its id in the sheet. At first the sheet may
         hold the ids of a worker that was lost."""
         self.unsent: list[int] = []
@@ -111,59 +111,53 @@ class InfoWriter:
         for row in rows:
             self._ids[row] = 0
 
-    def write(self, row: int, info: Any) -> None:
-        """Copy an info straight from its env."""
-        if type(info) is not dict:
-            require_dict(info, self._names[row])
-        given = info.values()
-        form = self._flat.get(shortcut := (*info, *map(type, given)))
-        if form:  # The commonest info needs no `flatten`, and `_pack` is written out for it.
-            try:
-                form.pack_into(self._memories[form.table], row * form.width, *given)
-                self._ids[row], self.latest[row] = form.id, form
-                return None if form in self._need_no_note else self.unsent.append(row)
-            except struct.error:
-                pass
-        outline, values = [0], []  # type: ignore[var-annotated]
-        flatten(info, outline, values)
-        form = self._forms.get(key := tuple(outline)) or self._add_form(key)
-        if form and not (form.encoders or form.loose or dict in shortcut):
-            self._flat[shortcut] = form
-        if not form or not self._pack(row, form, values, is_copy=False):
-            self._write_loose(row, 0, [snapshot_info(info, self._names[row])])
+    def write_all(self, infos: dict[int, Info]) -> None:
+        """By row. The commonest info needs no `flatten`, and `write` is written out for it."""
+        ids, latest, memories, flat = self._ids, self.latest, self._memories, self._flat
+        for row, info in infos.items():
+            values = info.values()
+            if form := flat.get(shortcut := (*info, *map(type, values))):
+                try:
+                    form.pack_into(memories[form.table], row * form.width, *values)
+                    ids[row], latest[row] = form.id, form
+                    if form not in self._need_no_note:
+                        self.unsent.append(row)
+                    continue
+                except struct.error:
+                    pass
+            form = self.write(row, info)
+            if not (form.encoders or form.loose or dict in shortcut):
+                flat[shortcut] = form
 
-    def write_copy(self, row: int, info: Info, ending: Ending | None, was_restarted: bool) -> None:
-        """For values that are ours already."""
+    def write(
+        self, row: int, info: Info, ending: Ending | None = None, was_restarted: bool = False
+    ) -> Form:
+        """Loose values are kept as they are, so the info must be a copy."""
         marks = HAS_ENDING * bool(ending) | WAS_RESTARTED * was_restarted
         dicts = [{FINAL_OBS: ending.observation, FINAL_INFO: ending.info}] if ending else []
         dicts.append(info)
         outline, values = [marks], []  # type: ignore[var-annotated]
         for each in dicts:
             flatten(each, outline, values)
-        form = self._forms.get(key := tuple(outline))
-        if not form and all(type(name) is str for name in info):
-            form = self._add_form(key)
-        if not form or not self._pack(row, form, values, is_copy=True):
-            self._write_loose(row, marks, dicts)
+        form = self._forms.get(key := tuple(outline)) or self._add_form(key, info)
+        if not (form and self._pack(row, form, values)):
+            form = form_of((marks, *[object] * len(dicts)), self._room)
+            self._sheet.forms[form.id] = form
+            self._pack(row, form, dicts)
+        return form
 
-    def _write_loose(self, row: int, marks: int, dicts: list[Any]) -> None:
-        form = form_of((marks, *[object] * len(dicts)), self._room)
-        self._sheet.forms[form.id] = form
-        self._pack(row, form, dicts, is_copy=True)
-
-    def _add_form(self, outline: Outline) -> Form | None:
-        if len(self._forms) >= _MOST_FORMS or any(type(key) is not str for key in outline[1]):
+    def _add_form(self, outline: Outline, info: Info) -> Form | None:
+        if len(self._forms) >= _MOST_FORMS or any(type(key) is not str for key in info):
             return None
         form = form_of(outline, self._room)
         self._forms[outline] = self._sheet.forms[form.id] = form
         return form
 
-    def _pack(self, row: int, form: Form, values: list[Any], is_copy: bool) -> bool:
+    def _pack(self, row: int, form: Form, values: list[Any]) -> bool:
         if form.loose:
-            self._sheet.loose[row] = loose = []
-            for place, path in form.loose:
-                value, values[place] = values[place], b""
-                loose.append(value if is_copy else snapshot_value(value, path, self._names[row]))
+            self._sheet.loose[row] = [values[place] for place in form.loose]
+            for place in form.loose:
+                values[place] = b""
         for place, encode in form.encoders:
             values[place] = encode(values[place])
         try:
@@ -210,7 +204,7 @@ class InfoWriter:
 
     def latest_infos(self) -> Infos:
         """Those that came with the rows' observations, for a rollout or a save."""
-        forms = map(self.latest.get, range(count := len(self._names)))
+        forms = map(self.latest.get, range(count := len(self._ids)))
         ids = np.array([form.id if form else 0 for form in forms], np.int64)
         infos = self._sheet.take(slice(None), ids) or Infos([], count)
         for group in infos.groups:

@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv._checkpoint.capture import records_video
 from vecenv._data.actions import as_given
-from vecenv._data.values import Array, as_reward, snapshot
+from vecenv._data.values import Array, as_reward, snapshot, snapshot_info
 from vecenv._engine import messages
 from vecenv._engine.host import RUNNING
 from vecenv._engine.messages import QUIET, Keywords, Memo, Plan, Reply
@@ -127,7 +127,7 @@ class Episodes:
             for index, action in zip(indices, actions, strict=True):
                 self.runner.start(index, self._advance(index, action), _ACTIVITY[upcoming[index]])
             return self._reply(indices, exports)
-        envs, rewards = self.apis, output.rewards
+        envs, infos, rewards = self.apis, output.infos, output.rewards
         vectors, begin_turn = output.writer.vectors, self.turns.begin
         has_news = begin_turn is not None or self._keeps_statistics
         board = self.runner.board if self._is_timed else None
@@ -167,10 +167,12 @@ class Episodes:
                 if not vectors and not output.writer.write(index, observation):
                     output.cast(index, observation, self.members[index].name)
                 if info:  # Copied now: the next env may reuse what is in it.
-                    records.write(index, info)
+                    infos[index] = snapshot_info(info, output.names[index])
             except BaseException as error:
                 self.runner.fail(index, error)
                 has_news = True
+        if infos and not has_news:
+            output.write_infos()
         if has_news or output.exports or records.unsent:
             return self._reply(indices, exports)
         if board is not None:

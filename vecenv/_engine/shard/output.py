@@ -42,7 +42,7 @@ class Output:
         self.starts: Any = np.zeros(self.num_rows, np.bool_).data
         """Whether each row holds the first observation of an episode."""
         self.flags_are_clear = False
-        self.records = InfoWriter(self._whole.info_sheet(self._span), self.names, self._is_shared)
+        self.records = InfoWriter(self._whole.info_sheet(self._span), self._is_shared)
         self.writer = RowWriter(self.buffers)
         self.blocks = Blocks(self._whole, host.spare) if plan.lends and host.spare else None
         self._views = {0: (self.buffers.observations, self.writer)}
@@ -54,7 +54,7 @@ class Output:
     def forget_news(self) -> None:
         """Clear all that was noted for the next reply."""
         self.infos: dict[int, Info] = {}
-        """Those that a reset may still replace. They become records at the end of the request."""
+        """They become records after the last env's turn, when that code stays in the cache."""
         self._endings: dict[int, Ending] = {}
         self.restarted: list[int] = []
         self.reseeded: list[int] = []
@@ -123,8 +123,10 @@ class Output:
         Without `exports` it holds no part of the result, as for a step within a rollout.
         """
         records, first = self.records, self.first_row
-        if self.infos or self._endings or self.restarted:
-            self._write_records()
+        if self._endings or self.restarted:
+            self._write_endings()
+        if self.infos:
+            self.write_infos()
         infos = records.notes(first, not self._is_isolated) if records.unsent and exports else None
         records.unsent.clear()
         exported = self.export(rows) if exports else None
@@ -138,8 +140,11 @@ class Output:
         self.forget_news()
         return reply
 
-    def _write_records(self) -> None:
-        infos, endings, restarted = self.infos, self._endings, set(self.restarted)
-        self.infos, self._endings = {}, {}
-        for row in {*infos, *endings, *restarted}:
-            self.records.write_copy(row, infos.get(row, {}), endings.get(row), row in restarted)
+    def write_infos(self) -> None:
+        infos, self.infos = self.infos, {}
+        self.records.write_all(infos)
+
+    def _write_endings(self) -> None:
+        endings, self._endings, restarted = self._endings, {}, set(self.restarted)
+        for row in restarted.union(endings):
+            self.records.write(row, self.infos.pop(row, {}), endings.get(row), row in restarted)
