@@ -8,7 +8,7 @@ import vecenv
 from benchmarks import many_cores
 from benchmarks.harness import Race, show
 from benchmarks.workloads import DictActions, RichInfos, factories
-from vecenv._measure.timing import FreeLoops, Stepper
+from vecenv._measure.timing import FreeLoops, Stepper, calls_per_second
 
 SAME_STEP = {"autoreset_mode": vecenv.AutoresetMode.SAME_STEP}
 
@@ -54,10 +54,20 @@ def against_gymnasium(env_fns, options, stepper):
     return f"{race.ratio('ours', 'theirs'):.2f}", f"{race.ratio('ours', 'limit'):.0%}"
 
 
-def restarts():
+class Holder(Stepper):
+    """Holds each batch until it has the next, as a training loop does."""
+
+    def _step(self, actions):
+        self._last = self.envs.step(actions)
+
+    def steps_per_second(self, seconds):
+        return calls_per_second(self._step, self._actions, seconds) * self.envs.num_envs
+
+
+def restarts(stepper):
     env_fns = factories("FreeImages-v0", 8)
     builders = {
-        how: lambda how=how: Stepper(vecenv.SharedMemoryVectorEnv(env_fns, 2, on_failure=how))
+        how: lambda how=how: stepper(vecenv.SharedMemoryVectorEnv(env_fns, 2, on_failure=how))
         for how in ("restart", "raise")
     }
     return f"{Race(builders).ratio('restart', 'raise'):.2f}", ""
@@ -65,7 +75,8 @@ def restarts():
 
 if __name__ == "__main__":
     rows = [(title, *against_gymnasium(*workload)) for title, workload in WORKLOADS.items()]
-    rows.append(("Images x8, with restarts against without", *restarts()))
+    rows.append(("Images x8, with restarts against without", *restarts(Stepper)))
+    rows.append(("the same, holding the last batch", *restarts(Holder)))
     header = ("two workers", "against Gymnasium's sync class", "share of the limit")
     show("SharedMemoryVectorEnv", header, rows)
     many_cores.main()

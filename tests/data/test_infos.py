@@ -187,6 +187,12 @@ def test_only_a_new_form_or_a_value_that_does_not_fit_travels_in_the_reply():
     assert {row: note[1:] for row, note in shards.notes.items()} == {1: (None, [[1, 2]])}
 
 
+def test_an_array_that_changes_its_dtype_or_shape_is_not_taken_for_the_last():
+    shards = _Shards(1)
+    for array in (np.ones(2), np.ones(2, np.int64), np.ones((1, 2)), np.ones(1), np.ones(2)):
+        assert_identical(shards.step([{"x": array}]).own(), [{"x": array}])
+
+
 def test_keys_that_never_repeat_do_not_pile_up_forms():
     shards = _Shards(1)
     for step in range(1000):

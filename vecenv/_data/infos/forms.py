@@ -6,7 +6,7 @@ import functools
 import hashlib
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -92,6 +92,8 @@ class Form:
         self._codes = ["="]
         self.encoders: list[tuple[int, Any]] = []
         """For the values that must become bytes first: each one's place, and a function."""
+        self.arrays: list[tuple[int, Any, Any]] = []
+        """The place, the dtype and the shape of each array."""
         self.loose: list[int] = []
         """The place of each loose value."""
         tokens = iter(outline[1:])
@@ -109,6 +111,16 @@ class Form:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return form_of, (self._outline, self._room)
+
+    def with_bytes(self, given: Iterable[Any]) -> list[Any] | None:
+        """These values with their arrays as bytes, unless one of those is unlike the form's."""
+        values = [*given]
+        for place, dtype, shape in self.arrays:
+            array = values[place]
+            if array.dtype != dtype or array.shape != shape:
+                return None
+            values[place] = array.tobytes()
+        return values
 
     def _node(self, tokens: Iterator[Any]) -> Node:
         token = next(tokens)
@@ -132,6 +144,8 @@ class Form:
         self._codes.append(f"{size}s" if encode else _STRUCT_CODES[dtype])
         if encode:
             self.encoders.append((place, encode))
+        if kind is np.ndarray:
+            self.arrays.append((place, dtype, shape))
         return Field(name, kind, token is str or token is np.bool_)
 
 

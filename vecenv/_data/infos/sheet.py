@@ -89,7 +89,7 @@ class InfoWriter:
         self._no_ids = np.zeros_like(sheet.form_ids).data
         self._forms: dict[Outline, Form] = {}
         self._flat: dict[tuple[Any, ...], Form] = {}
-        """By keys and types, the forms of infos that hold nothing but numbers."""
+        """By keys and types, the forms of infos that hold only numbers and arrays."""
         self._told: set[int] = set()
         self._need_no_note: set[Form] = set()
         self.latest: dict[int, Form | None] = dict.fromkeys(range(len(self._ids)))
@@ -115,8 +115,9 @@ class InfoWriter:
         """By row. The commonest info needs no `flatten`, and `write` is written out for it."""
         ids, latest, memories, flat = self._ids, self.latest, self._memories, self._flat
         for row, info in infos.items():
-            values = info.values()
-            if form := flat.get(shortcut := (*info, *map(type, values))):
+            values: Any = info.values()
+            form = flat.get(shortcut := (*info, *map(type, values)))
+            if form and (not form.arrays or (values := form.with_bytes(values))):
                 try:
                     form.pack_into(memories[form.table], row * form.width, *values)
                     ids[row], latest[row] = form.id, form
@@ -126,7 +127,7 @@ class InfoWriter:
                 except struct.error:
                     pass
             form = self.write(row, info)
-            if not (form.encoders or form.loose or dict in shortcut):
+            if not (form.loose or dict in shortcut or str in shortcut):
                 flat[shortcut] = form
 
     def write(

@@ -148,7 +148,7 @@ class Episodes:
                     has_news = self._finish_by_coroutine(index, result)
                     begin_turn = self.turns.begin
                     continue
-                if isinstance(reward, float):
+                if isinstance(reward, float) or type(reward) is int:
                     rewards[index] = reward
                 else:
                     rewards[index] = as_reward(reward, self.members[index].name)
