@@ -14,10 +14,8 @@ from vecenv._data.values import is_plain, snapshot
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import Pickler
 from vecenv._surroundings import generators, objects
-from vecenv._surroundings.modules import Variables, is_own, namespace_of, own_modules
-
-MOST_OBJECTS = 20_000
-"""How many objects a search goes through, so that a data set costs no time."""
+from vecenv._surroundings.modules import is_own, namespace_of, own_modules
+from vecenv._surroundings.reach import MOST_OBJECTS, reached_by
 
 
 def shared_parts(value: Any) -> dict[int, Any]:
@@ -71,11 +69,13 @@ def keep_classes_across_fork(env_fns: Sequence[Any]) -> None:
             pickler.usual_reduction(value)
 
 
-def separate_generators(env_fns: Sequence[Any], envs: Sequence[Any], *stream: Any) -> None:
+def separate_generators(env_fns: Sequence[Any], layers: list[Any], *stream: Any) -> None:
     """A generator with no seed was meant to be random, yet every worker has the same copy of it."""
-    modules = [type(getattr(env, "unwrapped", env)).__module__ for env in envs]
-    roots: dict[Any, Any] = dict(enumerate(env_fns))
-    roots |= {name: Variables(name) for name in (*modules, *own_modules())}
+    reached = reached_by(layers, env_fns)
+    modules = dict.fromkeys([*(type(layer).__module__ for layer in layers), *own_modules()])
+    named = (value for module in modules for value in list(namespace_of(module).values()))
+    kept = (value for value in named if id(value) in reached or generators.is_generator(value))
+    roots = dict(enumerate([*env_fns, *kept]))
     for _, value, contents in objects.survey(roots, MOST_OBJECTS):
         if contents and generators.is_generator(value) and generators.is_unseeded(value):
             generators.branch(value, *stream)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import gc
 import inspect
 import os
 import pickle
@@ -35,7 +34,7 @@ from vecenv._surroundings.modules import (
     own_modules,
 )
 from vecenv._surroundings.objects import Contents, Path
-from vecenv._surroundings.sharing import MOST_OBJECTS
+from vecenv._surroundings.reach import MOST_OBJECTS, reached_by, values_of
 
 _BYTES_TO_COPY, _BYTES_TO_CHECK = 1 << 22, 1 << 24
 """Arrays are copied up to the first total, and have a checksum up to the second."""
@@ -79,7 +78,7 @@ class Snapshot:
         self.arguments = {member: _arguments_of(own) for member, own in layers.items()}
         stops = {id(layer): layer for own in layers.values() for layer in own}
         self.layers = stops
-        values = {member: [v for e in own for v in _values_of(e)] for member, own in layers.items()}
+        values = {member: [v for e in own for v in values_of(e)] for member, own in layers.items()}
         self.first_counts = {
             m: {v for v in own if type(v) in (int, bool)} for m, own in values.items()
         }
@@ -97,12 +96,20 @@ class Snapshot:
         most, seen = MOST_OBJECTS + _OBJECTS_PER_ENV * len(layers), dict(stops)
         self._note(classes, most, seen, is_tracked=True)
         self._note(dict(env_fns), most, seen, is_tracked=not is_callers, follows_globals=True)
-        self._note(self.modules, most, seen, is_tracked=True)
+        reached = None if is_callers else reached_by([*stops.values()], env_fns.values())
+        self._note(self.modules, most, seen, is_tracked=True, only=reached)
         # An installed env may compare with its module's objects too, but their caches are its own.
         foreign = {name: Variables(name) for name in homes if not is_own(name)}
         self._note(foreign, most, seen, is_tracked=False)
         self.modules |= foreign
-        found = objects.survey(self.modules, most, self._noted, seen=dict(stops), wanted=self._held)
+
+        def look(value: Any) -> Contents | None:
+            contents = self._noted(value)
+            return (
+                _only(contents, self.nodes) if contents and type(value) is Variables else contents
+            )
+
+        found = objects.survey(self.modules, most, look, seen=dict(stops), wanted=self._held)
         self.paths = {id(value): path for path, value, _ in found if id(value) in self.nodes}
         if is_callers:  # What a factory has led to first may be named by the envs' code too.
             for key, path in self.paths.items():
@@ -115,9 +122,14 @@ class Snapshot:
         seen: dict[int, Any],
         is_tracked: bool,
         follows_globals: bool = False,
+        only: Mapping[int, Any] | None = None,
     ) -> None:
+        """With `only`, a module's other variables are noted, but not what is inside them."""
+
         def look(value: Any) -> Contents | None:
             contents = objects.contents_of(value)
+            if contents and only is not None and type(value) is Variables:
+                return _only(contents, only)
             if contents and follows_globals and type(value) is types.FunctionType:
                 return contents._replace(fixed=contents.fixed | globals_used(value))
             return contents and contents._replace(data=self._kept(contents.data))
@@ -125,6 +137,8 @@ class Snapshot:
         for _, value, contents in objects.survey(roots, most, look, seen=seen, wanted=self._held):
             if objects.is_long(value) and self._items + len(value) <= _ITEMS_TO_COPY:
                 self._items += len(value)
+                contents = objects.contents_of(value)
+            elif type(value) is Variables:
                 contents = objects.contents_of(value)
             if not objects.is_value(value):
                 self.nodes[id(value)] = Node(value, contents, is_tracked)
@@ -325,6 +339,10 @@ def is_namespace(value: Any) -> bool:
     return type(value) in (Variables, types.FunctionType) or issubclass(type(value), type)
 
 
+def _only(contents: Contents, ids: Mapping[int, Any]) -> Contents:
+    return Contents({name: part for name, part in contents.attributes.items() if id(part) in ids})
+
+
 def _is_same_data(old: Any, new: Any) -> bool:
     if old is _DATA_SET:
         return True
@@ -347,16 +365,6 @@ def _position(iterator: Any) -> Any:
     except Exception as error:
         pass_on_interrupt(error)
         return None
-
-
-def _values_of(layer: Any) -> list[Any]:
-    """Those of its attributes, and those in the dicts among them.
-
-    A look into its `__dict__` would make Python build one, which slows a cheap env by a tenth.
-    """
-    found = gc.get_referents(layer)
-    dicts = (each for each in found if type(each) is dict and not objects.is_long(each))
-    return [*found, *(value for each in dicts for value in each.values())]
 
 
 def _classes_of(layers: list[Any]) -> list[type]:

@@ -95,7 +95,8 @@ class Roster:
         """In a worker, after the factories. They may need to draw alike, as for a common map."""
         host = self.host
         if host.isolated:
-            separate_generators(self.env_fns, self.envs, host.origin, host.worker_key)
+            layers = [layer for env in self.envs for layer in assignments.layers_of(env)]
+            separate_generators(self.env_fns, layers, host.origin, host.worker_key)
             host.commons.snapshot = host.commons.snapshot or snapshot_of([self], is_callers=False)
 
     async def build_one(self, index: int, rebuilds: int) -> Any:
