@@ -74,7 +74,7 @@ def separate_generators(env_fns: Sequence[Any], layers: list[Any], *stream: Any)
     reached = reached_by(layers, env_fns)
     modules = dict.fromkeys([*(type(layer).__module__ for layer in layers), *own_modules()])
     named = (value for module in modules for value in list(namespace_of(module).values()))
-    kept = (value for value in named if id(value) in reached or generators.is_generator(value))
+    kept = (value for value in named if id(value) in reached)
     roots = dict(enumerate([*env_fns, *kept]))
     for _, value, contents in objects.survey(roots, MOST_OBJECTS):
         if contents and generators.is_generator(value) and generators.is_unseeded(value):

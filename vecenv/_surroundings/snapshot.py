@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import gc
 import inspect
 import os
 import pickle
@@ -77,13 +78,10 @@ class Snapshot:
         self._classes = {member: _classes_of(own) for member, own in layers.items()}
         self.arguments = {member: _arguments_of(own) for member, own in layers.items()}
         stops = {id(layer): layer for own in layers.values() for layer in own}
-        self.layers = stops
-        values = {member: [v for e in own for v in values_of(e)] for member, own in layers.items()}
-        self.first_counts = {
-            m: {v for v in own if type(v) in (int, bool)} for m, own in values.items()
-        }
-        """The integers and flags that each env's attributes held."""
-        held = (value for own in values.values() for value in own)
+        self.layers = frozenset(stops)
+        """Only their `id`, as an env must be finalised when it is dropped."""
+        self._first_counts = {member: [*map(_counts_of, own)] for member, own in layers.items()}
+        held = (value for layer in stops.values() for value in values_of(layer))
         self._held = frozenset(id(value) for value in held if type(value) not in objects.SCALARS)
         classes = {id(cls): cls for own in self._classes.values() for cls in own}
         homes = dict.fromkeys(type(layer).__module__ for layer in stops.values())
@@ -184,6 +182,12 @@ class Snapshot:
                 place = self.digests_of(owner)[0], start, value.shape, value.strides
                 return Contents(data=Checksum(place))
         return self.look(value)
+
+    def first_counts(self, member: int, layers: list[Any]) -> list[dict[str, Any]]:
+        """For each of its layers, the integers and flags that its attributes held."""
+        known = zip(map(objects.attributes_of, layers), self._first_counts[member], strict=False)
+        pairs = (zip(names, counts, strict=False) for names, counts in known)
+        return [{name: count for name, count in own if count is not None} for own in pairs]
 
     def forget_digests(self) -> None:
         self._digests = {}
@@ -365,6 +369,14 @@ def _position(iterator: Any) -> Any:
     except Exception as error:
         pass_on_interrupt(error)
         return None
+
+
+def _counts_of(layer: Any) -> list[int | None]:
+    """In the order of its attributes, whose names only its `__dict__` has: see `values_of`."""
+    found = gc.get_referents(layer)
+    has_dict = len(found) <= 2  # Then these are that dict and the class.
+    values = objects.attributes_of(layer).values() if has_dict else found
+    return [value if type(value) in (int, bool) else None for value in values]
 
 
 def _classes_of(layers: list[Any]) -> list[type]:

@@ -75,11 +75,14 @@ def _is_close(held: Any, given: Any) -> bool:
     return is_alike and bool(np.allclose(ours, theirs, equal_nan=True))
 
 
-def held_by(snapshot: Snapshot, member: int, held: list[tuple[Path, Any]]) -> list[tuple[Any, ...]]:
+def held_by(
+    snapshot: Snapshot, member: int, env: Any, held: list[tuple[Path, Any]]
+) -> list[tuple[Any, ...]]:
     """The settings among these values of an env's attributes."""
     # A seed only starts state.
     held = [pair for pair in held if pair[0][0][1] != "_np_random_seed"]
-    held = [pair for pair in held if not _has_moved(snapshot.first_counts[member], *pair)]
+    at_first = snapshot.first_counts(member, layers.wrapped_layers(env))
+    held = [pair for pair in held if not _has_moved(at_first, *pair)]
     by_id = {id(value): path for path, value in held}
     plain = [pair for pair in held if objects.is_value(pair[1]) or isinstance(pair[1], _SEQUENCES)]
     found = []
@@ -99,9 +102,12 @@ def held_by(snapshot: Snapshot, member: int, held: list[tuple[Path, Any]]) -> li
     return found
 
 
-def _has_moved(first_counts: set[int], path: Path, value: Any) -> bool:
+def _has_moved(at_first: list[dict[str, Any]], path: Path, value: Any) -> bool:
     """Whether it is a flag or a count that has changed since the factory ran, and so is state."""
-    return len(path) == 1 and type(value) in (int, bool) and value not in first_counts
+    if len(path) > 1 or type(value) not in (int, bool):
+        return False
+    firsts = [attributes[path[0][1]] for attributes in at_first if path[0][1] in attributes]
+    return bool(firsts) and not any(_holds(value, first) for first in firsts)
 
 
 def _short(value: Any, snapshot: Snapshot) -> str:

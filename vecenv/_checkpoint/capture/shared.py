@@ -239,7 +239,9 @@ class SharedSaver:
                 own = {self._numbers[key]: path for key, path in given if key in self._numbers}
                 state["names"] = own | names[key] if own else names[key]
                 state["member"] = member
-                state["settings"] = settings.held_by(self._snapshot, member, self._held[member])
+                state["settings"] = settings.held_by(
+                    self._snapshot, member, self._envs[member], self._held[member]
+                )
         return {
             "entries": self._entries,
             "blanks": blanks,
