@@ -4,6 +4,7 @@ import sys
 
 SUITES = ["peers", "wrapped", "stepping", "advice", "batches", "rollouts", "ppo", "waiting"]
 SUITES += ["checkpoints", "fronts", "neighbour", "scaling", "growth", "auto", "release"]
+SUITES += ["episode_streams", "generators"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Run benchmarks, each in a fresh process.")
