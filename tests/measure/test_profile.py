@@ -143,7 +143,8 @@ def test_the_report_of_a_thousand_envs_fits_on_a_screen_and_shows_a_leak():
     found = profiled(Shared(slow() * 700 + slow(leak=20_000_000) + slow() * 299, 12), 3)
     lines = str(found).splitlines()
     assert len(lines) <= 30 and max(map(len, lines[:-1])) <= 80
-    assert [line.split()[0] for line in lines if "+6" in line] == ["8"]
+    growth = {line.split()[0]: int(line.split()[-2]) for line in lines if line.endswith(" MB")}
+    assert max(growth, key=growth.get) == "8" and growth["8"] > 30
     assert "env 700" in str(found)
 
 
