@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import inspect
+import io
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,9 @@ from vecenv._surroundings.snapshot import Snapshot
 
 _NO_SETTERS = ("reset", "step", "render", "close")
 """What these assign belongs to an episode or a window."""
+
+
+_BUFFERED_FILES = frozenset({io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom})
 
 
 class Dialect(NamedTuple):
@@ -182,6 +186,10 @@ class Roster:
         """
         for objects in (self.members, self.envs, self.adopted, self.apis):
             objects.clear()
+        # In a cycle, the collector may close a file's descriptor before it flushes the buffer.
+        for file in [each for each in gc.get_objects() if type(each) in _BUFFERED_FILES]:
+            with contextlib.suppress(OSError, ValueError):  # It is closed, or its reader has gone.
+                file.flush()
         gc.collect()
 
     async def close_one(self, index: int) -> None:
