@@ -133,6 +133,17 @@ def nothing_left_behind(request):
         assert wait_until(lambda: not leftovers(), 10), leftovers()
 
 
+@pytest.fixture(autouse=True)
+def no_pybullet_client_stays():
+    """One that did would refuse every later test's save."""
+    yield
+    pybullet = sys.modules.get("pybullet")
+    if pybullet and any(map(pybullet.isConnected, range(64))):
+        gc.collect()  # Or a finalizer would later disconnect another test's client of that number.
+        for client in filter(pybullet.isConnected, range(64)):
+            pybullet.disconnect(client)
+
+
 @pytest.fixture
 def patience_for_stacks(monkeypatch):
     """On a busy machine, a worker may not get a core in the usual tenth of a second."""

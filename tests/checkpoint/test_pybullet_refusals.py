@@ -17,14 +17,6 @@ from tests.toy_envs import Counter
 pytestmark = pytest.mark.peers
 
 
-@pytest.fixture(autouse=True)
-def no_client_stays():
-    """One that did would refuse every later test's save."""
-    yield
-    for client in filter(pybullet.isConnected, range(64)):
-        pybullet.disconnect(client)
-
-
 def _wrapped_client(env):
     return BulletClient(), id
 
