@@ -1,6 +1,7 @@
 """`vecenv.testing.assert_resumes`: the user's own proof that an env resumes."""
 
 import functools
+import os
 import random
 
 import gymnasium
@@ -11,25 +12,23 @@ from tests.toy_envs import Counter
 from vecenv import testing
 
 
-class DrawsGlobally(Counter):
+class DrawsFromTheSystem(Counter):
     def step(self, action):
-        return *super().step(action)[:4], {"noise": random.random()}
+        return *super().step(action)[:4], {"noise": random.SystemRandom().random()}
 
 
-class CountsGlobally(Counter):
-    steps = 0
-
+class CountsOutsidePython(Counter):
     def step(self, action):
-        CountsGlobally.steps += 1
-        return *super().step(action)[:4], {"steps": CountsGlobally.steps}
+        os.environ["STEPS_TAKEN"] = os.environ.get("STEPS_TAKEN", "") + "x"
+        return *super().step(action)[:4], {"steps": len(os.environ["STEPS_TAKEN"])}
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("env_fn", "error", "text"),
     [
-        (CountsGlobally, AssertionError, r"before step 2, step 2 differs in info\['steps'\]"),
-        (DrawsGlobally, AssertionError, "not deterministic even without a checkpoint.*noise"),
+        (CountsOutsidePython, AssertionError, r"before step 2, step 2 differs in info\['steps'\]"),
+        (DrawsFromTheSystem, AssertionError, "not deterministic even without a checkpoint.*noise"),
         (holding(lambda env: (object(), id))[0], ValueError, "Holder.held"),
     ],
 )
@@ -41,4 +40,4 @@ def test_assert_resumes_names_the_fault(env_fn, error, text):
 @pytest.mark.thorough
 def test_assert_resumes_passes_a_sound_env_and_ignores_what_it_is_told_to():
     assert testing.assert_resumes(functools.partial(gymnasium.make, "CartPole-v1"), 40) is None
-    assert testing.assert_resumes(DrawsGlobally, 3, ignore_info_keys=["noise"]) is None
+    assert testing.assert_resumes(DrawsFromTheSystem, 3, ignore_info_keys=["noise"]) is None
