@@ -262,6 +262,7 @@ def test_an_envs_own_writable_memory_map_is_refused(tmp_path):
 
 @pytest.mark.peers
 @pytest.mark.parametrize("route", ["factory", "set_attr"])
+@pytest.mark.parametrize("backend", ["sync", "threads", "pipes", "shared-packed"], indirect=True)
 def test_an_opponent_in_shared_memory_follows_the_learner(backend, route):
     import torch
 

@@ -150,6 +150,8 @@ class Scheduler:
         if call is not self._volley:
             return False
         others = self._backend.receive_all(SLICE)
+        if self._machine.closed_because:  # By a signal handler, which has taken the replies.
+            self._machine.require_open()
         call.replies = call.orders.quiet_replies.copy()  # type: ignore[attr-defined]
         if not others:
             self._volley = None
