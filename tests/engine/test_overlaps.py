@@ -129,12 +129,13 @@ def test_a_handlers_own_exception_is_never_swallowed(cls, error_class):
 
 
 @pytest.mark.parametrize("terminate", [True, False])
-def test_a_handler_closes_during_a_step(processes, terminate):
+@pytest.mark.parametrize("seconds", [0.025, 0.075, 0.125])  # Each of the first waits differs.
+def test_a_handler_closes_during_a_step(processes, terminate, seconds):
     envs = processes(one_faulty(toy_envs.nap), on_failure="restart")
     envs.reset()
     pids = envs.call("pid")
     with (
-        alarm(lambda *_: envs.close(terminate=terminate), 0.1),
+        alarm(lambda *_: envs.close(terminate=terminate), seconds),
         pytest.raises(vecenv.ClosedEnvironmentError),
     ):
         envs.step([9, 9, 9])

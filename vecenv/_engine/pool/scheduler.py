@@ -139,6 +139,7 @@ class Scheduler:
         for order in call.orders:
             lane = order.lane
             if one_by_one and lane.order is order and (reply := lane.worker.receive(SLICE)):
+                self._machine.require_open()  # A handler's `close` would have got this reply.
                 self._finish(order, reply)
             while lane not in replies:
                 if not self.advance(deadline) and not call.is_done:
