@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.wrappers import vector
+from packaging.version import Version
 
 import vecenv
 from tests import toy_envs
@@ -75,6 +76,10 @@ def test_nor_in_a_pool(mode, kind):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("goal", _GOALS)
 def test_statistics_log_just_the_returned_episodes(mode, goal):
+    is_old = Version(gymnasium.__version__) < Version("1.4")
+    if is_old and mode is not vecenv.AutoresetMode.NEXT_STEP:
+        pytest.skip("older wrappers count as if every autoreset took a step")
+
     def build():
         return SyncVectorEnv(uneven_counters(1, 9, 3), autoreset_mode=mode)
 
