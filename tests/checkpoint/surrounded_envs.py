@@ -7,6 +7,7 @@ import functools
 import itertools
 import logging
 import random
+import sys
 import threading
 
 import gymnasium
@@ -337,7 +338,8 @@ def _each(*classes):
 
 DRAWING = _each(DrawsFromNumPy, SeedsNumPy, DrawsFromRandom, DrawsLate)
 CHANGING = _each(
-    *(Level, LevelOfASubclass, Ids, History, Orders, Global, ThroughAFunction, Cycles, Seeded),
+    *(Level, LevelOfASubclass, Ids, History, Orders, Global, ThroughAFunction, Seeded),
+    *[Cycles] * (sys.version_info < (3, 14)),
     *(Unseeded, HoldsTheCounter, HoldsTheGenerator, Tables, MutableDefault, Decorated, SharesLater),
     *(LongTable, FunctionAttribute),
 ) | {

@@ -296,3 +296,11 @@ def test_the_learners_network_is_not_overwritten():
     assert bias.item() == 5
     load_state(envs, state, force=True)
     assert bias.item() == saved and envs.envs[1].function.bias is bias
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="before that, a cycle can be pickled")
+def test_an_iterator_that_hides_its_position_is_refused(fresh):
+    with vecenv.AsyncVectorEnv([fresh.Cycles], context="fork") as envs:
+        envs.reset()
+        with pytest.raises(ValueError, match="cannot be saved"):
+            save_state(envs)

@@ -95,7 +95,8 @@ def first_rollout(envs):
 def surroundings():
     """Envs that draw from a global generator, change their class and module, and share a table."""
     ways = ("SeedsNumPy", "Level", "Ids", "Global", "Seeded", "Tiles", "dict", "slices")
-    return vecenv.AsyncVectorEnv([fn for way in ways for fn in WAYS[way]()[:2]], num_workers=2)
+    env_fns = [env_fn for way in ways for env_fn in WAYS[way]()[:2]]
+    return vecenv.AsyncVectorEnv(env_fns, num_workers=2, context="fork")
 
 
 def state_of_surroundings():

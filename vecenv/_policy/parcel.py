@@ -23,7 +23,7 @@ from typing import Any, NoReturn
 from vecenv._checkpoint.capture import InPlace, is_importable
 from vecenv._engine.exceptions import transfer_error
 from vecenv._interrupts import pass_on_interrupt
-from vecenv._pickling import ClassKeeper
+from vecenv._pickling import ClassKeeper, reduce_count
 from vecenv._policy.wrapped import WrappedPolicy
 from vecenv._surroundings import generators, objects
 from vecenv._surroundings.digests import fingerprint
@@ -94,7 +94,7 @@ class _Packer:
             raise TypeError("a vector env cannot be sent to a worker")
         elif generators.is_generator(value) and not generators.global_source(value):
             self._generators.append(value)
-        return generators.reduce_global(value)
+        return generators.reduce_global(value) or reduce_count(value)
 
     def _meet(self, code: Any) -> None:
         """Note the variables that this function, class or module can read."""

@@ -52,6 +52,12 @@ def reached_by(layers: list[Any], env_fns: Iterable[Any]) -> dict[int, Any]:
     return {id(value): value for value in [*held, *(value for _, value, _ in found)]}
 
 
+def names_in(reached: dict[int, Any]) -> set[str]:
+    """The last part of every name in these functions, and so of each module that they import."""
+    functions = (value for value in reached.values() if type(value) is types.FunctionType)
+    return {name.rpartition(".")[2] for each in functions for name in _names(each.__code__)}
+
+
 def _names(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:

@@ -13,6 +13,7 @@ import gc
 import inspect
 import os
 import pickle
+import sys
 import types
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -35,7 +36,7 @@ from vecenv._surroundings.modules import (
     own_modules,
 )
 from vecenv._surroundings.objects import Contents, Path
-from vecenv._surroundings.reach import MOST_OBJECTS, reached_by, values_of
+from vecenv._surroundings.reach import MOST_OBJECTS, names_in, reached_by, values_of
 
 _BYTES_TO_COPY, _BYTES_TO_CHECK = 1 << 22, 1 << 24
 """Arrays are copied up to the first total, and have a checksum up to the second."""
@@ -95,6 +96,7 @@ class Snapshot:
         self._note(classes, most, seen, is_tracked=True)
         self._note(dict(env_fns), most, seen, is_tracked=not is_callers, follows_globals=True)
         reached = None if is_callers else reached_by([*stops.values()], env_fns.values())
+        self._names = names_in(reached or {})
         self._note(self.modules, most, seen, is_tracked=True, only=reached)
         # An installed env may compare with its module's objects too, but their caches are its own.
         foreign = {name: Variables(name) for name in homes if not is_own(name)}
@@ -270,6 +272,8 @@ class Snapshot:
     def changed(self, only_variables: bool = False) -> list[Any]:
         """The objects whose changes are put down to the envs."""
         late = [] if self.is_callers else [n for n in own_modules() if n not in self.modules]
+        if self._names.isdisjoint(name.rpartition(".")[2] for name in late):
+            late = []  # They came with a policy or a call, and the envs' code imports none.
         for name in late:  # We never saw it unchanged, so all its variables count as new.
             self.modules[name] = variables = Variables(name)
             self.nodes[id(variables)] = Node(variables, Contents(), True)
@@ -368,13 +372,15 @@ def _position(iterator: Any) -> Any:
             return ClassKeeper(reduce=reduce_count).dumps(iterator)
     except Exception as error:
         pass_on_interrupt(error)
-        return None
+        # From Python 3.14 on, those of `itertools` hide how far they have got, as a generator does.
+        return inspect.GEN_SUSPENDED if type(iterator).__module__ == "itertools" else None
 
 
 def _counts_of(layer: Any) -> list[int | None]:
     """In the order of its attributes, whose names only its `__dict__` has: see `values_of`."""
     found = gc.get_referents(layer)
-    has_dict = len(found) <= 2  # Then these are that dict and the class.
+    # Two are that dict and the class. From Python 3.13 on, the order differs, and a dict is cheap.
+    has_dict = len(found) <= 2 or sys.version_info >= (3, 13)
     values = objects.attributes_of(layer).values() if has_dict else found
     return [value if type(value) in (int, bool) else None for value in values]
 

@@ -154,7 +154,7 @@ class SharedLoader:
             target = snapshot.resolve({route[0]: snapshot.module(route[0])}, route, entry["is_new"])
         if type(target).__name__ != entry["type"]:
             target = None
-        elif entry["is_new"] and self._is_whole and _digest(target) != entry["digest"]:
+        elif entry["is_new"] and self._is_whole and _is_another(target, entry):
             target = None  # It is merely in the same place, and the variable will be set anew.
         return target, entry["label"]
 
@@ -290,3 +290,8 @@ def _made(kind: Any, detail: Any) -> Any:
     elif isinstance(blank, collections.deque):
         collections.deque.__init__(blank, (), detail)
     return blank
+
+
+def _is_another(target: Any, entry: Entry) -> bool:
+    """A module or a class has no digest, as only its single variables are saved."""
+    return "digest" in entry and _digest(target) != entry["digest"]
