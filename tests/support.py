@@ -150,7 +150,7 @@ def script(folder, body, prefix=(), **options):
             process.kill()
 
 
-def run_script(folder, body, **options):
+def run_script(folder, body, seconds=90, **options):
     with script(folder, body, **options) as process:
-        out, err = process.communicate(timeout=90)
+        out, err = process.communicate(timeout=seconds)
     return subprocess.CompletedProcess((), process.returncode, out, err)

@@ -29,7 +29,7 @@ def test_the_bench_command(tmp_path):
         from vecenv.cli import main
         sys.exit(main(["bench", "CartPole-v1", "-n", "2", "-d", "0.05"]))
     """
-    result = run_script(tmp_path, body)
+    result = run_script(tmp_path, body, seconds=220)  # Under Wine, each process takes seconds.
     assert result.returncode == 0 and "make_vec" in result.stdout, result.stderr
 
 

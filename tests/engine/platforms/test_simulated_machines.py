@@ -21,6 +21,8 @@ from tests.toy_envs import Faulty, counters
 from vecenv._engine.workers import platform, resources, spin
 from vecenv._engine.workers.process import mailbox, stream
 
+pytestmark = pytest.mark.posix
+
 
 def test_a_reply_counts_only_once_its_semaphore_is_posted(monkeypatch):
     """On ARM, all that a worker has written may be seen long before its post."""
