@@ -79,8 +79,8 @@ CASES = {
         lambda: Rolling(Shared(factories("CartPole-v1", 8)), costly_policy),
     ),
     "steps that cost nothing": (
-        lambda: PolicyLoop(vecenv.AsyncVectorEnv(many(Sleeper, 2, seconds=0)), cheap_policy),
-        lambda: Rolling(vecenv.AsyncVectorEnv(many(Sleeper, 2, seconds=0)), cheap_policy),
+        lambda: Stepper(vecenv.AsyncVectorEnv(many(Sleeper, 2, seconds=0))),
+        lambda: Stepper(vecenv.SyncVectorEnv(many(Sleeper, 2, seconds=0))),
     ),
 }
 

@@ -103,13 +103,13 @@ class Collecting:
         self.close = self._envs.close
 
     def steps_per_second(self, seconds):
-        self._calls, start = 0, time.perf_counter()
+        self._steps, start = 0, time.perf_counter()
         vecenv.collect(self._envs, self._policy, n_step=self._n_step)
-        return self._calls * self._envs.num_envs / (time.perf_counter() - start)
+        return self._steps / (time.perf_counter() - start)
 
     def _policy(self, observations):
-        self._calls += 1
-        return next(self._actions)
+        self._steps += len(observations)
+        return next(self._actions)[: len(observations)]
 
 
 def ratios(title):

@@ -178,7 +178,9 @@ class Report:
                 "on every worker's core."
             )
         if split["vecenv"] > in_envs:
-            return "The steps are too short for their messages: use `rollout`, or more envs."
+            if not self._has_workers:
+                return "The steps are so short that a call costs more: use more envs."
+            return "The steps are too short for their messages: use `SyncVectorEnv`, or more envs."
         if split["other"] > split["stepping"] + split["resetting"]:
             return "The policy or your calls take most of the workers' time: make those cheaper."
         if split["resetting"] > split["stepping"]:
