@@ -243,7 +243,9 @@ class _Packer:
         """Its code and cells are stored, and it gets the live globals of its module."""
         namespace: Any
         if not (home := definitions.home_of(function.__globals__)):
-            return None
+            # It came by value, with globals of its own. cloudpickle would give it new cells too.
+            make, (*arguments, _), *rest = self._usual_reduction(function)
+            return make, (*arguments, function.__closure__), *rest
         if home == "__main__":
             used = self._usual_reduction(function)[2][1]["__globals__"]
             kinds = type | types.FunctionType | types.ModuleType
@@ -254,8 +256,8 @@ class _Packer:
             namespace = Later(vars, Later(importlib.import_module, home))
         fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
         is_bare = not (definitions.parts_of(function) or vars(function))
-        arguments = function.__code__, namespace, function.__closure__, is_bare
-        return _function, arguments, (vars(function), fields)
+        parts = function.__code__, namespace, function.__closure__, is_bare
+        return _function, parts, (vars(function), fields)
 
 
 def _with_users_code_marked(value: Any) -> Any:
