@@ -45,8 +45,9 @@ def reached_by(layers: list[Any], env_fns: Iterable[Any]) -> dict[int, Any]:
         return contents
 
     held = [value for layer in layers for value in values_of(layer)]
-    helpers = (v for v in held if is_own(type(v).__module__) or type(v) is types.FunctionType)
-    roots = dict(enumerate([*map(type, layers), *env_fns, *helpers]))
+    own_kinds = {kind for kind in set(map(type, held)) if is_own(kind.__module__)}
+    helpers = (v for v in held if type(v) in own_kinds or type(v) is types.FunctionType)
+    roots = dict(enumerate([*dict.fromkeys(map(type, layers)), *env_fns, *helpers]))
     seen = {id(layer): layer for layer in layers}
     found = objects.survey(roots, MOST_OBJECTS, look, follows_globals=True, seen=seen)
     return {id(value): value for value in [*held, *(value for _, value, _ in found)]}

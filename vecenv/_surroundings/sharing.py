@@ -15,7 +15,7 @@ from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import Pickler
 from vecenv._surroundings import generators, objects
 from vecenv._surroundings.modules import is_own, namespace_of, own_modules
-from vecenv._surroundings.reach import MOST_OBJECTS, reached_by
+from vecenv._surroundings.reach import MOST_OBJECTS
 
 
 def shared_parts(value: Any) -> dict[int, Any]:
@@ -69,9 +69,10 @@ def keep_classes_across_fork(env_fns: Sequence[Any]) -> None:
             pickler.usual_reduction(value)
 
 
-def separate_generators(env_fns: Sequence[Any], layers: list[Any], *stream: Any) -> None:
+def separate_generators(
+    env_fns: Sequence[Any], layers: list[Any], reached: dict[int, Any], *stream: Any
+) -> None:
     """A generator with no seed was meant to be random, yet every worker has the same copy of it."""
-    reached = reached_by(layers, env_fns)
     modules = dict.fromkeys([*(type(layer).__module__ for layer in layers), *own_modules()])
     named = (value for module in modules for value in list(namespace_of(module).values()))
     kept = (value for value in named if id(value) in reached)

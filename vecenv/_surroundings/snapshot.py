@@ -36,7 +36,7 @@ from vecenv._surroundings.modules import (
     own_modules,
 )
 from vecenv._surroundings.objects import Contents, Path
-from vecenv._surroundings.reach import MOST_OBJECTS, names_in, reached_by, values_of
+from vecenv._surroundings.reach import MOST_OBJECTS, names_in, values_of
 
 _BYTES_TO_COPY, _BYTES_TO_CHECK = 1 << 22, 1 << 24
 """Arrays are copied up to the first total, and have a checksum up to the second."""
@@ -62,14 +62,18 @@ class Node(NamedTuple):
 class Snapshot:
     """`layers` are each env's wrappers and itself, and `env_fns` its factory, both by number.
 
-    In a worker, only the envs can change anything. In the caller's process the program does too, so
-    there we follow only what the code of the envs' classes names.
+    In a worker, only the envs can change anything, and `reached` is what `reached_by` found there.
+    In the caller's process the program changes things too. There `reached` is None, and we follow
+    only what the code of the envs' classes names.
     """
 
     def __init__(
-        self, layers: Mapping[int, list[Any]], env_fns: Mapping[int, Any], is_callers: bool
+        self,
+        layers: Mapping[int, list[Any]],
+        env_fns: Mapping[int, Any],
+        reached: dict[int, Any] | None,
     ) -> None:
-        self.is_callers = is_callers
+        self.is_callers = is_callers = reached is None
         self.nodes: dict[int, Node] = {}
         self.paths: dict[int, Path] = {}
         """From a module's variables, for the objects that those lead to."""
@@ -95,7 +99,6 @@ class Snapshot:
         most, seen = MOST_OBJECTS + _OBJECTS_PER_ENV * len(layers), dict(stops)
         self._note(classes, most, seen, is_tracked=True)
         self._note(dict(env_fns), most, seen, is_tracked=not is_callers, follows_globals=True)
-        reached = None if is_callers else reached_by([*stops.values()], env_fns.values())
         self._names = names_in(reached or {})
         self._note(self.modules, most, seen, is_tracked=True, only=reached)
         # An installed env may compare with its module's objects too, but their caches are its own.

@@ -174,7 +174,7 @@ class Core:
         plan = planner(descriptions)._replace(row_starts=starts)
         if not backend.isolates:  # After the planner, whose batching seeds a class's spaces.
             rosters = [shard.roster for shard in self.shards]
-            rosters[0].host.commons.snapshot = snapshot_of(rosters, is_callers=True)
+            rosters[0].host.commons.snapshot = snapshot_of(rosters)
         self.num_rows, self.selector = starts[-1], Selector(starts)
         self.everyone = self.selector.everyone
         self.batches = Batches(plan, backend, self.recovery.restarts)

@@ -75,14 +75,15 @@ class Member:
                 "ConcatVectorEnv."
             )
         layers = wrapped_layers(self.env)
-        _require_wrappers_that_await(layers, self.name)
+        if awaits := is_async(self.env):
+            _require_wrappers_that_await(layers, self.name)
         return Description(
             api.observation_space,
             api.action_space,
             dict(getattr(api, "metadata", None) or {}),
             getattr(api, "render_mode", None),
             reward_space=find_reward_space(layers),
-            is_async=is_async(self.env),
+            is_async=awaits,
             overwrites=next((type(each).__name__ for each in layers if _overwrites(each)), None),
         )
 

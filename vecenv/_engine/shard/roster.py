@@ -19,6 +19,7 @@ from vecenv._engine.shard.runner import Runner
 from vecenv._engine.shard.turns import RESETTING
 from vecenv._surroundings import generators
 from vecenv._surroundings.objects import is_value
+from vecenv._surroundings.reach import reached_by
 from vecenv._surroundings.sharing import copy_of, separate_generators, shared_parts
 from vecenv._surroundings.snapshot import Snapshot
 
@@ -100,8 +101,9 @@ class Roster:
         host = self.host
         if host.isolated:
             layers = [layer for env in self.envs for layer in assignments.layers_of(env)]
-            separate_generators(self.env_fns, layers, host.origin, host.worker_key)
-            host.commons.snapshot = host.commons.snapshot or snapshot_of([self], is_callers=False)
+            reached = reached_by(layers, self.env_fns)
+            separate_generators(self.env_fns, layers, reached, host.origin, host.worker_key)
+            host.commons.snapshot = host.commons.snapshot or snapshot_of([self], reached)
 
     async def build_one(self, index: int, rebuilds: int) -> Any:
         self.runner.turns.start_life(index, rebuilds)
@@ -197,9 +199,9 @@ class Roster:
             await self.runner.result(close())
 
 
-def snapshot_of(rosters: Sequence[Roster], is_callers: bool) -> Snapshot:
+def snapshot_of(rosters: Sequence[Roster], reached: dict[int, Any] | None = None) -> Snapshot:
     layers, env_fns = {}, {}
     for roster in rosters:
         for member, env, env_fn in zip(roster.member_ids, roster.envs, roster.env_fns, strict=True):
             layers[member], env_fns[member] = assignments.layers_of(env), env_fn
-    return Snapshot(layers, env_fns, is_callers)
+    return Snapshot(layers, env_fns, reached)
