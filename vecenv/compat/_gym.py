@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 import gymnasium
@@ -34,7 +33,7 @@ def _gym_error(error_class: Any) -> type[Exception]:
     return also(error_class, getattr(gym.error, error_class.__name__)) if gym else error_class
 
 
-class GymVectorEnv(CallsInHalves, _Base):  # type: ignore[misc]
+class GymVectorEnv(CallsInHalves, _pools.Closing, _Base):  # type: ignore[misc]
     """gym's vector API over a pool."""
 
     is_vector_env = True
@@ -128,12 +127,6 @@ class GymVectorEnv(CallsInHalves, _Base):  # type: ignore[misc]
         """What `close` runs, once."""
         self._pool.close(timeout, terminate)
 
-    def __enter__(self) -> Any:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.num_envs})"
 
@@ -188,10 +181,7 @@ class GymAsync(GymVectorEnv):
         options.update(shared_memory=shared_memory, context=context, daemon=daemon)
         self._open(_pools.processes(num_workers, options), env_fns, observation_space, action_space)
 
-    @property
-    def processes(self) -> list[BaseProcess]:
-        """One per worker."""
-        return _pools.processes_of(self._pool)
+    processes = _pools.PROCESSES
 
 
 def env_factory(env_id: str, wrappers: Any, keywords: dict[str, Any]) -> Callable[[], Any]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import multiprocessing
 import warnings
 from collections.abc import Callable, Sequence
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 import numpy as np
@@ -179,10 +178,7 @@ class SubprocVecEnv(_PoolVecEnv):
         self.waiting = False
         self._open(_pools.processes(num_workers, options), env_fns)
 
-    @property
-    def processes(self) -> list[BaseProcess]:
-        """One per worker."""
-        return _pools.processes_of(self._pool)
+    processes = _pools.PROCESSES
 
     step = step_in_halves
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 import gymnasium.vector
@@ -102,10 +101,7 @@ class AsyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
         workers = _pools.processes(num_workers, options, per_core=self._per_core)
         self._open_single_envs(workers, env_fns, copy, observation_mode, autoreset_mode)
 
-    @property
-    def processes(self) -> list[BaseProcess]:
-        """One per worker."""
-        return _pools.processes_of(self._pool)
+    processes = _pools.PROCESSES
 
     @property
     def num_workers(self) -> int:
@@ -135,16 +131,10 @@ class SharedMemoryVectorEnv(AsyncVectorEnv[ObsType, ActType]):
         super().__init__(env_fns, num_workers=num_workers, **options)
 
 
-class _CustomWorkerEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,unused-ignore]
+class _CustomWorkerEnv(_pools.Closing, gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,unused-ignore]
     """A custom worker speaks Gymnasium's private protocol, so Gymnasium's class drives it."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if ours := kwargs.keys() - inspect.signature(super().__init__).parameters.keys():
             raise ValueError(f"A custom `worker` cannot be combined with {sorted(ours)}.")
         super().__init__(*args, **kwargs)
-
-    def __enter__(self) -> _CustomWorkerEnv:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

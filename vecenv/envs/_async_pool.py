@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,7 @@ _WORKERS: dict[str, Callable[[Any, Any], _pools.WorkerConfig]] = {
 }
 
 
-class AsyncPool(EachEnv):
+class AsyncPool(EachEnv, _pools.Closing):
     """EnvPool's asynchronous protocol for any Python env.
 
     `async_reset` starts every env; `recv` returns the `batch_size` that have been ready longest;
@@ -75,10 +74,7 @@ class AsyncPool(EachEnv):
         reward_shape = _spaces.reward_shape(envs)
         return Plan(*layouts, self.autoreset_mode, reward_shape=reward_shape)
 
-    @property
-    def processes(self) -> list[BaseProcess]:
-        """One per worker; none for threads or on Ray."""
-        return _pools.processes_of(self._pool)
+    processes = _pools.PROCESSES
 
     @property
     def closed(self) -> bool:
@@ -124,9 +120,3 @@ class AsyncPool(EachEnv):
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:
         """As `AsyncVectorEnv.close`."""
         self._pool.close(timeout, terminate)
-
-    def __enter__(self) -> AsyncPool:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

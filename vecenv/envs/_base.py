@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import numpy as np
 from gymnasium import Space
@@ -18,18 +18,17 @@ from vecenv.envs._absences import Absences
 from vecenv.envs._arguments import Options, Seeds, checked_autoreset_mode
 from vecenv.envs._attributes import write_attribute
 from vecenv.envs._calls import CallsInHalves, EachEnv, show_base
-from vecenv.envs._pools import WorkerConfig
+from vecenv.envs._pools import Closing, WorkerConfig
 from vecenv.envs._select import Selected
 from vecenv.utils import batch_space
 
-_Self = TypeVar("_Self", bound="PoolVectorEnv[Any, Any]")
 _Step = tuple[ObsType, Array, Array, Array, Info]
 
 SINGLE_ENVS = Dialect(setter=write_attribute)
 
 
 class PoolVectorEnv(
-    CallsInHalves, EachEnv, VectorEnv[ObsType, ActType, Array], Generic[ObsType, ActType]
+    CallsInHalves, EachEnv, Closing, VectorEnv[ObsType, ActType, Array], Generic[ObsType, ActType]
 ):
     """What every Gymnasium-style front has in common. Subclasses choose the workers."""
 
@@ -210,12 +209,6 @@ class PoolVectorEnv(
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         """What `close` runs, once. A subclass that extends it must pass it on."""
         self._pool.close(timeout, terminate)
-
-    def __enter__(self: _Self) -> _Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __del__(self) -> None:
         """The pool has a finalizer. Gymnasium 1.1 would call `close` here, and wait in full."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 from vecenv._data.rows import autoreset_mode_of
@@ -50,10 +49,7 @@ class ConcatVectorEnv(PoolVectorEnv[Any, Any]):
         self._absences = Absences.of(self) if self.metadata["black_death"] else None
         return plan
 
-    @property
-    def processes(self) -> list[BaseProcess]:
-        """One per worker."""
-        return _pools.processes_of(self._pool)
+    processes = _pools.PROCESSES
 
 
 def _build_vector_env(factory: Callable[[], Any]) -> Any:

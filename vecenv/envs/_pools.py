@@ -1,10 +1,10 @@
-"""Making the pool that a front's keywords ask for."""
+"""Making the pool that a front's keywords ask for, and what several fronts show of it."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from multiprocessing.process import BaseProcess
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from vecenv._engine import (
     Backend,
@@ -20,6 +20,7 @@ from vecenv._engine import (
 Options = Mapping[str, Any]
 """The user's keywords. They are kept apart from the engine's, which no user may set."""
 
+_Self = TypeVar("_Self")
 _POOL_KEYWORDS = ("on_failure", "step_timeout", "max_restarts", "max_concurrency")
 
 
@@ -78,8 +79,23 @@ def _split(options: Options, names: Collection[str]) -> tuple[Options, Options]:
     return named, {name: value for name, value in options.items() if name not in names}
 
 
-def processes_of(pool: Pool) -> list[BaseProcess]:
-    return pool.backend.processes if isinstance(pool.backend, ProcessBackend) else []
+class Closing:
+    """Lets `with` close it."""
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self: Any, *exception: object) -> None:
+        self.close()
+
+
+def _processes(front: Any) -> list[BaseProcess]:
+    """One per worker; none for threads or on Ray."""
+    backend = front._pool.backend
+    return backend.processes if isinstance(backend, ProcessBackend) else []
+
+
+PROCESSES: Any = property(_processes)
 
 
 def _replace_envs(front: Any, envs: Any) -> None:

@@ -22,7 +22,7 @@ class SavedRowTracker(RowTracker, InPlace):
 
 
 def pool_of(envs: Any) -> Pool | None:
-    """That of a vector env of ours, under any wrappers."""
+    """That of a vector env of ours, under any of Gymnasium's wrappers."""
     pool = getattr(getattr(envs, "unwrapped", envs), "_pool", None)
     return pool if isinstance(pool, Pool) else None
 

@@ -9,6 +9,8 @@ from gymnasium import Wrapper
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorEnv, VectorWrapper
 
+from vecenv.envs._pools import Closing
+
 _Self = TypeVar("_Self", bound="EitherWrapper")
 # Attributes that a wrapper of ours looks up beneath itself, so that their order does not matter.
 _FORWARDED = frozenset(
@@ -16,7 +18,7 @@ _FORWARDED = frozenset(
 )
 
 
-class EitherWrapper(RecordConstructorArgs):
+class EitherWrapper(Closing, RecordConstructorArgs):
     """An instance is also a `gymnasium.Wrapper` or a `VectorWrapper`, to match the env it wraps.
 
     Gymnasium's own wrappers check for those classes.
@@ -41,12 +43,6 @@ class EitherWrapper(RecordConstructorArgs):
     def close(self, **kwargs: Any) -> None:
         """Close the env, passing the keywords on."""
         self.env.close(**kwargs)
-
-    def __enter__(self: _Self) -> _Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __getattr__(self, name: str) -> Any:
         if name not in _FORWARDED:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import importlib
-import opcode
+import importlib.util
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +19,6 @@ import gymnasium
 from vecenv._engine.messages import EnvFn
 from vecenv._surroundings.modules import is_inline_function
 
-_IMPORT = opcode.opmap["IMPORT_NAME"]
 _MOST_OBJECTS_PER_FACTORY = 500
 _HARMLESS_PACKAGES = frozenset("builtins functools gymnasium numpy types vecenv ale_py".split())  # noqa: SIM905
 _SAFE_TO_IMPORT = ("gymnasium.envs.", "ale_py.")
@@ -49,11 +48,12 @@ def _is_transparent(factory: EnvFn, seen: dict[int, Any]) -> bool:
         seen[id(value)] = value
         if is_inline_function(value):
             codes = list(_with_nested_code(value.__code__))
-            if any(_IMPORT in code.co_code[::2] for code in codes):
+            names = {name for code in codes for name in code.co_names}
+            if any(map(_may_be_imported, names.difference(value.__globals__))):
                 return False
             pending += [value.__closure__, value.__defaults__, value.__kwdefaults__]
             pending += [constant for code in codes for constant in code.co_consts]
-            pending += [value.__globals__.get(name) for code in codes for name in code.co_names]
+            pending += map(value.__globals__.get, names)
         elif isinstance(value, types.ModuleType | type | types.FunctionType):
             module = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
             if str(module).partition(".")[0] not in _HARMLESS_PACKAGES:
@@ -67,6 +67,14 @@ def _is_transparent(factory: EnvFn, seen: dict[int, Any]) -> bool:
         if len(pending) > _MOST_OBJECTS_PER_FACTORY:
             return False
     return True
+
+
+def _may_be_imported(name: str) -> bool:
+    """Whether a name that is no global could be that of a module, which the factory imports."""
+    package = name.partition(".")[0]
+    if package in _HARMLESS_PACKAGES:
+        return False
+    return not package or package in sys.modules or bool(importlib.util.find_spec(package))
 
 
 def _with_nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
