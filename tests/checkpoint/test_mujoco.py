@@ -145,7 +145,8 @@ def test_the_fields_that_mujocos_pickle_omits_come_back(is_split):
 
 @pytest.mark.parametrize("place", ["attribute", "helper", "class", "factory"])
 def test_an_env_that_could_bind_to_a_spec_is_refused(place):
-    spec = mujoco.MjSpec.from_string(f"<mujoco><worldbody>{_BODY.format(0)}</worldbody></mujoco>")
+    text = f"<mujoco><worldbody>{_BODY.format(0)}</worldbody></mujoco>"
+    spec = mujoco.MjSpec.from_string(text)
 
     class Binds(Counter):
         shared = spec if place == "class" else None
@@ -159,7 +160,6 @@ def test_an_env_that_could_bind_to_a_spec_is_refused(place):
     def build_with_its_own():
         return Binds(mujoco.MjSpec.from_string(text))
 
-    text = spec.to_xml()
     env_fn = functools.partial(Binds, spec) if place == "factory" else build_with_its_own
     with pytest.raises(ValueError, match=r"signature.*MjSpec"):
         vecenv.save_state(vecenv.SyncVectorEnv([env_fn]))

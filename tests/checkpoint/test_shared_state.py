@@ -139,6 +139,26 @@ def test_what_cannot_be_put_back_refuses_the_load(kind):
             load_state(envs, state)
 
 
+@functools.cache
+def _cached(kind):
+    return np.random.default_rng(0) if kind == "generator" else np.arange(3)
+
+
+def test_a_generator_in_a_functions_cache_refuses_the_save():
+    class Asks(Visits):
+        def advance(self):
+            return _cached(self.table)
+
+    with AsyncVectorEnv([lambda: Asks("array")], context="fork") as envs:
+        envs.reset()
+        future(envs, 1)
+        save_state(envs)
+        envs.set_attr("table", "generator")
+        future(envs, 1)
+        with pytest.raises(ValueError, match="cache of `_cached` holds a random generator"):
+            save_state(envs)
+
+
 def test_a_map_that_each_run_draws_anew_refuses_the_load():
     class Maze(Visits):
         layout = None

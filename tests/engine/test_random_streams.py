@@ -179,6 +179,19 @@ def test_vector_envs_that_are_open_together_share_no_stream(kind, seed):
 
 
 @pytest.mark.peers
+def test_nor_do_those_that_follow_each_other_in_a_program_with_no_seed(tmp_path):
+    body = """
+        from tests.engine.drawing_envs import are_distinct, drawers, draws
+
+        def run(kind):
+            with vecenv.AsyncVectorEnv(drawers(kind, 1)) as envs:
+                return draws(envs)
+
+        print([are_distinct(run(kind), run(kind)) for kind in ("uniform", "random")])
+    """
+    assert run_script(tmp_path, body).stdout == "[True, True]\n"
+
+
 def test_no_evaluation_goal_is_a_training_goal_on_sb3s_front():
     from stable_baselines3.common import vec_env
 
@@ -229,7 +242,6 @@ def test_an_unseeded_generator_of_a_factory_follows_from_its_state(context):
     state = generator.bit_generator.state
 
     def run():
-        seed_all(0)
         with vecenv.AsyncVectorEnv([lambda: Drawer(generator.random)] * 2, context=context) as envs:
             return draws(envs)
 

@@ -1,8 +1,10 @@
 """A restart keeps what the run had set up."""
 
+import dataclasses
 import functools
 import os
 import signal
+import types
 
 import gymnasium
 import numpy as np
@@ -78,6 +80,109 @@ def test_what_a_call_assigned_is_kept_and_the_call_is_not_repeated(
     assert (tmp_path / "calls").read_text() == "called\n"
 
 
+@dataclasses.dataclass
+class Config:
+    level: int = 0
+
+
+class Configured(Task):
+    def __init__(self, fault):
+        super().__init__(fault)
+        self.config, self.nested, self.map = Config(), {"task": {"level": 0}}, np.zeros(100)
+
+    def configure(self, level):
+        self.config.level = self.nested["task"]["level"] = self.map[:] = level
+        self.open, self.rules = {level}, Config(level)
+
+    def settings(self):
+        return self.config, self.nested, self.map.sum(), self.open, self.rules
+
+    def follow(self, score):
+        self.score = score
+
+    def read(self):
+        return self.score.value
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_so_are_records_sets_and_nested_values(fault):
+    with vecenv.AsyncVectorEnv([lambda: Configured(fault)], on_failure="restart") as envs:
+        envs.reset()
+        envs.call("configure", 3)
+        assert envs.step([FAIL])[3].all()
+        assert envs.call("settings") == ((Config(3), {"task": {"level": 3}}, 300, {3}, Config(3)),)
+
+
+def test_on_threads_the_new_env_shares_an_argument_that_the_old_one_kept():
+    score = types.SimpleNamespace(value=1)
+    with vecenv.ThreadVectorEnv(
+        [lambda: Configured(throw(KeyError))], on_failure="restart"
+    ) as envs:
+        envs.reset()
+        envs.call("follow", score=score)
+        assert envs.step([FAIL])[3].all()
+        score.value = 2
+        assert envs.call("read") == (2,)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("route", ["factory", "set_attr", "call"])
+def test_a_shared_network_is_still_followed_after_a_restart_and_a_load(fault, route):
+    import torch
+
+    score = torch.nn.Module()
+    score.register_buffer("value", torch.zeros(()).share_memory_())
+
+    def build():
+        env = Configured(fault)
+        env.score = score if route == "factory" else None
+        return env
+
+    with vecenv.AsyncVectorEnv([build], context="fork", on_failure="restart") as envs:
+        envs.reset()
+        if route != "factory":
+            envs.call("follow", score) if route == "call" else envs.set_attr("score", score)
+        before = vecenv.save_state(envs)
+        assert envs.step([FAIL])[3].all()
+        for value, state in enumerate((vecenv.save_state(envs), before), 1):
+            vecenv.load_state(envs, state)
+            score.value.fill_(value)
+            assert envs.call("read") == (value,)
+
+
+class Maze(Task):
+    layout = None
+
+    def reset(self, **arguments):
+        result = super().reset(**arguments)
+        Maze.layout = Maze.layout or int(self.np_random.integers(1, 1 << 30))
+        return result
+
+
+def test_a_state_saved_after_a_death_has_what_the_new_envs_first_reset_set_up():
+    source, target = (
+        vecenv.AsyncVectorEnv([lambda: Maze(toy_envs.kill)], on_failure="restart") for _ in "ab"
+    )
+    with source, target:
+        source.reset(seed=0)
+        assert source.step([FAIL])[3].all()
+        vecenv.load_state(target, vecenv.save_state(source))
+        assert target.get_attr("layout") == source.get_attr("layout") != (None,)
+
+
+def test_a_state_saved_after_a_death_still_knows_its_settings():
+    def build(curriculum):
+        env_fns = [lambda: Task(toy_envs.kill, curriculum)]
+        return vecenv.AsyncVectorEnv(env_fns, context="fork", on_failure="restart")
+
+    with build(np.zeros(3)) as source, build(np.ones(3)) as target:
+        source.reset(seed=0)
+        assert source.step([FAIL])[3].all()
+        with pytest.raises(ValueError, match=r"other settings.*curriculum"):
+            vecenv.load_state(target, vecenv.save_state(source))
+
+
 def test_the_later_of_a_call_and_set_attr_wins():
     with vecenv.ThreadVectorEnv([lambda: Task(throw(KeyError))] * 2, on_failure="restart") as envs:
         envs.reset()
@@ -108,11 +213,13 @@ def _normalised(fault):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("before", ["nothing", "NaN", "a load"])
+@pytest.mark.parametrize("before", ["nothing", "NaN", "a load", "a warm start"])
 @pytest.mark.filterwarnings("ignore")
 def test_normalisers_keep_their_last_finite_statistics(fault, before):
     env_fns = [functools.partial(_normalised, fault)] * 2
     with vecenv.AsyncVectorEnv(env_fns, on_failure="restart") as envs:
+        if before == "a warm start":
+            envs.set_attr("obs_rms", envs.get_attr("obs_rms"))
         envs.reset(seed=0)
         for step in range(170):
             envs.step([step % 3] * 2)

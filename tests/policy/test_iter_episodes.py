@@ -115,6 +115,20 @@ def test_leaving_early_leaves_the_envs_usable(front, mode):
     asyncio.run(main())
 
 
+@pytest.mark.parametrize("use", ["collect", "load", "look"])
+def test_the_loops_body_may_look_at_the_envs_but_not_move_them(use):
+    envs = SyncVectorEnv(uneven_counters(2, 5))
+    stream = iter_episodes(envs, _ones, n_episode=2)
+    assert len(next(stream)) == 2
+    state = vecenv.save_state(envs)
+    if use == "look":
+        assert [len(episode) for episode in stream] == [*envs.get_attr("length")[1:]]
+        return
+    vecenv.load_state(envs, state) if use == "load" else collect(envs, _ones, n_episode=1)
+    with pytest.raises(ValueError, match="inside a loop over their episodes"):
+        next(stream)
+
+
 class Waits(Counter):
     """Its steps last until a file is there."""
 
@@ -281,12 +295,13 @@ def test_so_it_is_on_workers(front, tmp_path, mode, at):
 @pytest.mark.parametrize("at", [0, 3])
 @pytest.mark.parametrize("is_pool", [False, True])
 @pytest.mark.parametrize("fault", [toy_envs.hang, toy_envs.kill])
-def test_and_if_it_hangs_or_kills_its_worker(tmp_path, mode, at, is_pool, fault):
+@pytest.mark.parametrize("count", [1, 2], ids=["beside a sound task", "alone"])
+def test_and_if_it_hangs_or_kills_its_worker(tmp_path, mode, at, is_pool, fault, count):
     cls = functools.partial(vecenv.AsyncPool, batch_size=1) if is_pool else vecenv.AsyncVectorEnv
     with contextlib.ExitStack() as stack:
 
         def build(env_fns, **options):
-            return stack.enter_context(cls(env_fns, num_workers=2, step_timeout=0.7, **options))
+            return stack.enter_context(cls(env_fns, num_workers=count, step_timeout=0.7, **options))
 
         _assert_gives_up(build, fault, at, 1, tmp_path / "tries", autoreset_mode=mode)
 

@@ -125,3 +125,25 @@ def test_jax(tmp_path):
     """
     result = run_script(tmp_path, body)
     assert result.stdout == "key\nkey\n[1 2 3]\n[1 2 3]\n6 True\n", result.stdout + result.stderr
+
+
+def test_the_callers_no_grad_holds_in_the_workers(backend):
+    envs, network = backend(counters(2)), torch.nn.Linear(1, 1)
+
+    def policy(rows):
+        return [1] * len(rows), {"has_grad": [network(torch.ones(1)).requires_grad] * len(rows)}
+
+    with torch.no_grad():
+        assert not rollout(envs, policy, 2, extras=True).extras["has_grad"].any()
+    assert rollout(envs, policy, 2, extras=True).extras["has_grad"].all()
+
+
+def test_jaxs_typed_keys_are_refused_with_a_way_on(tmp_path):
+    body = """
+        import jax
+        from tests.toy_envs import counters
+
+        keys = jax.random.split(jax.random.key(0), 2)
+        vecenv.rollout(vecenv.SyncVectorEnv(counters(2)), print, 1, memory=keys)
+    """
+    assert "Pass `jax.random.key_data(keys)`" in run_script(tmp_path, body).stderr

@@ -129,6 +129,16 @@ _FILES = {
         def by_env_class(rows):
             return full(rows, Levels.level + config.epsilon // 9)
 
+        @functools.cache
+        def get_config():
+            return Base()
+
+        def by_cached_config(rows):
+            return full(rows, get_config().level)
+
+        def by_own_attribute(rows):
+            return full(rows, by_own_attribute.level)
+
         REGISTRY = {"act": act}
 
         def by_registry(rows):
@@ -153,7 +163,8 @@ _PROGRAM = """
         return [config.epsilon] * len(rows)
 
     names = '''act by_helper by_config by_late_import by_late_name by_table by_mood with_default
-        with_sentinel with_lock in_comprehension decorated by_env_class by_registry'''.split()
+        with_sentinel with_lock in_comprehension decorated by_env_class by_registry
+        by_cached_config by_own_attribute'''.split()
     policies = {name: getattr(agent, name) for name in names} | {
         "instance": agent.Agent(),
         "property": agent.Agent().by_property,
@@ -173,6 +184,7 @@ _PROGRAM = """
             agent.weights[0] = config.epsilon = config.table["bonus"] = value
             agent.Base.level = agent.Levels.level = Settings.value = value
             config.mood = config.Mood(value)
+            agent.get_config().level = agent.by_own_attribute.level = value
             for name, policy in policies.items():
                 steps = vecenv.rollout(envs, policy, 3)
                 if (steps.actions != value).any():
@@ -273,6 +285,36 @@ def test_a_policy_that_was_accepted_is_refused_once_it_is_set_to_learn(workers):
     policy.mode = "train"
     with pytest.raises(ValueError, match="epsilon"):
         rollout(envs, policy, 1)
+
+
+class WarmsUp(Decays):
+    step = 0
+
+    def __call__(self, rows):
+        return _ones(rows) if self.step < 100 else super().__call__(rows)
+
+
+def test_so_is_one_whose_warm_up_has_ended(workers):
+    envs, policy = workers(counters(2)), WarmsUp()
+    rollout(envs, policy, 1)
+    policy.step = 100
+    with pytest.raises(ValueError, match="epsilon"):
+        rollout(envs, policy, 1)
+
+
+class Scales:
+    scale = 0
+
+    def __call__(self, rows):
+        self.scale = np.maximum(self.scale, np.abs(rows).max(0))
+        return _ones(rows)
+
+
+def test_so_is_one_that_keeps_a_running_maximum():
+    with vecenv.make_vec("CartPole-v1", 2, "shared_memory") as envs:
+        envs.reset(seed=0)
+        with pytest.raises(ValueError, match=r"changes `policy\.scale`"):
+            rollout(envs, Scales(), 3)
 
 
 class DecaysByEpisode:

@@ -173,7 +173,7 @@ def test_refusals_come_before_any_step(backend):
 
 def test_a_policy_that_cannot_travel(workers):
     envs, lock = workers(counters(2)), threading.Lock()
-    with pytest.raises(vecenv.WorkerError, match="policy cannot be pickled"):
+    with pytest.raises(vecenv.WorkerError, match=r"policy cannot be pickled.*`policy\.lock"):
         vecenv.rollout(envs, lambda _: lock, 1)
     assert envs.step([1, 1])[0][:, 2].tolist() == [1, 1]
 

@@ -101,6 +101,14 @@ def test_actions_may_change_their_form_from_step_to_step(backend, space):
         assert (rewards == actions.T).all() and rewards.tolist() == list(range(8))
 
 
+def test_a_lost_worker_leaves_the_first_starts_as_they_were():
+    env_fns = [functools.partial(Faulty, 0, toy_envs.kill), Counter]
+    with vecenv.AsyncVectorEnv(env_fns, on_failure="restart") as envs:
+        envs.reset()
+        steps = rollout(envs, lambda rows: np.full(len(rows), 9), 1)
+    assert steps.truncated[0, 0] and steps.starts[0].all()
+
+
 def test_after_a_lost_worker_the_policy_is_loaded_once(tmp_path):
     def note_load():
         with open(tmp_path / "loads", "a") as file:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import time
 
 import gymnasium
 import numpy as np
@@ -134,6 +135,13 @@ def test_a_rollout_that_fails_teaches_them_nothing(backend):
     with pytest.raises(KeyError):
         vecenv.rollout(envs, lambda rows: [9] * len(rows), 3)
     assert repr(_state(layers)) == before and layers[WRAPPERS[0]].update_running_mean
+
+
+def test_an_episodes_time_is_its_share_of_the_rollouts():
+    envs = vector.RecordEpisodeStatistics(vecenv.SyncVectorEnv(PENDULUMS[1:2]))
+    envs.reset(seed=0)
+    vecenv.rollout(envs, lambda rows: time.sleep(0.01) or _policy(rows), 18)
+    assert len(envs.time_queue) == 3 and min(envs.time_queue) >= 0.04
 
 
 def test_other_wrappers_are_refused_by_name():

@@ -42,6 +42,9 @@ class Copier:
             self._copies[id(value)] = snapshot(value, self)
         return self._copies[id(value)]
 
+    def has(self, value: Any) -> bool:
+        return id(value) in self._copies
+
     def keep(self, objects: dict[int, Any]) -> None:
         """These, by `id`, are their own copies."""
         self._copies.update(objects)

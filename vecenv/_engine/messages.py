@@ -240,6 +240,18 @@ class Call(Request):
     """Whether that calls a method that the user has named, in the first argument."""
 
 
+def arguments_in(call: tuple[Any, ...]) -> list[Any]:
+    """Those that the user passed, from one member's `arguments` of a call that `is_users`."""
+    return [*call[1], *call[2].values()]
+
+
+@dataclass(frozen=True)
+class Argument:
+    """In a reply, it stands for one of those that an env has kept. The caller has the original."""
+
+    place: int
+
+
 @dataclass(kw_only=True)
 class SetAttribute(Request):
     """Give each of these members its value of one attribute."""

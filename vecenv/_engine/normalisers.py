@@ -12,6 +12,7 @@ import numpy as np
 
 from vecenv._checkpoint.capture import wrapped_layers
 
+MOMENTS = ("obs_rms", "return_rms")
 _RETURNS = ("discounted_reward", "accumulated_reward", "_prev_dones")
 """What NormalizeReward keeps up even when it does not learn."""
 
@@ -22,7 +23,7 @@ def normalisers(env: Any) -> list[Any]:
 
 def _is_normaliser(layer: Any) -> bool:
     has_switch = hasattr(type(layer), "update_running_mean")
-    return has_switch and (hasattr(layer, "obs_rms") or hasattr(layer, "return_rms"))
+    return has_switch and any(hasattr(layer, name) for name in MOMENTS)
 
 
 def _moments(wrapper: Any) -> Any:

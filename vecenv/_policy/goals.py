@@ -54,7 +54,7 @@ class Quotas:
         """The envs that are done if their episode, so long now, ends in the next step."""
         return self.wanted & (self._left <= (lengths + 1 if self.unit == "step" else 1))
 
-    def accept(self, episode: Episode) -> Finished | None:
+    def accept(self, episode: Episode, is_bystander: bool) -> Finished | None:
         env_id = episode.env_id
         if not len(episode):
             self._empty_ones[env_id] += 1
@@ -130,11 +130,12 @@ class Tasks:
         """No autoreset is of use, as the next episode must have the next task's seed."""
         return np.ones_like(self.wanted)
 
-    def accept(self, episode: Episode) -> Finished | None:
+    def accept(self, episode: Episode, is_bystander: bool) -> Finished | None:
+        """A task that was lost through another's fault is run again at no charge."""
         task = self._task_of.pop(episode.env_id)
         self.wanted[episode.env_id] = False
         if episode.restarted:
-            self._losses[task] += 1
+            self._losses[task] += not is_bystander
             losses = self._losses[task]
             if losses <= (_MOST_LOSSES_IN_A_ROW if self.retries is None else self.retries):
                 self._waiting[self._env_of[task]].appendleft(task)

@@ -94,10 +94,18 @@ class Loop:
     def _accept(self, episodes: list[Episode]) -> Steps:
         """Empties the list, so that no episode is kept once it has been yielded."""
         episodes.reverse()
+        core = self.pool and self.pool.core
         while episodes:
-            if finished := self.goal.accept(episodes.pop()):
+            is_bystander = bool(core and episodes[-1].env_id in core.recovery.bystanders)
+            if finished := self.goal.accept(episodes.pop(), is_bystander):
                 self.on_progress(finished.amount)
+                moves = core and core.machine.moves
                 yield finished
+                if core and core.machine.moves != moves and not self.goal.is_met:
+                    raise ValueError(
+                        "These envs were reset, stepped or loaded inside a loop over their "
+                        "episodes, which has spoilt those that were running. Use other envs there."
+                    )
 
     def _begin(self, batch: Batch, env_ids: Array) -> None:
         """Record the episodes that begin in this batch, if they are wanted."""

@@ -21,6 +21,7 @@ import types
 from typing import Any, NoReturn
 
 from vecenv._checkpoint.capture import InPlace, is_importable
+from vecenv._data.values import itself
 from vecenv._engine.exceptions import transfer_error
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import ClassKeeper, reduce_count
@@ -33,7 +34,7 @@ Place = tuple[Any, str]
 """A class, a function or a module's name, and a variable's name."""
 
 _MISSING = object()
-_SWITCHES = (bool, str, type(None))
+_SWITCHES = (bool, int, float, str, type(None))
 _calls = itertools.count()
 
 
@@ -70,26 +71,31 @@ class _Packer:
 
     def dumps(self, policy: Any) -> bytes:
         file = io.BytesIO()
-        pickler = ClassKeeper(self._note, self._reduce, file)
+        pickler = ClassKeeper(self._note, self.reduce, file)
         pickler.dump(policy)
         done = 0
         while fresh := list(self._variables.items())[done:]:
             done += len(fresh)
             for self.place, value in fresh:
                 pickler.dump((self.place, self._unsent.get(self.place, value)))
-        self.place = None
+        self.place, outline = None, self.outline[:]
         pickler.dump((None, (self._generators, next(_calls))))
+        self.outline = outline
         return file.getvalue()
 
     def _note(self, value: Any) -> None:
-        if type(value) in _SWITCHES:  # Such as a network's `training`, or a mode's name.
+        if type(value) in _SWITCHES:  # Such as a network's `training`, or a count of steps.
             self.outline.append(value)
         elif issubclass(type(value), enum.Enum):
             self.outline.append(value.name)
 
-    def _reduce(self, value: Any) -> Any:
+    def reduce(self, value: Any) -> Any:
         if objects.is_code(value):
             self._meet(value)
+        elif type(value) is objects.CACHED and is_own(value.__module__):
+            self._meet(value.__wrapped__)
+            if value.cache_info().currsize and not inspect.signature(value).parameters:
+                return functools.partial, (itself, value())  # A singleton, such as a config.
         elif issubclass(type(value), InPlace):
             raise TypeError("a vector env cannot be sent to a worker")
         elif generators.is_generator(value) and not generators.global_source(value):
@@ -135,6 +141,8 @@ class _Packer:
                 self._add(part.__globals__["__name__"], globals_used(part))
                 self._meet_imports(part)
                 self._meet_defaults(part)
+                if is_importable(part):
+                    self._add(part, {n: v for n, v in vars(part).items() if n[:2] != "__"})
 
     def _meet_defaults(self, function: types.FunctionType) -> None:
         """They too may be weights, or sentinels that must stay the variables which they are."""
@@ -194,7 +202,7 @@ def _code_only(root: Any) -> Any:
 
 
 def pack_policy(policy: Any) -> tuple[bytes, int]:
-    """The parcel, and a number that stays the same while only the policy's weights change."""
+    """The parcel, and a number that stays the same while only the policy's arrays change."""
     unsent: dict[Place, _Unsent] = {}
     while True:
         packer = _Packer(unsent)
@@ -203,12 +211,39 @@ def pack_policy(policy: Any) -> tuple[bytes, int]:
         except Exception as error:
             pass_on_interrupt(error)
             if not packer.place or packer.place in unsent:
-                problem = "The policy cannot be pickled for the workers"
-                raise transfer_error(problem, error) from error
+                raise transfer_error(_why_not_sent(policy), error) from error
             unsent[packer.place] = _Unsent(
                 f"The policy uses `{_name(packer.place)}`, which cannot be pickled for the workers "
                 f"({error}). Keep what cannot be pickled in a variable of its own."
             )
+
+
+def _why_not_sent(policy: Any) -> str:
+    """Follows the first part that cannot be pickled down to the one that is at fault."""
+    path: objects.Path = ("policy",)
+    value, seen = policy.policy if type(policy) is WrappedPolicy else policy, set()
+    while id(value) not in seen and (contents := objects.contents_of(value)):
+        seen.add(id(value))
+        parts = [*objects.parts(value, contents)]
+        if type(value) is types.FunctionType:
+            parts += globals_used(value).items()
+        if not (found := next((p for p in parts if id(p[1]) not in seen and _fails(p[1])), None)):
+            break
+        path, value = (*path, found[0]), found[1]
+    problem = "The policy cannot be pickled for the workers"
+    if len(path) == 1:
+        return problem
+    name = objects.name_path(tuple(step for step in path if step != "__self__"))
+    return f"{problem}, because of `{name}`. Keep that outside it, or use `collect`. The cause"
+
+
+def _fails(value: Any) -> bool:
+    try:
+        ClassKeeper(reduce=_Packer({}).reduce).dumps(value)
+    except Exception as error:
+        pass_on_interrupt(error)
+        return True
+    return False
 
 
 def _name(place: Place) -> str:
@@ -274,5 +309,5 @@ class SentPolicy:
 
 def _own_value(owner: Any, name: str) -> Any:
     if type(owner) is types.FunctionType:
-        return getattr(owner, name)
+        return getattr(owner, name, _MISSING)
     return (namespace_of(owner) if isinstance(owner, str) else vars(owner)).get(name, _MISSING)

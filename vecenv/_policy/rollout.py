@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
 
@@ -133,6 +134,7 @@ def rollout(
         seed=seed and int(seed),
         memory=checked_memory(memory, pool.num_rows),
     )
+    began = time.perf_counter()
     steps = Rollouts(pool.core).rollout(request)
     bare = Rollout(
         _time_first(pool.plan.observations, steps.observations),
@@ -145,7 +147,7 @@ def rollout(
         steps.memory,
         steps.starts,
     )
-    return dataclasses.replace(bare, **wrappers.replay(bare))
+    return dataclasses.replace(bare, **wrappers.replay(bare, time.perf_counter() - began))
 
 
 def _require_room(pool: Pool, num_steps: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import math
@@ -32,7 +33,9 @@ _SECONDS_PER_REPLY_ON_RAY = 2.0
 """An actor cannot be told to stop in any other way."""
 _SECONDS_BETWEEN_POLLS = 0.002
 
-_tried: weakref.WeakKeyDictionary[Core, set[int]] = weakref.WeakKeyDictionary()
+_OUTLINES_TO_KEEP = 64
+
+_tried: weakref.WeakKeyDictionary[Core, collections.deque[int]] = weakref.WeakKeyDictionary()
 """For each pool, the outlines of the policies that are known not to change themselves."""
 
 
@@ -47,7 +50,7 @@ class Rollouts(Part):
         core.require_steppable(core.everyone)
         frames, segment = Frames(core.plan.observations, request.num_steps, core.num_rows), None
         request = self._for_this_pool(request)
-        outline, tried = 0, _tried.setdefault(core, set())
+        outline, tried = 0, _tried.setdefault(core, collections.deque(maxlen=_OUTLINES_TO_KEEP))
         if backend.isolates:
             (request.attachment, outline), request.policy = pack_policy(request.policy), None
             request.tries_policy = outline not in tried
@@ -63,10 +66,11 @@ class Rollouts(Part):
             beginnings = core.maker.orders(None, self._splitter(request), encode_now=False)
             if segment:
                 stack.enter_context(backend.sharing(segment))
-            replies = self._run_workers(beginnings, lambda: tried.add(outline))
+            starts, replies = self._run_workers(beginnings, lambda: tried.append(outline))
             if segment:  # A private map, so that a forked child's edits stay its own.
                 written = frames.in_memory(segment.map(frames.size, private=True))
         whole = _joined([_joined(reply.results or [], axis=0) for reply in replies], axis=1)
+        whole.starts[0] = starts  # A worker that replaces a lost one does not know them.
         rewards = core.batches.choose_rewards(whole.rewards, whole.reward_vectors)
         self.machine.finish()
         observations = [
@@ -100,30 +104,34 @@ class Rollouts(Part):
 
         return for_members
 
-    def _run_workers(self, beginnings: list[Order], on_accepted: Callable[[], Any]) -> list[Reply]:
+    def _run_workers(
+        self, beginnings: list[Order], on_accepted: Callable[[], Any]
+    ) -> tuple[list[bool], list[Reply]]:
+        """Returns which rows were at the start of an episode, and each worker's steps."""
         core = self.core
         core.batches.prepare(for_lending=False)
         try:
-            self._begin(beginnings)
+            starts = self._begin(beginnings)
             on_accepted()
             begin_of: dict[int, Any] = {order.members[0]: order.request for order in beginnings}
             orders = core.maker.orders(None, lambda some: Proceed(begin=begin_of[some[0]]))
             call = core.begin(PendingCall(AsyncState.WAITING_STEP, orders), lend=False)
             self._wait_or_fail(call, begin_of[0].seconds_per_reply)
             core.wait_for_rows(call, None)
-            return [call.replies[order.lane] for order in orders]
+            return starts, [call.replies[order.lane] for order in orders]
         except multiprocessing.TimeoutError:
             if self.machine.phase is TIMED_OUT:
                 self.machine.give_up()  # There is no `rollout_wait` to come back with.
             raise
 
-    def _begin(self, orders: list[Order]) -> None:
+    def _begin(self, orders: list[Order]) -> list[bool]:
         core = self.core
         core.wait(call := core.begin(PendingCall(AsyncState.WAITING_STEP, orders)), None)
         self.machine.finish()
         if any(reply.failures for reply in call.replies.values()):
             core.ask("rollout", core.maker.orders(None, lambda _: Request()))  # They drop it.
             core.raise_failure(call)
+        return [start for order in orders for start in call.replies[order.lane].results or ()]
 
     def _wait_or_fail(self, call: PendingCall, seconds_per_reply: float) -> None:
         """One worker's error ends the rollout of all. And one that has paused must not wait."""

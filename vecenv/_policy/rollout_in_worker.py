@@ -96,7 +96,8 @@ class Begin(Errand):
 
     def run(self, shard: Any, unfinished: Any) -> Reply:
         shard.unfinished = ShardRollout(shard.episodes, self)
-        return QUIET
+        is_first = self.done is None
+        return Reply(results=shard.episodes.output.starts.tolist()) if is_first else QUIET
 
     def rest(self, reply: Reply) -> Request | None:
         return None if self.done is None else Proceed(begin=self, done=self.done)
@@ -319,9 +320,7 @@ class ShardRollout:
             except Exception as error:
                 episodes.runner.raise_if_callers(error)
                 return {None: error}
-            log.actions.append(
-                [snapshot(column) for column in recorded]
-            )  # An env may edit its own.
+            log.actions.append([*map(snapshot, recorded)])  # An env may edit its own.
             actions = episodes.split_actions(episodes.all, columns)
             if log.step % _STEPS_BETWEEN_LOOKS:
                 reply = episodes.step(episodes.all, actions, exports=False)

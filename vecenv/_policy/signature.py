@@ -130,6 +130,11 @@ def checked_memory(memory: Any, num_envs: int) -> Any:
                 f"or a tuple or dict of them, but has {found}. Torch keeps an LSTM's or a GRU's "
                 "state with the layers first: pass `state.transpose(0, 1)`."
             )
+        if str(getattr(part, "dtype", "")).startswith("key<"):
+            raise TypeError(
+                "`memory` holds numbers, which JAX's typed keys hide. Pass "
+                "`jax.random.key_data(keys)`, and call `jax.random.wrap_key_data` in the policy."
+            )
         return snapshot(part if _is_tensor(part) else as_arrays(part))
 
     return None if memory is None else _map(checked, memory)

@@ -22,7 +22,7 @@ def require_constant(
     """`ask` calls a policy on the batch that `columns` hold, and returns a copy of its result.
 
     A first call may fill a cache. What a second call on the same batch changes is state. So is what
-    the policy keeps of another batch, if that changes its next answer.
+    the policy keeps of another batch, if that changes its next answer or outlasts the next call.
     """
     states = [generators.state_of(each) for each in spare.generators]
 
@@ -35,15 +35,32 @@ def require_constant(
     (_, first), (answer, second) = call(spare), call(spare)
     if first != second:
         _refuse(first, second)
-    other = [c if c.dtype.hasobject else (c == 0).astype(c.dtype) for c in columns]
     after_other = second
     with contextlib.suppress(Exception), np.errstate(all="ignore"):  # No env gave that batch.
-        after_other = call(lambda _, **inputs: spare(layout.batch(other), **inputs))[1]
-    if after_other != second:
-        differs = Comparison().first_difference
-        # The last call shows whether its answers repeat at all.
-        if differs(call(spare)[0], answer) and not differs(call(spare)[0], answer):
-            _refuse(second, after_other)
+        other = layout.batch([*map(_unlike, columns)])
+        after_other = call(lambda _, **inputs: spare(other, **inputs))[1]
+    if after_other == second:
+        return
+    (next_answer, third), differs = call(spare), Comparison().first_difference
+    # A cache has new items, but a running maximum has a new value in an attribute.
+    lasting = {
+        path: now
+        for path, now in third.items()
+        if isinstance(now, str) and second.get(path, now) != now and set(map(type, path)) == {str}
+    }
+    if lasting:
+        _refuse({}, lasting)
+    # The last call shows whether its answers repeat at all.
+    if differs(next_answer, answer) and not differs(call(spare)[0], answer):
+        _refuse(second, after_other)
+
+
+def _unlike(column: Array) -> Array:
+    """Floats lie beyond the column's own on both sides. Integers may be ids, so are 0 or 1."""
+    if column.dtype.kind != "f":
+        return column if column.dtype.hasobject else (column == 0).astype(column.dtype)
+    signs = np.resize([1, -1], column.shape[::-1]).T
+    return ((1 + 2 * np.abs(column)) * signs).astype(column.dtype)  # type: ignore[no-any-return]
 
 
 def _refuse(before: dict[Any, Any], after: dict[Any, Any]) -> NoReturn:

@@ -7,6 +7,7 @@ back through the wrappers themselves, so that rewards, infos and statistics are 
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -21,12 +22,13 @@ _KNOWN = (NormalizeObservation, NormalizeReward, RecordEpisodeStatistics)
 
 
 class WrappedPolicy:
-    """Gives the user's `policy` its inputs as the wrappers would."""
+    """Gives the user's `policy` its inputs as the wrappers would, and the caller's `no_grad`."""
 
     def __init__(
         self, policy: Callable[..., Any], normalisers: list[Any], converter: Converter | None
     ) -> None:
         self.policy, self._normalisers, self._converter = policy, normalisers, converter
+        self._is_without_grad = _is_without_grad()
 
     def __call__(self, observations: Any, **inputs: Any) -> Any:
         for normaliser in self._normalisers:
@@ -35,7 +37,15 @@ class WrappedPolicy:
             observations = self._converter.observations(observations)
             if "infos" in inputs:
                 inputs["infos"] = self._converter.infos(inputs["infos"])
+        if self._is_without_grad and (torch := sys.modules.get("torch")):
+            with torch.no_grad():
+                return self.policy(observations, **inputs)
         return self.policy(observations, **inputs)
+
+
+def _is_without_grad() -> bool:
+    """Torch keeps that for each thread."""
+    return (torch := sys.modules.get("torch")) is not None and not torch.is_grad_enabled()
 
 
 class _Playback:
@@ -82,12 +92,12 @@ class Wrappers:
         copies = [copy.copy(normaliser) for normaliser in self._normalisers]
         for each in copies:
             each.env, each.update_running_mean = None, False
-        converter = self._converter
-        return WrappedPolicy(policy, copies, converter) if copies or converter else policy
+        is_needed = copies or self._converter or _is_without_grad()
+        return WrappedPolicy(policy, copies, self._converter) if is_needed else policy
 
-    def replay(self, steps: Any) -> dict[str, Any]:
-        """The fields of this rollout that the wrappers change."""
-        fields = self._through_gymnasiums(steps) if self._layers else {}
+    def replay(self, steps: Any, seconds: float) -> dict[str, Any]:
+        """The fields of this rollout that the wrappers change. It has taken these `seconds`."""
+        fields = self._through_gymnasiums(steps, seconds) if self._layers else {}
         if converter := self._converter:
             fields = vars(steps) | fields
             fields["observations"] = converter.observations(fields["observations"])
@@ -97,14 +107,17 @@ class Wrappers:
                 fields[name] = converter.convert(fields[name])
         return fields
 
-    def _through_gymnasiums(self, steps: Any) -> dict[str, Any]:
+    def _through_gymnasiums(self, steps: Any, seconds: float) -> dict[str, Any]:
         innermost, outermost, seen = self._layers[0], self._layers[-1], steps.observations
         batch_at = seen.__getitem__ if self._normalisers else lambda _: None
-        lessons = []
+        lessons, results, count = [], [], len(steps.rewards)
+        self._turn_clocks(-seconds)
         with frozen(self._normalisers):
             try:
                 innermost.env = _Playback(self.core, steps, batch_at)
-                results = [outermost.step(None)[1::3] for _ in range(len(steps.rewards))]
+                for _ in range(count):
+                    self._turn_clocks(seconds / count)
+                    results.append(outermost.step(None)[1::3])
             finally:
                 innermost.env = self.core
             for normaliser in self._normalisers:
@@ -115,3 +128,9 @@ class Wrappers:
                 normaliser.obs_rms.update(batch)
         rewards, infos = zip(*results, strict=True)
         return {"observations": seen, "rewards": np.array(rewards), "infos": list(infos)}
+
+    def _turn_clocks(self, seconds: float) -> None:
+        """So that an episode's recorded time is its share of the rollout's, not the playback's."""
+        for layer in self._layers:
+            if type(layer) is RecordEpisodeStatistics:
+                layer.episode_start_times -= seconds

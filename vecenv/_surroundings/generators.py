@@ -40,6 +40,10 @@ class GlobalGenerator:
     def put(self, state: Any) -> None:
         raise NotImplementedError
 
+    def is_unseeded(self) -> bool:
+        """Whether the program has surely not been seeding it."""
+        raise NotImplementedError
+
     def stored(self, state: Any) -> Any:
         """The state as builtin values, which can be compared and kept."""
         return state
@@ -53,6 +57,10 @@ class GlobalGenerator:
 
 class _Python(GlobalGenerator):
     name = "random"
+    _at_import = random.getstate()
+
+    def is_unseeded(self) -> bool:
+        return random.getstate() == self._at_import
 
     def seeded(self, seed: int) -> Any:
         return random.Random(seed).getstate()
@@ -102,6 +110,9 @@ class MT19937(np.random.MT19937):
 class _NumPy(GlobalGenerator):
     name, is_slow_to_compare = "numpy", True
 
+    def is_unseeded(self) -> bool:
+        return is_unseeded(np.random.randint.__self__)  # type: ignore[attr-defined,unused-ignore]
+
     def seeded(self, seed: int) -> Any:
         return MT19937(_Key(seed)), 0, 0.0  # type: ignore[arg-type,unused-ignore]
 
@@ -149,6 +160,9 @@ class _Torch(GlobalGenerator):
         torch = sys.modules["torch"]
         is_cpu = self._device is None
         return torch.default_generator if is_cpu else torch.cuda.default_generators[self._device]
+
+    def is_unseeded(self) -> bool:
+        return bool(self._generator.initial_seed() >= 1 << 32)  # People choose smaller ones.
 
     def seeded(self, seed: int) -> Any:
         return sys.modules["torch"].Generator(self._generator.device).manual_seed(seed).get_state()

@@ -37,6 +37,8 @@ _VALUES = (
     *(*SCALARS, range, slice, np.generic, np.dtype, enum.Enum, pathlib.PurePath, re.Pattern),
     *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction),
 )
+CACHED = type(functools.cache(len))
+"""Of a function under `functools.cache` or `lru_cache`."""
 _METHODS_IN_C = (types.BuiltinMethodType, types.MethodWrapperType)
 _CODE = (types.ModuleType, types.CodeType, *_METHODS_IN_C, np.ufunc)
 _SHARED_ON_PURPOSE = frozenset(

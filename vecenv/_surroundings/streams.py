@@ -14,7 +14,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from vecenv._surroundings import generators
 from vecenv._surroundings.generators import BY_NAME, TORCH, GlobalGenerator, derived_seed
@@ -22,6 +22,8 @@ from vecenv._surroundings.generators import BY_NAME, TORCH, GlobalGenerator, der
 Origin = dict[str, int]
 """What an owner's streams start from: a number for each generator, by its name."""
 
+HELD = "held"
+"""In a vector env's origin, the number for the unseeded generators that objects hold."""
 PROCESS, POLICY, SEEDED_POLICY = -1, -2, -3
 """The owners beside the envs, which count from 0."""
 STEPS_TO_WATCH = 16
@@ -37,16 +39,26 @@ def derived_origin(origin: Origin | int, *key: Any) -> Origin:
 class Source:
     """The origin of one vector env's streams. It follows from the caller's, and leaves those alone.
 
-    Vector envs that are open together differ by a number, the lowest that none of them has.
+    Vector envs that are open together differ by a number, the lowest that none of them has. Those
+    that follow each other differ too, in any generator that cannot have been seeded in between.
     """
 
     _open: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
+    _repeats: ClassVar[dict[str, tuple[int, int]]] = {}
+    """For each generator, the state that the last one found, and how many had before it."""
 
     def __init__(self) -> None:
         self._number = next(n for n in itertools.count() if self._open.setdefault(n, self) is self)
-        states = {each.name: derived_seed(each.now()) for each in generators.loaded()}
+        states = {each.name: self._next_seed(each) for each in generators.loaded()}
         origin = {name: states.get(name, states["numpy"]) for name in BY_NAME}
-        self.origin = derived_origin(origin, self._number)
+        self.origin = derived_origin(origin | {HELD: 0}, self._number)
+
+    def _next_seed(self, generator: GlobalGenerator) -> int:
+        seed = derived_seed(generator.now())
+        last, count = self._repeats.get(generator.name, (None, 0))
+        count = count + 1 if seed == last and generator.is_unseeded() else 0
+        self._repeats[generator.name] = seed, count
+        return seed + count
 
     def close(self) -> None:
         if self._open.get(self._number) is self:

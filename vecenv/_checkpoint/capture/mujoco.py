@@ -25,7 +25,7 @@ _CHUNK_BYTES = 1 << 15
 """Most chunks of a model are the same in every env, and so are stored once."""
 _SETTINGS = ("MjOption", "MjStatistic", "MjVisual")
 _OMITTED = (
-    *("nl", "solver_niter", "solver_nnz"),
+    *("nl", "solver_nisland", "solver_niter", "solver_nnz"),
     *("flg_energypos", "flg_energyvel", "flg_rnepost", "flg_subtreevel"),
 )
 """What MuJoCo's own pickle always loses: statistics, and flags that only save it some work."""

@@ -27,6 +27,7 @@ from vecenv._interrupts import pass_on_interrupt
 from vecenv._surroundings import generators, objects
 from vecenv._surroundings.digests import digest
 from vecenv._surroundings.objects import Contents, Path, name_path
+from vecenv._surroundings.reach import values_of
 from vecenv._surroundings.snapshot import Snapshot, is_namespace
 
 Entry = dict[str, Any]
@@ -214,6 +215,8 @@ class SharedSaver:
         for value in self._snapshot.named.values() if self._is_whole else ():
             if generators.is_generator(value):  # Even before its first draw, each run has another.
                 self.key_for(value)
+        if self._is_whole and self._saving.exact and not self._all_save_themselves():
+            self._require_no_cached_generator()
         count, saving = -1, self._saving.with_shared(self)
         while count < len(self._entries):  # Pickling may meet more.
             count = len(self._entries)
@@ -250,6 +253,13 @@ class SharedSaver:
             "has_gaps": self._has_gaps,
             "data": self._digests_of_data(),
         }
+
+    def _require_no_cached_generator(self) -> None:
+        for value in self._snapshot.named.values():
+            if type(value) is objects.CACHED and any(
+                map(generators.is_generator, values_of(value))
+            ):
+                raise TypeError(f"the cache of `{value.__name__}` holds a random generator")
 
     def _digests_of_data(self) -> dict[Path, tuple[str, str]]:
         """For the data that the envs' code names, and that is not stored: a load compares it."""

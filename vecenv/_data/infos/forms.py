@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from vecenv._data.infos.rows import PYTHON_NUMBERS
 from vecenv._data.values import Array, object_array
 
 Outline = tuple[Any, ...]
@@ -22,7 +23,6 @@ NARROWEST = 32
 """Records lie in tables whose widths double from this one, so short ones lie close together."""
 _LONGEST_TEXT = 48
 _MOST_LEVELS = 8
-PYTHON_NUMBERS = (bool, int, float)
 _NUMBERS = frozenset({*PYTHON_NUMBERS, *(np.dtype(code).type for code in "?bhilqBHILQfd")})
 _STRUCT_CODES = {np.dtype(code): code for code in "?bhiqBHIQfd"}
 _ONLY_TEXT = frozenset({str})

@@ -14,7 +14,7 @@ Info = dict[Any, Any]
 
 FINAL_OBS, FINAL_INFO = FINAL_KEYS = ("final_obs", "final_info")
 RESTARTED = "restarted"
-_PYTHON_NUMBERS = (bool, int, float)
+PYTHON_NUMBERS = (bool, int, float)
 
 
 def join_rows(infos: Sequence[Info]) -> Info:
@@ -53,8 +53,8 @@ def join_values(key: Any, rows: list[int], values: Sequence[Any], num_rows: int)
 def merge(values: Sequence[Any]) -> Array:
     """Stack values of any mix without changing one."""
     first = values[0]
-    if type(first) in _PYTHON_NUMBERS or isinstance(first, np.number | np.ndarray):
-        numeric = (*_PYTHON_NUMBERS, np.number, np.bool_, np.ndarray)
+    if type(first) in PYTHON_NUMBERS or isinstance(first, np.number | np.ndarray):
+        numeric = (*PYTHON_NUMBERS, np.number, np.bool_, np.ndarray)
         accepted = (*numeric, list, tuple) if isinstance(first, np.ndarray) else numeric
         if all(isinstance(value, accepted) for value in values):
             try:

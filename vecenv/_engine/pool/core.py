@@ -326,6 +326,8 @@ class Core:
         call = PendingCall(AsyncState.WAITING_CALL, orders)
         self.recovery.copy_arguments(call)
         self.machine.begin(call)
+        if not any(isinstance(order.request, messages.FinishLoad) for order in orders):
+            self.machine.note_question()
         if self.config.step_timeout:
             self.scheduler.submit([Order(order.lane, messages.Ping()) for order in orders], None)
         self.scheduler.submit(orders, call)

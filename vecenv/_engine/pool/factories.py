@@ -7,7 +7,6 @@ the data that its factory refers to.
 from __future__ import annotations
 
 import ctypes
-import functools
 import io
 import types
 from collections.abc import Container, Iterable
@@ -90,9 +89,8 @@ class Factories:
         return Factories(factories, keeps_copy=True, swaps=swaps).originals(())
 
     def originals_in_fork(self) -> list[EnvFn]:
-        """The same for a forked worker, in whose real globals a factory may set up its env."""
-        unpickled = functools.cache(self._unpickled)
-        return [lambda at=at: unpickled(True)[at]() for at in range(len(self.given))]  # type: ignore[misc]
+        """The same within a forked worker, in whose real globals a factory may set up its env."""
+        return self._unpickled(into_globals=True)
 
     def _unpickled(self, into_globals: bool, copies: dict[int, Any] | None = None) -> list[EnvFn]:
         referred = self._shared | {

@@ -14,6 +14,8 @@ from vecenv._data.buffers import Rows
 from vecenv._data.last_good import LastGood
 from vecenv._data.values import Copier, is_count, is_plain
 from vecenv._engine.messages import (
+    Argument,
+    Call,
     EnvFn,
     Memo,
     Rebuild,
@@ -22,7 +24,9 @@ from vecenv._engine.messages import (
     Reset,
     SetAttribute,
     SetAutoreset,
+    arguments_in,
 )
+from vecenv._engine.normalisers import MOMENTS
 from vecenv._engine.pool.calls import Order, PendingCall
 from vecenv._surroundings.sharing import shared_parts
 
@@ -59,6 +63,8 @@ class Recovery:
         self._max_restarts = max_restarts
         self._restart_count = 0
         self._last_counted_call: int | None = None
+        self.bystanders: set[int] = set()
+        """The members whose last loss came of another env's crashing or hanging their worker."""
         self.last_good: LastGood | None = None
         """With restarts, from when the pool is open."""
 
@@ -109,7 +115,12 @@ class Recovery:
         for member, assigned in reply.assigned.items():
             for name, value in assigned.items():
                 self.memos[member].settings.pop(name, None)
-                self.memos[member].settings[name] = value
+                if type(value) is not Argument:
+                    self.memos[member].settings[name] = value
+                elif self.restarts and isinstance(request, Call) and copy:
+                    given = arguments_in(request.arguments[members.index(member)])[value.place]
+                    copy.keep({} if copy.has(given) else shared_parts(given))
+                    self.memos[member].settings[name] = copy(given)
         for member, statistics in reply.statistics.items():
             self.memos[member].statistics = statistics
         for member in reply.reseeded:
@@ -144,6 +155,8 @@ def _remember(memo: Memo, request: Request, member: int, place: int, copy: Any) 
     elif isinstance(request, SetAttribute):
         memo.settings.pop(request.attribute, None)  # Replayed in the order of their latest values.
         memo.settings[request.attribute] = copy(request.values[place])
+        if request.attribute in MOMENTS:
+            memo.statistics = None
     elif isinstance(request, SetAutoreset):
         memo.next_autoreset = {**memo.next_autoreset, **copy(request.next_autoreset[place])}
         if request.autoreset_options[place] is not None:

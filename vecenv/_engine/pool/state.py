@@ -72,7 +72,7 @@ class StateMachine:
         """Rows whose episode has ended while autoreset is disabled."""
         self.underway: dict[int, None] = {}
         """Members that a first-ready caller has started, and has not received yet."""
-        self.abandonments = self.calls_begun = 0
+        self.abandonments = self.calls_begun = self._questions = 0
         self.is_cancelled = False
         """Set from another thread, to end a wait as an interrupt would."""
         self.closed_because: str | None = None
@@ -89,6 +89,11 @@ class StateMachine:
     def state(self) -> AsyncState:
         call = self.call
         return call.state if call else AsyncState.DEFAULT
+
+    @property
+    def moves(self) -> int:
+        """How many calls may have reset, stepped or loaded an env."""
+        return self.calls_begun - self._questions
 
     # Transitions
 
@@ -131,6 +136,10 @@ class StateMachine:
         self.closed_because = reason
 
     # What a call's outcome means for its envs
+
+    def note_question(self) -> None:
+        """The call that has begun leaves every episode where it is."""
+        self._questions += 1
 
     def note_lost(self, members: Iterable[int]) -> None:
         self.needs_reset.update(members)

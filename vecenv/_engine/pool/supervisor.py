@@ -78,15 +78,17 @@ class Supervisor:
     # What a new worker or env is made from
 
     def new_shards(self, lanes: Sequence[Lane]) -> list[Shard]:
-        factories, env_fns = self._factories, self._factories.given
-        if self._is_open:
-            env_fns = (
-                factories.originals_in_fork() if self._backend.forks else self._originals(lanes[0])
-            )
-        if self._backend.forks:
+        factories, forks = self._factories, self._backend.forks
+        if forks:
             keep_classes_across_fork(factories.given)
-        spans = (lane.members for lane in lanes)
-        return [Shard(env_fns[span.start : span.stop], span.start, self._dialect) for span in spans]
+
+        def env_fns(lane: Lane) -> Any:
+            span = slice(lane.members.start, lane.members.stop)
+            if self._is_open and forks:
+                return lambda: factories.originals_in_fork()[span]
+            return (self._originals(lane) if self._is_open else factories.given)[span]
+
+        return [Shard(env_fns(lane), lane.members, self._dialect) for lane in lanes]
 
     def _originals(self, lane: Lane) -> list[EnvFn]:
         """On threads, a new env shares again what its predecessor shared."""
@@ -238,7 +240,11 @@ class Supervisor:
         in_a_row = order.lane.failures_in_a_row + 1
         is_first_loss = is_worker_lost and order.role is None
         call_number = self._machine.calls_begun if is_first_loss else None
-        request = order.request
+        request, bystanders = order.request, self.recovery.bystanders
+        if not order.role:
+            bystanders.difference_update(members)
+            if is_worker_lost and (culprits := self._running(order.lane)):
+                bystanders.update(set(members).difference(culprits))
         is_free = isinstance(request, Step | Reset) and request.reports_losses and not order.role
         return self.recovery.grant_restart(
             self._name(members), cause, in_a_row, call_number, is_free

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,13 +13,16 @@ import numpy as np
 from vecenv._checkpoint.capture import wrapped_layers
 from vecenv._data.values import is_plain, snapshot
 from vecenv._engine.host import Host
-from vecenv._surroundings.objects import Contents, assign, contents_of, is_value, put_back
+from vecenv._engine.messages import Argument
+from vecenv._surroundings.objects import SCALARS, Contents, assign, contents_of, is_value, put_back
 
 Name = str | tuple[str]
 """An attribute's. In a tuple of one, its object was changed in place and not replaced."""
 
-_MOST_ITEMS = 64
-"""Of a dict, list or array whose items are watched too."""
+_MOST_PARTS = 256
+"""Of an attribute whose contents are watched too. An array's part is 64 bytes."""
+_DEEPEST = 8
+_CONTAINERS = (dict, list, tuple, set, frozenset)
 _MISSING = object()
 _Before = list[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]]
 
@@ -31,38 +37,77 @@ def before_call(env: Any) -> _Before:
     found = []
     for layer in layers_of(env):
         live = getattr(layer, "__dict__", {})
-        small = {name: value.copy() for name, value in live.items() if _is_small(value)}
+        small = {name: parts for name, value in live.items() if (parts := _small_parts(value))}
         found.append((live, dict(live), small))
     return found
 
 
-def _is_small(value: Any) -> bool:
-    if type(value) is np.ndarray:
-        return value.base is None and value.size <= _MOST_ITEMS
-    return type(value) in (dict, list) and len(value) <= _MOST_ITEMS
+def _inside(value: Any) -> list[Any] | None:
+    """What a container or a record, such as a dataclass, holds. None for anything else."""
+    kind = type(value)
+    if kind in _CONTAINERS:
+        return [*value.values()] if kind is dict else [*value]
+    is_record = dataclasses.is_dataclass(kind) or kind.__name__.endswith("Namespace")
+    return (
+        [*contents.attributes.values()] if is_record and (contents := contents_of(value)) else None
+    )
 
 
-def since(before: _Before, host: Host) -> dict[tuple[int, Name], Any]:
-    """The plain data that is new, by the layer's depth and the attribute's name."""
+def _small_parts(value: Any) -> list[Any] | None:
+    """It and all that lies in it, with arrays as their bytes; unless that is too much."""
+    if type(value) in SCALARS:
+        return None
+    parts = [*itertools.islice(_parts(value), _MOST_PARTS + 1)]
+    return parts if 1 < len(parts) <= _MOST_PARTS else None
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    pending = [value]
+    for part in pending:
+        yield part
+        if type(part) is np.ndarray:
+            if part.base is None and part.nbytes <= 64 * _MOST_PARTS:
+                yield part.tobytes()
+        elif type(part) not in _CONTAINERS or len(part) <= _MOST_PARTS:
+            pending += _inside(part) or ()
+
+
+def _is_data(value: Any, depth: int = _DEEPEST) -> bool:
+    if is_value(value) or is_plain(value):
+        return True
+    if (inside := _inside(value)) is None or not depth:
+        return False
+    inside += value if type(value) is dict else ()
+    return all(_is_data(part, depth - 1) for part in inside)
+
+
+def since(before: _Before, host: Host, arguments: list[Any]) -> dict[tuple[int, Name], Any]:
+    """The data that is new, and the call's own `arguments`, by the layer's depth and the name."""
     # What an env shares in the caller's process outlives it, and may change again meanwhile.
     around = None if host.isolated else host.commons.snapshot
+    places = {id(value): at for at, value in enumerate(arguments) if not is_value(value)}
     found: dict[tuple[int, Name], Any] = {}
     for depth, (live, old, small) in enumerate(before):
         for name, value in live.items():
-            if value is not old.get(name, _MISSING):
-                found[depth, name] = value
-            elif name in small and _differ(value, small[name]):
+            is_new, is_data = value is not old.get(name, _MISSING), False
+            if is_new or (name in small and _differ(_small_parts(value) or [], small[name])):
+                is_data = _is_data(value)
+            if is_new and id(value) in places and not (is_data and host.isolated):
+                found[depth, name] = Argument(places[id(value)])
+            elif is_new and is_data:
+                found[depth, name] = snapshot(value)
+            elif is_data:
                 given = (id(v) for own in [*host.commons.given.values()] for v in [*own.values()])
                 is_shared = around and (id(value) in around.nodes or id(value) in given)
-                found |= {} if is_shared else {(depth, (name,)): value}
-    return {key: snapshot(v) for key, v in found.items() if is_value(v) or is_plain(v)}
+                found |= {} if is_shared else {(depth, (name,)): snapshot(value)}
+    return found
 
 
-def _differ(new: Any, old: Any) -> bool:
-    if type(new) is np.ndarray:
-        return bool(new.tobytes() != old.tobytes())
-    items = (each.values() if type(each) is dict else each for each in (new, old))
-    return len(new) != len(old) or not all(map(operator.is_, *items))
+def _differ(new: list[Any], old: list[Any]) -> bool:
+    if len(new) != len(old):
+        return True
+    pairs = itertools.compress(zip(new, old, strict=True), map(operator.is_not, new, old))
+    return not all(type(a) is type(b) is bytes and a == b for a, b in pairs)
 
 
 def is_in_place(key: Any) -> bool:

@@ -57,7 +57,7 @@ class Episodes:
         self._rows = [range(a - starts[0], b - starts[0]) for a, b in itertools.pairwise(starts)]
         self.is_plain = roster.dialect.kind.has_one_row and not plan.reward_shape
         self.is_revoked, self.turns, self._steps = False, self.runner.turns, 0
-        self._is_timed = self.runner.shows_progress = plan.step_timeout is not None
+        self.runner.shows_progress = plan.restarts or plan.step_timeout is not None
         self._resets_next_step = plan.autoreset_mode is _NEXT_STEP
         self._holds: Collection[int] = ()
         self._runs_tasks = False
@@ -130,7 +130,7 @@ class Episodes:
         envs, infos, rewards = self.apis, output.infos, output.rewards
         vectors, begin_turn = output.writer.vectors, self.turns.begin
         has_news = begin_turn is not None or self._keeps_statistics
-        board = self.runner.board if self._is_timed else None
+        board = self.runner.board if self.runner.shows_progress else None
         for index, action in zip(indices, actions):  # noqa: B905 - ending an array's iterator is slow
             try:
                 if board is not None:
@@ -318,15 +318,15 @@ class Episodes:
     def rebuild(self, indices: Sequence[int], request: messages.Rebuild) -> Reply:
         """Replace these members with new ones, whose next step reports the lost episode."""
 
-        async def rebuild_one(index: int, memo: Memo, seed: int, rows: slice) -> None:
+        async def build_one(index: int, memo: Memo) -> None:
             statistics = getattr(self.members[index], "statistics", None) or memo.statistics
             env = await self.roster.build_one(index, memo.rebuilds)
-            member = self.members[index]
-            member.statistics = statistics
-            set_statistics(member.normalisers, statistics or [])
-            self._keeps_statistics |= bool(member.normalisers)
+            self.members[index].statistics = statistics
+            self._keeps_statistics |= bool(self.members[index].normalisers)
             for recorder in filter(records_video, assignments.layers_of(env)):
                 recorder.name_prefix += f"-restart-{memo.rebuilds}"  # It numbers its films anew.
+
+        async def start_one(index: int, memo: Memo, seed: int, rows: slice) -> None:
             await self.start_afresh(index, memo, seed)
             saved = request.observations
             self.members[index].stand_in(saved and [column[rows] for column in saved])
@@ -335,16 +335,17 @@ class Episodes:
             self.runner.start(index, self.roster.close_one(index))
         self.runner.finish()  # The env has failed already, so its `close` may fail too.
         self.runner.retire(indices)
-        start = 0
         for place, index in enumerate(indices):
             if request.env_fns:
                 self.roster.env_fns[index] = request.env_fns[place]
-            rows = slice(start, start := start + len(self._rows[index]))
-            memo, seed = request.memos[place], request.seeds[place]
-            self.runner.start(index, rebuild_one(index, memo, seed, rows))
-        failures = self.runner.finish()
-        if not failures:
-            self.roster.survey()
+            self.runner.start(index, build_one(index, request.memos[place]))
+        if not (failures := self.runner.finish()):
+            self.roster.survey()  # Before any reset, as at the first start.
+            start = 0
+            for index, memo, seed in zip(indices, request.memos, request.seeds, strict=True):
+                rows = slice(start, start := start + len(self._rows[index]))
+                self.runner.start(index, start_one(index, memo, seed, rows))
+            failures = self.runner.finish()
         self.output.forget_news()
         return Reply(failures=failures)
 
@@ -352,6 +353,7 @@ class Episodes:
         """Give a member its predecessor's task, and reset it so that it can render."""
         member = self.members[index]
         self.replay_settings(index, memo)
+        set_statistics(member.normalisers, member.statistics or [])
         member.next_autoreset, member.next_reset = snapshot(memo.next_autoreset), {}
         if memo.autoreset_options is not None:
             member.set_autoreset({}, snapshot(memo.autoreset_options))
@@ -365,9 +367,12 @@ class Episodes:
         roster = self.roster
         # In the caller's process the old env had the program's own object, and so must this one.
         given = {} if roster.host.isolated else roster.host.commons.given.get(roster.first + index)
-        for name, value in memo.settings.items():
-            if type(name) is tuple:
-                assignments.repeat(roster.envs[index], name[0], name[1], snapshot(value))
+        for key, value in memo.settings.items():
+            name = key[1] if type(key) is tuple else key
+            own = given[name] if given and name in given else copy_of(value)
+            if type(key) is tuple:
+                assignments.repeat(roster.envs[index], key[0], name, own)
             else:
-                own = given[name] if given and name in given else copy_of(value)
                 roster.dialect.setter(roster.envs[index], name, own)
+            if roster.host.isolated and type(name) is str:
+                roster.note_given(index, name, own)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from vecenv._data.values import is_plain
 from vecenv._engine.host import CLOSING, Host
-from vecenv._engine.messages import Call, EnvFn, Reply, SetAttribute
+from vecenv._engine.messages import Argument, Call, EnvFn, Reply, SetAttribute, arguments_in
+from vecenv._engine.normalisers import MOMENTS
 from vecenv._engine.shard import assignments
 from vecenv._engine.shard.member import Adapter, Member
 from vecenv._engine.shard.output import Output
@@ -22,6 +23,7 @@ from vecenv._surroundings.objects import is_value
 from vecenv._surroundings.reach import reached_by
 from vecenv._surroundings.sharing import copy_of, separate_generators, shared_parts
 from vecenv._surroundings.snapshot import Snapshot
+from vecenv._surroundings.streams import HELD
 
 _NO_SETTERS = ("reset", "step", "render", "close")
 """What these assign belongs to an episode or a window."""
@@ -99,10 +101,10 @@ class Roster:
     def survey(self) -> None:
         """In a worker, after the factories. They may need to draw alike, as for a common map."""
         host = self.host
-        if host.isolated:
+        if host.origin:
             layers = [layer for env in self.envs for layer in assignments.layers_of(env)]
             reached = reached_by(layers, self.env_fns)
-            separate_generators(self.env_fns, layers, reached, host.origin, host.worker_key)
+            separate_generators(self.env_fns, layers, reached, host.origin[HELD], host.worker_key)
             host.commons.snapshot = host.commons.snapshot or snapshot_of([self], reached)
 
     async def build_one(self, index: int, rebuilds: int) -> Any:
@@ -137,19 +139,24 @@ class Roster:
             is_noted = request.is_users and arguments[0] not in _NO_SETTERS
             before = assignments.before_call(env) if is_noted else None
             if is_noted and any(arguments[1:]):
-                self._note_given(index, f"call {arguments[0]}", arguments[1:])
+                self.note_given(index, f"call {arguments[0]}", arguments[1:])
             result = request.function(env, *arguments)
             # Only a coroutine is awaited. An attribute that is a task is returned as it is.
             is_async = inspect.iscoroutine(result)
             results[place] = await self.runner.result(result) if is_async else result
-            if before and (changed := assignments.since(before, self.host)):
+            given = arguments_in(arguments) if before else []
+            if before and (changed := assignments.since(before, self.host, given)):
                 assigned[self.first + index] = changed
+                for (_, name), value in changed.items():
+                    if type(name) is str:
+                        kept = given[value.place] if type(value) is Argument else None
+                        self.note_given(index, name, kept)
 
         for place, (index, arguments) in enumerate(zip(indices, request.arguments, strict=True)):
             self.runner.start(index, call_one(place, index, arguments))
         return Reply(results=results, failures=self.runner.finish(), assigned=assigned)
 
-    def _note_given(self, index: int, name: str, value: Any) -> None:
+    def note_given(self, index: int, name: str, value: Any) -> None:
         """A checkpoint must not cut the link to it. In a worker, most values are mere copies."""
         given = self.host.commons.given.setdefault(self.first + index, {})
         given.pop(name, None)
@@ -164,7 +171,9 @@ class Roster:
         arguments: list[tuple[Any, ...]] = [(request.attribute, value) for value in request.values]
         reply = self.call(indices, Call(function=self.dialect.setter, arguments=arguments))
         for index, value in zip(indices, request.values, strict=True):
-            self._note_given(index, request.attribute, value)
+            self.note_given(index, request.attribute, value)
+            if request.attribute in MOMENTS:
+                self.members[index].statistics = None
             if request.attribute == "np_random" and generators.is_generator(value):
                 # This is how copies of one env are made to differ, whatever they draw from.
                 seed = generators.derived_seed(generators.state_of(value))

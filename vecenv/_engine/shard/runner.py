@@ -41,7 +41,7 @@ class Runner:
         self.turns, first = Turns(host, members), members.start
         self.failures: Failures = {}
         self.shows_progress = True
-        """Whether the board says which env is running. It costs time, and serves `step_timeout`."""
+        """Whether the board says which env is running. That costs a little time."""
         self._host, self.board, self._first = host, host.board, first
         self._suspended: dict[int, SuspendedCall] = {}
         self._tasks: EnvTasks | None = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vecenv._engine import messages
@@ -19,9 +19,15 @@ class Shard:
     roster: Roster
     episodes: Episodes
 
-    def __init__(self, env_fns: Sequence[EnvFn], first: int, dialect: Dialect) -> None:
+    def __init__(
+        self,
+        env_fns: Sequence[EnvFn] | Callable[[], Sequence[EnvFn]],
+        members: range,
+        dialect: Dialect,
+    ) -> None:
+        """`env_fns` may be a function that gives the factories, once it is in the worker."""
         self.env_fns, self._dialect = env_fns, dialect
-        self.member_ids = range(first, first + len(env_fns))
+        self.member_ids = members
         self.unfinished: Any = None
         """What a request has left for its sequel, such as a rollout that waits for a restart."""
         self._plain_actions: Any = None
@@ -29,7 +35,8 @@ class Shard:
 
     def settle_in(self, host: Host) -> None:
         self.host = host
-        self.roster = Roster(self.env_fns, self.member_ids.start, self._dialect, host)
+        env_fns = self.env_fns() if callable(self.env_fns) else self.env_fns
+        self.roster = Roster(env_fns, self.member_ids.start, self._dialect, host)
 
     def handle(self, request: Request) -> Reply:
         if self._was_interrupted:
