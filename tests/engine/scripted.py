@@ -1,11 +1,13 @@
 """Workers in memory that do as they are told, under a clock that only waits advance."""
 
+import functools
+
 from gymnasium.vector import AutoresetMode
 
 from vecenv._data.buffers import PrivateMemory
 from vecenv._data.layout import Layout
 from vecenv._engine import Backend, Config, Plan, Pool
-from vecenv._engine.host import Host, new_board
+from vecenv._engine.host import Commons, Host, new_board
 from vecenv._engine.messages import QUIET
 from vecenv._engine.workers.base import Worker
 from vecenv.errors import WorkerDiedError
@@ -53,6 +55,10 @@ class ScriptedBackend(Backend):
         self.script, self.log, self.now, self.starts = {}, [], 0.0, 0
         self.interrupt_at = float("inf")
 
+    @functools.cached_property
+    def commons(self):
+        return Commons()
+
     def clock(self):
         return self.now
 
@@ -66,7 +72,7 @@ class ScriptedBackend(Backend):
         return num_workers or num_members
 
     def start(self, index, shard):
-        shard.settle_in(Host(new_board(), self.memory, isolated=False))
+        shard.settle_in(Host(new_board(), self.memory, isolated=False, commons=self.commons))
         self.starts += 1
         self.workers[index] = ScriptedWorker(self, index, shard)
         return self.workers[index]

@@ -270,8 +270,6 @@ class Rows(RuleBasedStateMachine):
             return self._interrupt(run, "Proceed", victim.worker)
         dead_worker = victim.worker if fault in (DIE, HANG) and self.restarts else None
         self.backend.script[dead_worker, "Proceed"] = [fault]
-        for member in members:  # No episode starts in a step that only reports a loss.
-            member.starts &= member.worker != dead_worker
         moments = [self._moment()]
         for step in range(num_steps):
             actions = [_action(*each[0][:2], fatal) for each in moments[-1][0]]

@@ -149,6 +149,9 @@ def test_a_shared_network_is_still_followed_after_a_restart_and_a_load(fault, ro
             vecenv.load_state(envs, state)
             score.value.fill_(value)
             assert envs.call("read") == (value,)
+        assert envs.step([FAIL])[3].all()
+        score.value.fill_(3)
+        assert envs.call("read") == (3,)
 
 
 class Maze(Task):

@@ -128,6 +128,11 @@ class Recovery:
             memo.seed, memo.next_autoreset = memo.next_autoreset.get("seed", memo.seed), {}
 
     def restore(self, memos: dict[int, Memo], rows: Rows) -> None:
+        for member, memo in memos.items():
+            live = self.memos[member].settings
+            for name in memo.settings.keys() & live.keys():
+                if not is_plain(live[name]) and shared_parts(live[name]):
+                    memo.settings[name] = live[name]  # The state has only a frozen copy.
         self.memos.update(memos)
         if self.last_good:
             self.last_good.keep(rows)

@@ -365,8 +365,8 @@ class Episodes:
 
     def replay_settings(self, index: int, memo: Memo) -> None:
         roster = self.roster
-        # In the caller's process the old env had the program's own object, and so must this one.
-        given = {} if roster.host.isolated else roster.host.commons.given.get(roster.first + index)
+        # Where the old env shared an object with the program, so must this one.
+        given = roster.host.commons.given.get(roster.first + index)
         for key, value in memo.settings.items():
             name = key[1] if type(key) is tuple else key
             own = given[name] if given and name in given else copy_of(value)
