@@ -95,6 +95,8 @@ class Streams:
         self._states: dict[tuple[GlobalGenerator, int], Any] = {}
         """Those that are set aside. One that is missing is still at its origin."""
         self._holders: dict[GlobalGenerator, int] = {}
+        self._unmoved: dict[GlobalGenerator, Any] = {}
+        """The process's streams at their origin, as `stored`, for the looks."""
         self._running: int | None = None
         """The watched env whose streams are swapped in."""
         self._home = self._idle = 0 if num_envs == 1 and origin else PROCESS
@@ -126,6 +128,12 @@ class Streams:
 
     def _at_origin(self, generator: GlobalGenerator, owner: int) -> Any:
         return generator.seeded(self._origins[owner][generator.name])
+
+    def _stored_at_origin(self, generator: GlobalGenerator, owner: int) -> Any:
+        known = self._unmoved if owner == PROCESS else {}
+        if generator not in known:
+            known[generator] = generator.stored(self._at_origin(generator, owner))
+        return known[generator]
 
     def _give(self, generator: GlobalGenerator, owner: int) -> None:
         holder = self._holders[generator]
@@ -179,7 +187,7 @@ class Streams:
             state = generator.take() if holder == owner else self._states.get((generator, owner))
             if state is None:
                 continue
-            if generator.stored(state) != generator.stored(self._at_origin(generator, owner)):
+            if generator.stored(state) != self._stored_at_origin(generator, owner):
                 self.used.append(generator)
             elif holder != owner:
                 del self._states[generator, owner]
@@ -224,7 +232,7 @@ class Streams:
         for generator in self.used:
             is_held = self._holders[generator] == index
             state = generator.take() if is_held else self._states.get((generator, index))
-            fresh = generator.stored(self._at_origin(generator, index))
+            fresh = self._stored_at_origin(generator, index)
             if state is not None and (stored := generator.stored(state)) != fresh:
                 moved[generator.name] = stored
         return {"origin": self._origins[index], "moved": moved, "watch": self._watched.get(index)}
@@ -245,20 +253,24 @@ class Onlooker:
         self.is_suspended = False
         self.before: dict[GlobalGenerator, Any] | None = None
         """Between `begin` and `end`, when nothing but the envs may run."""
-        self._calls = 0
+        self._calls = self.calls_to_skip = 0
+        """So many calls need no `tick`."""
 
     def tick(self) -> None:
         """Begins for the first calls, and then now and then."""
+        if self.calls_to_skip:
+            self.calls_to_skip -= 1
+            return
         self._calls += 1
-        if self._calls <= 2 * STEPS_TO_WATCH or not self._calls % _CALLS_BETWEEN_LOOKS:
-            self.begin()
+        self.calls_to_skip = 0 if self._calls < 2 * STEPS_TO_WATCH else _CALLS_BETWEEN_LOOKS - 1
+        self.begin()
 
     def skip(self) -> None:
         """Other code is about to run too."""
         self.before = None
 
     def start_over(self) -> None:
-        self._calls = 0
+        self._calls = self.calls_to_skip = 0
 
     def begin(self) -> None:
         if self.before is None and not self.is_suspended:

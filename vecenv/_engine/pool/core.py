@@ -79,7 +79,7 @@ def guarded(method: Callable[Concatenate[_Part, _P], _T]) -> Callable[Concatenat
 
     @functools.wraps(method)
     def guard(part: _Part, /, *arguments: _P.args, **keywords: _P.kwargs) -> _T:
-        machine, onlooker, profiler = part.machine, None, None
+        core, machine, onlooker, profiler = part.core, part.machine, None, None
         inside = machine.inside
         inside.append(_own_frame())  # Not kept in a local, which would make a reference cycle.
         try:
@@ -90,10 +90,10 @@ def guarded(method: Callable[Concatenate[_Part, _P], _T]) -> Callable[Concatenat
             ):
                 machine.refuse(method.__name__)
             if machine.phase is WORKING or machine.closed_because:
-                part.core.recover()
-            if onlooker := part.core.onlooker:
+                core.recover()
+            if onlooker := core.onlooker:
                 onlooker.tick()
-            if profiler := part.core.profiler:
+            if profiler := core.profiler:
                 profiler.enter()
                 return profiler.leave(method(part, *arguments, **keywords))  # type: ignore[no-any-return]
             return method(part, *arguments, **keywords)
@@ -113,8 +113,6 @@ def guarded(method: Callable[Concatenate[_Part, _P], _T]) -> Callable[Concatenat
 
 class Core:
     """Starts the workers and has them build their envs. `owner` names the front in errors."""
-
-    profiler: Any = None
 
     def __init__(
         self,
@@ -136,6 +134,7 @@ class Core:
         )
         self.lifetime = Lifetime(backend, self.machine, self.supervisor)
         self.has_one_factory = all(factory is given[0] for factory in given)
+        self.profiler: Any = None
         self.onlooker = None if backend.isolates else Onlooker()
         try:
             if backend.forks:

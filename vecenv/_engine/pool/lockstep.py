@@ -9,7 +9,7 @@ from vecenv._data.values import check_seconds
 from vecenv._engine.exceptions import ResetRequired
 from vecenv._engine.messages import Keywords
 from vecenv._engine.pool.calls import PendingCall
-from vecenv._engine.pool.core import Part, guarded
+from vecenv._engine.pool.core import Core, Part, guarded
 from vecenv._engine.pool.results import StepResult
 from vecenv._engine.pool.selection import Selection
 from vecenv._engine.pool.state import TIMED_OUT, AsyncState
@@ -21,9 +21,11 @@ _RESET, _STEP = AsyncState.WAITING_RESET, AsyncState.WAITING_STEP
 class LockStep(Part):
     """Each call can be made whole, or as an `_async` half and then `wait`."""
 
-    terms: Terms | None = None
-    lost_rows: Sequence[int] = ()
-    """Those that the last call reported as restarted. An env's own info could fake that key."""
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
+        self.terms: Terms | None = None
+        self.lost_rows: Sequence[int] = ()
+        """Those that the last call reported as restarted. An env's own info could fake that key."""
 
     @guarded
     def reset(self, /, keywords: Mapping[int, Keywords], **how: Any) -> StepResult:

@@ -28,8 +28,6 @@ class Scheduler:
 
     absorb: Callable[[Sequence[int], Reply], None]
     """Puts some members' rows from a reply into the buffers, once there are any."""
-    on_submit: Callable[[], None] | None = None
-    """A profile adds its own orders here, where an interrupt is cleared up like any other."""
 
     def __init__(
         self,
@@ -40,6 +38,8 @@ class Scheduler:
         max_concurrency: int | None,
     ) -> None:
         self.lanes = lanes
+        self.on_submit: Callable[[], None] | None = None
+        """A profile adds its own orders here, where an interrupt is cleared up like any other."""
         self._backend, self._clock = backend, backend.clock
         self._supervisor, self._machine = supervisor, machine
         self._max_concurrency = max_concurrency
@@ -153,10 +153,11 @@ class Scheduler:
         others = self._backend.receive_all(SLICE)
         if self._machine.closed_because:  # By a signal handler, which has taken the replies.
             self._machine.require_open()
-        call.replies = call.orders.quiet_replies.copy()  # type: ignore[attr-defined]
+        call.replies = call.orders.quiet_replies  # type: ignore[attr-defined]
         if not others:
             self._volley = None
             return True
+        call.replies = call.replies.copy()
         self._enter_volley(others)
         for index, reply in others.items():
             if reply:

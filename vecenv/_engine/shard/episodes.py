@@ -121,7 +121,8 @@ class Episodes:
         if records.latest:
             records.clear(self.rows_of(indices))
         self._steps += 1
-        if not self._steps % _STEPS_BETWEEN_LOOKS:
+        # A lone env has the process's generators to itself anyway.
+        if not self._steps % _STEPS_BETWEEN_LOOKS and len(self.all) > 1:
             self.turns.look()
         if not self.is_plain:
             for index, action in zip(indices, actions, strict=True):

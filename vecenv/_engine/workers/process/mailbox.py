@@ -18,7 +18,7 @@ import ctypes
 import operator
 import os
 import time
-from itertools import compress, filterfalse, repeat
+from itertools import compress, filterfalse
 from typing import Any, NamedTuple
 
 from vecenv._engine.messages import QUIET, Reply
@@ -135,10 +135,13 @@ class Mailboxes:
         self.written: list[bytes | None] = [None] * count
         """The request in each worker's slot, if it is short."""
         self._workers: list[Any] = [None] * count
-        self._requests, self._replies, self._sizes = ([*self._workers] for _ in range(3))
+        self._requests, self._replies = [*self._workers], [*self._workers]
         self._everyone: set[Any] = set()
         self.doors = Segment()
         self.mapped_doors = _map_doors(self.doors, count)
+        words = memoryview(self.mapped_doors)[count * _DOOR_BYTES + _SIZE :].cast("q")
+        self._sizes = words[:: _DOOR_BYTES // 8][:count]
+        """Those of the replies."""
         self._bell = _semaphore(self.mapped_doors, 2 * count) if has_bell else None
         if self._bell:
             _instant.sem_init(self._bell, 1, 0)
@@ -149,7 +152,7 @@ class Mailboxes:
         for each in (self.silent, self.busy, self._everyone):
             each.discard(self._replies[index])
         self._requests[index], self._replies[index] = worker.request.semaphore, worker.semaphore
-        self._sizes[index], self.written[index] = worker.reply.size, None
+        self.written[index] = None
         self._everyone.add(worker.semaphore)
         place = _Place(self.doors, index, len(self._workers), bool(self._bell))
         return worker, MailboxServer(segment, self._spins, core, place)
@@ -175,7 +178,9 @@ class Mailboxes:
             replies = ((index, worker.receive(0)) for index, worker in enumerate(workers))
             return {index: reply for index, reply in replies if reply is not QUIET}
         self.busy.clear()
-        speakers = compress(workers, map(operator.getitem, self._sizes, repeat(0)))
+        if not any(self._sizes):
+            return {}
+        speakers = compress(workers, self._sizes)
         return {worker.index: decode_reply(worker.reply.read()) for worker in speakers}
 
     def wait(self, workers: list[MailboxWorker], timeout: float) -> list[MailboxWorker]:
