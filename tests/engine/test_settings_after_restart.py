@@ -89,10 +89,12 @@ class Configured(Task):
     def __init__(self, fault):
         super().__init__(fault)
         self.config, self.nested, self.map = Config(), {"task": {"level": 0}}, np.zeros(100)
+        self.open = set()
 
     def configure(self, level):
         self.config.level = self.nested["task"]["level"] = self.map[:] = level
-        self.open, self.rules = {level}, Config(level)
+        self.rules = Config(level)
+        self.open.add(level)
 
     def settings(self):
         return self.config, self.nested, self.map.sum(), self.open, self.rules

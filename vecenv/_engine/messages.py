@@ -238,6 +238,8 @@ class Call(Request):
     """Each member runs `function(env, *arguments)`."""
     is_users: bool = False
     """Whether that calls a method that the user has named, in the first argument."""
+    restarts: bool = False
+    """Whether the envs may be rebuilt, and must then have all that the call has changed."""
 
 
 def arguments_in(call: tuple[Any, ...]) -> list[Any]:

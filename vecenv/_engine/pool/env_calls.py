@@ -44,7 +44,10 @@ class EnvCalls(Part):
         def request(members: Sequence[int]) -> Request:
             is_users = getattr(function, "calls_by_name", False)
             own = [arguments[member] for member in members]
-            return messages.Call(function=function, arguments=own, is_users=is_users)
+            restarts = self.core.recovery.restarts
+            return messages.Call(
+                function=function, arguments=own, is_users=is_users, restarts=restarts
+            )
 
         return self.core.maker.orders(arguments, request)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from vecenv._checkpoint.capture import wrapped_layers
 from vecenv._data.values import is_plain, snapshot
@@ -33,11 +34,15 @@ def layers_of(env: Any) -> list[Any]:
     return layers if core is layers[-1] else [*layers, core]
 
 
-def before_call(env: Any) -> _Before:
+def before_call(env: Any, looks_inside: bool) -> _Before:
+    """Looking inside its attributes takes ten times as long as a cheap method does."""
     found = []
     for layer in layers_of(env):
         live = getattr(layer, "__dict__", {})
-        small = {name: parts for name, value in live.items() if (parts := _small_parts(value))}
+        pairs = live.items() if looks_inside else ()
+        small = {
+            n: parts for n, v in pairs if type(v) not in SCALARS and (parts := _small_parts(v))
+        }
         found.append((live, dict(live), small))
     return found
 
@@ -47,6 +52,8 @@ def _inside(value: Any) -> list[Any] | None:
     kind = type(value)
     if kind in _CONTAINERS:
         return [*value.values()] if kind is dict else [*value]
+    if kind in SCALARS or kind is EnvSpec:  # Merely reading a wrapper's `spec` assigns one.
+        return None
     is_record = dataclasses.is_dataclass(kind) or kind.__name__.endswith("Namespace")
     return (
         [*contents.attributes.values()] if is_record and (contents := contents_of(value)) else None
@@ -55,10 +62,10 @@ def _inside(value: Any) -> list[Any] | None:
 
 def _small_parts(value: Any) -> list[Any] | None:
     """It and all that lies in it, with arrays as their bytes; unless that is too much."""
-    if type(value) in SCALARS:
+    if type(value) is not np.ndarray and not _inside(value) and type(value) not in _CONTAINERS:
         return None
     parts = [*itertools.islice(_parts(value), _MOST_PARTS + 1)]
-    return parts if 1 < len(parts) <= _MOST_PARTS else None
+    return parts if len(parts) <= _MOST_PARTS else None
 
 
 def _parts(value: Any) -> Iterator[Any]:
@@ -88,7 +95,9 @@ def since(before: _Before, host: Host, arguments: list[Any]) -> dict[tuple[int, 
     places = {id(value): at for at, value in enumerate(arguments) if not is_value(value)}
     found: dict[tuple[int, Name], Any] = {}
     for depth, (live, old, small) in enumerate(before):
-        for name, value in live.items():
+        is_same = len(live) == len(old) and all(map(operator.is_, live.values(), old.values()))
+        for name in small if is_same else live:
+            value = live[name]
             is_new, is_data = value is not old.get(name, _MISSING), False
             if is_new or (name in small and _differ(_small_parts(value) or [], small[name])):
                 is_data = _is_data(value)

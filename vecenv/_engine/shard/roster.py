@@ -137,7 +137,11 @@ class Roster:
                 arguments = copy_of(arguments)
             env = self.envs[index]
             is_noted = request.is_users and arguments[0] not in _NO_SETTERS
-            before = assignments.before_call(env) if is_noted else None
+            before = (
+                assignments.before_call(env, request.restarts or any(arguments[1:]))
+                if is_noted
+                else None
+            )
             if is_noted and any(arguments[1:]):
                 self.note_given(index, f"call {arguments[0]}", arguments[1:])
             result = request.function(env, *arguments)
