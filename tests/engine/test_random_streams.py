@@ -178,7 +178,6 @@ def test_vector_envs_that_are_open_together_share_no_stream(kind, seed):
         assert are_distinct(draws(training, seed=seed), draws(evaluation, seed=seed))
 
 
-@pytest.mark.peers
 def test_nor_do_those_that_follow_each_other_in_a_program_with_no_seed(tmp_path):
     body = """
         from tests.engine.drawing_envs import are_distinct, drawers, draws
@@ -192,6 +191,7 @@ def test_nor_do_those_that_follow_each_other_in_a_program_with_no_seed(tmp_path)
     assert run_script(tmp_path, body).stdout == "[True, True]\n"
 
 
+@pytest.mark.peers
 def test_no_evaluation_goal_is_a_training_goal_on_sb3s_front():
     from stable_baselines3.common import vec_env
 
