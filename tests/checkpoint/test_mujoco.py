@@ -143,6 +143,25 @@ def test_the_fields_that_mujocos_pickle_omits_come_back(is_split):
     assert_resumes(source, target, moments=(0, 1, 60))
 
 
+def test_the_unused_indices_of_a_dense_solver_are_no_reason_to_refuse():
+    def build():
+        env = gymnasium.make("Walker2d-v5")
+        env.unwrapped.model.opt.noslip_iterations = 5  # As in Adroit's models.
+        return env
+
+    envs = vecenv.SyncVectorEnv([build])
+    envs.reset(seed=0)
+    play(envs, 15)
+    model, data = envs.envs[0].unwrapped.model, envs.envs[0].unwrapped.data
+    data.qpos[1] -= 0.1
+    mujoco.mj_forward(model, data)
+    data.efc_AR_colind[:] = -7
+    assert data.nefc
+    vecenv.load_state(target := vecenv.SyncVectorEnv([build]), vecenv.save_state(envs))
+    actions = np.ones((1, 6), np.float32)
+    assert_identical(target.step(actions), envs.step(actions))
+
+
 @pytest.mark.parametrize("place", ["attribute", "helper", "class", "factory"])
 def test_an_env_that_could_bind_to_a_spec_is_refused(place):
     text = f"<mujoco><worldbody>{_BODY.format(0)}</worldbody></mujoco>"

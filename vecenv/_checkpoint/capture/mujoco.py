@@ -10,6 +10,7 @@ import contextlib
 import copy
 import functools
 import importlib
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -29,6 +30,8 @@ _OMITTED = (
     *("flg_energypos", "flg_energyvel", "flg_rnepost", "flg_subtreevel"),
 )
 """What MuJoCo's own pickle always loses: statistics, and flags that only save it some work."""
+_SPARSE_INDEX = re.compile(r"efc_\w+_(colind|rowadr|rownnz|rowsuper)")
+"""Beside a dense matrix, these hold whatever was in their memory. Only the matrix is compared."""
 _whole: set[Any] = set()
 _INTEGRATED = ("time", "qpos", "qvel", "act", "qacc_warmstart")
 
@@ -79,7 +82,8 @@ def _differing(one: Any, other: Any) -> list[str]:
     def content(data: Any, name: str) -> bytes:
         return np.asarray(getattr(data, name)).tobytes()
 
-    return [name for name in _fields(one) if content(one, name) != content(other, name)]
+    names = (name for name in _fields(one) if not _SPARSE_INDEX.fullmatch(name))
+    return [name for name in names if content(one, name) != content(other, name)]
 
 
 def _statistics(data: Any) -> dict[str, Any]:
