@@ -121,11 +121,9 @@ def test_close_waits_for_an_env_that_is_flushing(tmp_path):
 
 def test_terminate_does_not_wait():
     envs = vecenv.AsyncVectorEnv(one_faulty(toy_envs.hang, "close"))
-    with within(4):
+    with within(2):
         envs.close(terminate=True)
-    # A worker that gets SIGTERM just as it goes to sleep is killed a second later.
-    exit_codes = sorted(process.exitcode for process in envs.processes)
-    assert exit_codes in ([-15, -15, -15], [-15, -15, -9])
+    assert [process.exitcode for process in envs.processes] == [-15] * 3
 
 
 def test_close_releases_every_descriptor_and_keeps_arrays_valid(processes):
