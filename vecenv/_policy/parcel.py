@@ -80,7 +80,7 @@ class _Packer:
                 pickler.dump((self.place, self._unsent.get(self.place, value)))
         self.place, outline = None, self.outline[:]
         pickler.dump((None, (self._generators, next(_calls))))
-        self.outline = outline
+        self.outline = outline  # Without the numbers of that last entry, which differ in each call.
         return file.getvalue()
 
     def _note(self, value: Any) -> None:

@@ -8,7 +8,7 @@ import os
 import sys
 import sysconfig
 import types
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from vecenv._pickling import Pickler
@@ -95,6 +95,13 @@ def is_inline_function(value: Any) -> bool:
     return type(value) is types.FunctionType and (
         value.__module__ == "__main__" or "<" in value.__qualname__
     )
+
+
+def with_nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from with_nested_code(constant)
 
 
 def global_names(function: types.FunctionType) -> list[str]:

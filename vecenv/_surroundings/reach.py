@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vecenv._surroundings import objects
-from vecenv._surroundings.modules import Variables, is_own, own_modules
+from vecenv._surroundings.modules import Variables, is_own, own_modules, with_nested_code
 from vecenv._surroundings.objects import Contents
 
 MOST_OBJECTS = 20_000
@@ -60,7 +60,4 @@ def names_in(reached: dict[int, Any]) -> set[str]:
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if type(constant) is types.CodeType:
-            yield from _names(constant)
+    return (name for each in with_nested_code(code) for name in each.co_names)

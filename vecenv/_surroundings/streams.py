@@ -253,24 +253,20 @@ class Onlooker:
         self.is_suspended = False
         self.before: dict[GlobalGenerator, Any] | None = None
         """Between `begin` and `end`, when nothing but the envs may run."""
-        self._calls = self.calls_to_skip = 0
-        """So many calls need no `tick`."""
+        self._calls = 0
 
     def tick(self) -> None:
         """Begins for the first calls, and then now and then."""
-        if self.calls_to_skip:
-            self.calls_to_skip -= 1
-            return
         self._calls += 1
-        self.calls_to_skip = 0 if self._calls < 2 * STEPS_TO_WATCH else _CALLS_BETWEEN_LOOKS - 1
-        self.begin()
+        if self._calls <= 2 * STEPS_TO_WATCH or not self._calls % _CALLS_BETWEEN_LOOKS:
+            self.begin()
 
     def skip(self) -> None:
         """Other code is about to run too."""
         self.before = None
 
     def start_over(self) -> None:
-        self._calls = self.calls_to_skip = 0
+        self._calls = 0
 
     def begin(self) -> None:
         if self.before is None and not self.is_suspended:

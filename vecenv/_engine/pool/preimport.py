@@ -11,13 +11,12 @@ import gc
 import importlib.util
 import sys
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
 
 from vecenv._engine.messages import EnvFn
-from vecenv._surroundings.modules import is_inline_function
+from vecenv._surroundings.modules import is_inline_function, with_nested_code
 
 _MOST_OBJECTS_PER_FACTORY = 500
 _HARMLESS_PACKAGES = frozenset("builtins functools gymnasium numpy types vecenv ale_py".split())  # noqa: SIM905
@@ -47,7 +46,7 @@ def _is_transparent(factory: EnvFn, seen: dict[int, Any]) -> bool:
             continue
         seen[id(value)] = value
         if is_inline_function(value):
-            codes = list(_with_nested_code(value.__code__))
+            codes = list(with_nested_code(value.__code__))
             names = {name for code in codes for name in code.co_names}
             if any(map(_may_be_imported, names.difference(value.__globals__))):
                 return False
@@ -75,10 +74,3 @@ def _may_be_imported(name: str) -> bool:
     if package in _HARMLESS_PACKAGES:
         return False
     return not package or package in sys.modules or bool(importlib.util.find_spec(package))
-
-
-def _with_nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _with_nested_code(constant)

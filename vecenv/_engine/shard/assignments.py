@@ -20,8 +20,8 @@ from vecenv._surroundings.objects import SCALARS, Contents, assign, contents_of,
 Name = str | tuple[str]
 """An attribute's. In a tuple of one, its object was changed in place and not replaced."""
 
-_MOST_PARTS = 256
-"""Of an attribute whose contents are watched too. An array's part is 64 bytes."""
+_MOST_PARTS, _MOST_BYTES = 256, 1 << 14
+"""Of an attribute whose contents are watched too, and of each array in it."""
 _DEEPEST = 8
 _CONTAINERS = (dict, list, tuple, set, frozenset)
 _MISSING = object()
@@ -73,7 +73,7 @@ def _parts(value: Any) -> Iterator[Any]:
     for part in pending:
         yield part
         if type(part) is np.ndarray:
-            if part.base is None and part.nbytes <= 64 * _MOST_PARTS:
+            if part.base is None and part.nbytes <= _MOST_BYTES:
                 yield part.tobytes()
         elif type(part) not in _CONTAINERS or len(part) <= _MOST_PARTS:
             pending += _inside(part) or ()
