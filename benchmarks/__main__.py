@@ -2,9 +2,26 @@ import argparse
 import subprocess
 import sys
 
-SUITES = ["peers", "wrapped", "stepping", "advice", "batches", "rollouts", "ppo", "waiting"]
-SUITES += ["checkpoints", "fronts", "neighbour", "scaling", "growth", "auto", "release"]
-SUITES += ["episode_streams", "generators"]
+SUITES = [
+    "peers",
+    "every_call",
+    "wrapped",
+    "stepping",
+    "advice",
+    "batches",
+    "rollouts",
+    "ppo",
+    "waiting",
+    "checkpoints",
+    "fronts",
+    "neighbour",
+    "scaling",
+    "growth",
+    "auto",
+    "release",
+    "episode_streams",
+    "generators",
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Run benchmarks, each in a fresh process.")
