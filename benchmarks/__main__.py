@@ -10,7 +10,7 @@ SUITES = [
     "advice",
     "batches",
     "rollouts",
-    "ppo",
+    "whole_runs",
     "waiting",
     "checkpoints",
     "fronts",
