@@ -9,7 +9,8 @@ from gymnasium.wrappers import vector
 from packaging.version import Version
 
 import vecenv
-from tests.stored import samples
+from tests.checkpoint.surrounded_envs import WAYS, future
+from tests.stored import samples, shared_samples
 from tests.support import STORED, assert_close, assert_identical, play, run_script
 from vecenv.wrappers import ActionLimit, EpisodeLimit
 
@@ -88,3 +89,46 @@ def test_a_game_with_a_dead_agent_as_stored(version):
     results = play(target, 20)
     assert results[0][0].any(axis=1).tolist() == [False, True, True]
     assert_identical(results, play(source, 20))
+
+
+_VERSIONS_WITH_SHARED_OBJECTS = [3]
+_of_python_3_11 = pytest.mark.skipif(
+    sys.version_info[:2] != (3, 11), reason="The file holds code compiled by 3.11."
+)
+
+
+@pytest.mark.parametrize("version", _VERSIONS_WITH_SHARED_OBJECTS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("variables", "links", "given", "drawing", "joined"),
+        pytest.param("closures", marks=_of_python_3_11),
+        pytest.param("tensors", marks=pytest.mark.peers),
+    ],
+)
+def test_every_kind_of_shared_object_as_stored(name, version):
+    state = (STORED / f"state-{version}-{name}.bin").read_bytes()
+    with shared_samples.RUNS[name]() as source:
+        expected = future(shared_samples.played(source))
+    with shared_samples.RUNS[name]() as target:
+        is_in_this_process = isinstance(target, vecenv.SyncVectorEnv)
+        vecenv.load_state(target, state, force=is_in_this_process)
+        seen = future(target)
+    if name == "variables":  # Each run has other numbers where nobody has seeded a generator.
+        assert (seen[0][0], seen[0][4]) == ("(-1.3573773895868886, 22)", "-0.9576076855367786")
+        ways = [way for way in WAYS if way != "Cycles"]
+        for way in ("Unseeded", "DrawsFromRandom", "DrawsFromNumPy"):
+            for row in (*seen, *expected):
+                del row[2 * ways.index(way) : 2 * ways.index(way) + 2]
+    assert seen == expected
+
+
+@_of_python_3_11
+@pytest.mark.parametrize("version", _VERSIONS_WITH_SHARED_OBJECTS)
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_a_scripts_variables_as_stored(tmp_path, context, version):
+    program = (STORED / "script_variables.py").read_text()
+    path = STORED / f"state-{version}-script-variables.bin"
+    assert path.exists()  # Or the script would write it.
+    result = run_script(tmp_path, f"main({str(path)!r}, {context!r})", preamble=program)
+    assert result.stdout == "[560.0, 672.0]\n", result.stderr
