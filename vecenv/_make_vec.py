@@ -18,7 +18,6 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
 from vecenv._data.values import MOST_ITEMS, listed
 from vecenv._engine import is_async
-from vecenv._measure.auto import choose_backend
 from vecenv._wording import OWN_FACTORIES
 from vecenv.envs._async import AsyncVectorEnv, SharedMemoryVectorEnv
 from vecenv.envs._ray import RayVectorEnv
@@ -85,6 +84,8 @@ def make_vec(
     factory = functools.partial(_make_env, spec, env_kwargs, wrappers)
     env_fns = listed(itertools.repeat(factory, min(num_envs, MOST_ITEMS + 1)), "envs")
     if mode == "auto":
+        from vecenv._measure.auto import choose_backend
+
         mode, vector_kwargs = choose_backend(env_fns, vector_kwargs)
     envs: VectorEnv[Any, Any, Any] = _CLASSES[mode](env_fns, **vector_kwargs)
     remembered = {

@@ -48,7 +48,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if reduction is NotImplemented or len(reduction) < 6:
             return reduction
         make, arguments, state, *_, fill = reduction
-        return _find_or_make, (make, *arguments), state, None, None, functools.partial(_fill, fill)
+        found = _identity(cls), make, *arguments
+        return _find_or_make, found, state, None, None, functools.partial(_fill, fill)
 
     def dumps(self, value: Any) -> bytes:
         self.dump(value)
@@ -58,9 +59,20 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 _unfilled: set[type] = set()
 
 
-def _find_or_make(make: Callable[..., type], *arguments: Any) -> type:
+def _identity(cls: type) -> tuple[Any, ...]:
+    """A class that was there at a fork has the same addresses in both processes.
+
+    One address would not do, because a class that is defined anew may get that of the old one.
+    """
+    return cls.__name__, id(cls), id(cls.__mro__), id(cls.__bases__)
+
+
+def _find_or_make(identity: tuple[Any, ...], make: Callable[..., type], *arguments: Any) -> type:
     bases = next(argument for argument in arguments if type(argument) is tuple)
     known: list[type] = type.__subclasses__(bases[0] if bases else object)
+    for cls in known:
+        if _identity(cls) == identity:
+            return cls
     cls = make(*arguments)
     if all(cls is not other for other in known):
         _unfilled.add(cls)

@@ -7,7 +7,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv._data.buffers import PrivateMemory
 from vecenv._data.layout import Layout
 from vecenv._engine import Backend, Config, Plan, Pool
-from vecenv._engine.host import Commons, Host, new_board
+from vecenv._engine.host import Host, ProcessState, new_board
 from vecenv._engine.messages import QUIET
 from vecenv._engine.workers.base import Worker
 from vecenv.errors import WorkerDiedError
@@ -57,7 +57,7 @@ class ScriptedBackend(Backend):
 
     @functools.cached_property
     def commons(self):
-        return Commons()
+        return ProcessState()
 
     def clock(self):
         return self.now
@@ -72,7 +72,7 @@ class ScriptedBackend(Backend):
         return num_workers or num_members
 
     def start(self, index, shard):
-        shard.settle_in(Host(new_board(), self.memory, isolated=False, commons=self.commons))
+        shard.settle_in(Host(new_board(), self.memory, isolated=False, process=self.commons))
         self.starts += 1
         self.workers[index] = ScriptedWorker(self, index, shard)
         return self.workers[index]

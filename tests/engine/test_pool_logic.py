@@ -177,4 +177,4 @@ def test_close_gives_up_on_an_env_that_hangs(timeout, elapsed):
     backend.script[1, "Close"] = [HANG]
     pool.close(timeout)
     assert backend.now == pytest.approx(elapsed, abs=0.1)
-    assert backend.workers[0].shard.roster.envs[0].closes == 1
+    assert backend.workers[0].shard.envs.envs[0].closes == 1

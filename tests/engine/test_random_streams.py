@@ -14,6 +14,7 @@ from tests import toy_envs
 from tests.engine import drawing_envs
 from tests.engine.drawing_envs import AsyncDrawer, Drawer, are_distinct, drawers, draws, seed_all
 from tests.support import MODES, assert_identical, assert_same_rollout, run_script
+from vecenv._engine.streams import uncounted
 
 _THOROUGH = pytest.mark.thorough
 _TORCH = pytest.param("torch", marks=pytest.mark.peers)
@@ -28,8 +29,12 @@ def _gymnasiums(env_fns, **options):
 
 
 def _after_seeding(env_fns, num_workers, callers_seed=3, play=draws, **options):
+    """As a new run of a seeded program would, to which this is the first vector env."""
     seed_all(callers_seed, env_fns[0].args[0] == "torch")
-    with vecenv.SharedMemoryVectorEnv(env_fns, num_workers=num_workers, **options) as envs:
+    with (
+        uncounted(),
+        vecenv.SharedMemoryVectorEnv(env_fns, num_workers=num_workers, **options) as envs,
+    ):
         return np.column_stack([envs.get_attr("birthmark"), play(envs)])
 
 
@@ -178,17 +183,67 @@ def test_vector_envs_that_are_open_together_share_no_stream(kind, seed):
         assert are_distinct(draws(training, seed=seed), draws(evaluation, seed=seed))
 
 
-def test_nor_do_those_that_follow_each_other_in_a_program_with_no_seed(tmp_path):
+@pytest.mark.parametrize("kind", ["uniform", "random", _TORCH])
+def test_vector_envs_in_turn_share_no_stream_though_the_caller_seeds_alike(kind):
+    def run():
+        seed_all(0, kind == "torch")
+        with vecenv.AsyncVectorEnv(drawers(kind, 2)) as envs:
+            return draws(envs)
+
+    assert are_distinct(run(), run(), run())
+
+
+@pytest.mark.parametrize("kind", ["normal", "random", _TORCH])
+def test_a_stream_that_its_env_has_not_touched_starts_from_the_seed_of_its_reset(kind):
+    def evaluate(seed, num_workers):
+        env_fns = drawers(kind, 2, starts=1)
+        with vecenv.AsyncVectorEnv(env_fns, num_workers=num_workers) as envs:
+            return draws(envs, 30, seed)[:, 1:]
+
+    seed_all(0, kind == "torch")
+    first = evaluate(100, 1)
+    assert are_distinct(first, evaluate(200, 1), evaluate(300, 2))
+    assert_identical([evaluate(100, 1), evaluate(100, 2)], [first, first])
+
+
+@pytest.mark.posix
+def test_auto_does_not_count_its_probes():
+    spec = gymnasium.envs.registration.EnvSpec("Drawer-v0", lambda: Drawer("uniform"))
+
+    def run(mode):
+        seed_all(11)
+        options = {"context": "fork"}
+        with uncounted(), vecenv.make_vec(spec, 2, mode, options) as envs:
+            return envs.get_attr("birthmark")
+
+    assert run("auto") == run("shared_memory")
+
+
+@pytest.mark.parametrize("kind", ["normal", "random"])
+def test_an_env_that_draws_late_uses_its_workers_stream_whatever_its_neighbour_does(kind):
+    def late_draws(neighbour):
+        env_fns = [functools.partial(Drawer, kind, starts=starts) for starts in (30, neighbour)]
+        return _after_seeding(env_fns, 1, play=lambda envs: draws(envs, 600))[0]
+
+    assert_identical(late_draws(neighbour=0), late_draws(neighbour=10**6))
+
+
+@pytest.mark.peers
+@pytest.mark.posix
+def test_an_env_imports_torch_beside_a_finder_that_lacks_find_spec(tmp_path):
     body = """
         from tests.engine.drawing_envs import are_distinct, drawers, draws
 
-        def run(kind):
-            with vecenv.AsyncVectorEnv(drawers(kind, 1)) as envs:
-                return draws(envs)
+        class OldFinder:
+            def find_module(self, name, path=None):
+                return None
 
-        print([are_distinct(run(kind), run(kind)) for kind in ("uniform", "random")])
+        sys.meta_path.insert(0, OldFinder())
+        with vecenv.AsyncVectorEnv(drawers("torch", 2), num_workers=1, context="fork") as envs:
+            print(are_distinct(draws(envs)))
     """
-    assert run_script(tmp_path, body).stdout == "[True, True]\n"
+    result = run_script(tmp_path, body)
+    assert result.stdout == "True\n", result.stderr
 
 
 @pytest.mark.peers
@@ -227,47 +282,41 @@ def test_a_rebuilt_env_does_not_replay_its_draws_and_runs_repeat(fault):
     assert first[3, 3] == second[3, 3]
 
 
-# Generators with no seed
+# The user's own generators
 
 
-@contexts
-def test_an_unseeded_generator_of_a_module_differs_between_workers(context):
-    with vecenv.AsyncVectorEnv(drawers("unseeded", 3), context=context) as envs:
-        assert are_distinct(draws(envs))
-
-
-@contexts
-def test_an_unseeded_generator_of_a_factory_follows_from_its_state(context):
+def _restored():
     generator = np.random.default_rng()
-    state = generator.bit_generator.state
-
-    def run():
-        with vecenv.AsyncVectorEnv([lambda: Drawer(generator.random)] * 2, context=context) as envs:
-            return draws(envs)
-
-    first = run()
-    assert are_distinct(first) and generator.bit_generator.state == state
-    assert_identical(run(), first)
-    generator.random()
-    assert are_distinct(first, run())
+    generator.bit_generator.state = np.random.default_rng(5).bit_generator.state
+    return generator
 
 
-def test_an_unseeded_generator_differs_between_vector_envs_and_after_a_restart():
-    env_fns = drawers("unseeded", 2)
+_GENERATORS = {
+    "jumped": lambda: np.random.Generator(np.random.PCG64(42).jumped(1)),
+    "wide seed": lambda: np.random.default_rng(2**127 + 5),
+    "restored": _restored,
+    "small seed": lambda: np.random.default_rng(42),
+    "no seed": np.random.default_rng,
+}
+
+
+@contexts
+def test_a_generator_in_a_factory_is_copied_as_it_is(context):
+    generators = [make() for make in _GENERATORS.values()]
+    env_fns = [functools.partial(Drawer, generator.random) for generator in generators]
+    with vecenv.AsyncVectorEnv(env_fns, num_workers=2, context=context) as envs:
+        ours = np.column_stack([envs.get_attr("birthmark"), draws(envs)])
+    assert_identical(ours, np.array([each.random(ours.shape[1]) for each in generators]))
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("kind", ["seeded", "unseeded"])
+def test_a_generator_of_a_module_is_copied_as_under_gymnasium(kind):
     with (
-        vecenv.AsyncVectorEnv(env_fns, on_failure="restart") as envs,
-        vecenv.AsyncVectorEnv(env_fns) as others,
+        _gymnasiums(drawers(kind, 2), context="fork") as theirs,
+        vecenv.AsyncVectorEnv(drawers(kind, 2), context="fork") as ours,
     ):
-        before = draws(envs)
-        envs.processes[0].kill()
-        assert are_distinct(before, draws(envs), draws(others))
-
-
-def test_a_generator_with_a_chosen_seed_is_left_alone():
-    held = np.random.default_rng(7)
-    for env_fns in (drawers("seeded", 2), [functools.partial(Drawer, held.random)] * 2):
-        with _gymnasiums(env_fns) as theirs, vecenv.AsyncVectorEnv(env_fns) as ours:
-            assert_identical(draws(ours), draws(theirs))
+        assert_identical(draws(ours), draws(theirs))
 
 
 @pytest.mark.peers

@@ -14,6 +14,7 @@ import vecenv
 from tests.support import MODES, assert_identical
 from tests.toy_envs import Counter, Fixed, Point, Sampler, counters, fixed, uneven_counters
 from vecenv._data.values import object_array
+from vecenv._engine.streams import uncounted
 
 
 @pytest.mark.everywhere
@@ -203,7 +204,7 @@ def test_rewards(backend):
 def test_each_worker_has_its_own_global_random_stream(workers):
     def draws(env_fns):
         np.random.seed(1)
-        with workers(env_fns, num_workers=2) as envs:  # Those open together would differ.
+        with uncounted(), workers(env_fns, num_workers=2) as envs:  # As in a new run.
             values = envs.call("run", lambda: np.random.random())
         assert np.random.random() == np.random.RandomState(1).random()
         return values

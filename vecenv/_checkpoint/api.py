@@ -12,6 +12,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from vecenv._checkpoint.capture import Loading, Restoration, Saving, capture
+from vecenv._checkpoint.pool import Checkpoints
 from vecenv._engine import awaited
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._wording import not_a
@@ -42,7 +43,7 @@ def save_state(envs: Any, *, exact: bool = True) -> bytes:
             attribute. Give that class `state_dict()` and `load_state_dict(state)`.
     """
     if isinstance(envs, Selected):
-        state = {"selection": envs._pool.checkpoints.save_state(Saving(exact), envs._chosen)}
+        state = {"selection": Checkpoints(envs._pool.core).save_state(Saving(exact), envs._chosen)}
     else:
         _require_ours(envs, "save_state")
         state = _run(capture(envs, _NAME, Saving(exact), _resolve, may_truncate=False))
@@ -76,11 +77,13 @@ def load_state(envs: Any, state: bytes, *, force: bool = False) -> None:
         _require_ours(envs, "load_state")
     saved, loading = _decoded(state), Loading(bool(force))
     if isinstance(envs, Selected):
-        envs._pool.checkpoints.prepare_load(_of_the_envs(saved), loading, envs._chosen).commit()
+        Checkpoints(envs._pool.core).prepare_load(
+            _of_the_envs(saved), loading, envs._chosen
+        ).commit()
     elif "selection" not in saved:
         _run(Restoration(envs, _NAME, saved, loading).apply(_resolve))
     elif isinstance(envs, PoolVectorEnv):
-        envs._pool.checkpoints.prepare_load(saved["selection"], loading).commit()
+        Checkpoints(envs._pool.core).prepare_load(saved["selection"], loading).commit()
     else:
         raise ValueError(
             "The state is for other envs: it is of a selection, and so lacks the state of "

@@ -4,18 +4,17 @@ from vecenv._engine.awaiting import awaited
 from vecenv._engine.exceptions import RemoteTraceback, ResetRequired
 from vecenv._engine.messages import Description, EnvFn, Keywords, Plan
 from vecenv._engine.normalisers import frozen, normalisers
-from vecenv._engine.pool.core import Config, Planner
-from vecenv._engine.pool.factories import checked_factories
+from vecenv._engine.pool.core import Config, Planner, checked_factories
 from vecenv._engine.pool.pool import Pool
 from vecenv._engine.pool.recovery import DEFAULT_MAX_RESTARTS
 from vecenv._engine.pool.results import StepResult
 from vecenv._engine.pool.selection import Selection
 from vecenv._engine.pool.state import AsyncState
-from vecenv._engine.pool.terms import Terms
+from vecenv._engine.pool.step_options import StepOptions
+from vecenv._engine.shard.envs import Dialect
 from vecenv._engine.shard.game import Game, GameWithDeaths
 from vecenv._engine.shard.inner import InnerVectorEnv
 from vecenv._engine.shard.member import is_async
-from vecenv._engine.shard.roster import Dialect
 from vecenv._engine.workers.base import Backend
 from vecenv._engine.workers.local import LocalBackend
 from vecenv._engine.workers.process.backend import ProcessBackend
@@ -45,8 +44,8 @@ __all__ = [
     "RemoteTraceback",
     "ResetRequired",
     "Selection",
+    "StepOptions",
     "StepResult",
-    "Terms",
     "ThreadBackend",
     "awaited",
     "checked_factories",

@@ -6,9 +6,8 @@ import dataclasses
 import threading
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from vecenv._surroundings.bullet import DefaultWorld
-from vecenv._surroundings.snapshot import Snapshot
-from vecenv._surroundings.streams import Origin, Streams, derived_origin
+from vecenv._engine.bullet import BulletWorlds
+from vecenv._engine.streams import Origin
 
 if TYPE_CHECKING:
     from vecenv._data.buffers import Memory
@@ -41,17 +40,21 @@ def clear_board(board: Board) -> None:
     board[:] = new_board()
 
 
-class Commons:
+class ProcessState:
     """What the shards of one pool share if they are in one process, as threads are."""
 
     def __init__(self) -> None:
         self.owners: dict[int, int] = {}
         """Which member each env object is, by its `id`, to catch a factory that repeats one."""
-        self.snapshot: Snapshot | None = None
         self.given: dict[int, dict[str, Any]] = {}
-        """For each member, the objects that `set_attr` and `call` have handed it, by name."""
-        self.bullet_world = DefaultWorld()
-        self.turn = threading.Lock()
+        """For each member, by name, the very objects that `set_attr` has handed it.
+
+        With restarts, the arguments of a `call` that it has kept as attributes are here too.
+        """
+        self.edited: dict[tuple[Any, ...], Any] = {}
+        """With restarts on threads, the objects that a `call` has changed in place."""
+        self.bullet_worlds = BulletWorlds()
+        self.policy_lock = threading.Lock()
         """Held by the thread that is using a rollout's policy and the global generators."""
 
 
@@ -66,17 +69,10 @@ class Host:
     isolated: bool = True
     """Whether this is another process than the caller's."""
     is_callers_thread: bool = False
-    commons: Commons = dataclasses.field(default_factory=Commons)
-    streams: Streams | None = None
-    """Only in a process of the shard's own."""
+    process: ProcessState = dataclasses.field(default_factory=ProcessState)
     origin: Origin | None = None
-    """That of the vector env, from which each env's streams follow."""
+    """That of the vector env, from which the streams follow. Only a worker process has one."""
     worker_key: tuple[int, ...] = ()
     """The worker's index, and how many were started before it."""
     map_shared: Any = None
     """Maps the memory that the caller has shared for one request: see `map_offered`."""
-
-    def take_generators(self, origin: Origin, worker_key: tuple[int, ...], num_envs: int) -> Host:
-        self.origin, self.worker_key = origin, worker_key
-        self.streams = Streams(num_envs, derived_origin(origin, "worker", worker_key))
-        return self

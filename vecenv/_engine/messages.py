@@ -15,7 +15,6 @@ from typing import Any, ClassVar, NamedTuple
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
-from vecenv._checkpoint.capture import Loading, Saving
 from vecenv._data.buffers import Buffers, Memory, Rows
 from vecenv._data.infos import Notes
 from vecenv._data.layout import Layout
@@ -96,6 +95,13 @@ class Memo:
     """Those of its normalisers, from a recent step."""
 
 
+def lasting_options(options: Any, earlier: Any) -> Any:
+    """What a memo keeps of a reset's options. A bare `reset_mask` leaves the `earlier` ones."""
+    if not isinstance(options, dict):
+        return options
+    return {key: value for key, value in options.items() if key != "reset_mask"} or earlier
+
+
 # Requests
 
 
@@ -111,6 +117,8 @@ class Request:
     """Whether the rows of the envs that did not fail are final, even if others are rebuilt."""
     is_remembered: ClassVar[bool] = False
     """Whether it changes what a rebuilt env must be told."""
+    moves_envs: ClassVar[bool] = False
+    """Whether it may leave an episode elsewhere than it was, though it writes no row."""
 
     def seconds_allowed(self, step_timeout: float) -> float:
         return step_timeout if self.writes_rows else math.inf
@@ -214,7 +222,7 @@ class Step(Request):
 PLAIN_STEP = Step()
 
 
-class Errand(Request):
+class FeatureRequest(Request):
     """A request of a feature outside the engine, which brings its own code."""
 
     attachment: bytes | None = None
@@ -227,40 +235,6 @@ class Errand(Request):
     def parts(self, reply: Reply) -> Iterator[tuple[str, Any]]:
         """What this reply holds, by name, to say which part of it cannot be pickled."""
         return iter(())
-
-
-@dataclass(kw_only=True)
-class Call(Request):
-    """Run a function on each of these members' envs."""
-
-    function: Callable[..., Any]
-    arguments: list[tuple[Any, ...]]
-    """Each member runs `function(env, *arguments)`."""
-    is_users: bool = False
-    """Whether that calls a method that the user has named, in the first argument."""
-    restarts: bool = False
-    """Whether the envs may be rebuilt, and must then have all that the call has changed."""
-
-
-def arguments_in(call: tuple[Any, ...]) -> list[Any]:
-    """Those that the user passed, from one member's `arguments` of a call that `is_users`."""
-    return [*call[1], *call[2].values()]
-
-
-@dataclass(frozen=True)
-class Argument:
-    """In a reply, it stands for one of those that an env has kept. The caller has the original."""
-
-    place: int
-
-
-@dataclass(kw_only=True)
-class SetAttribute(Request):
-    """Give each of these members its value of one attribute."""
-
-    attribute: str
-    values: list[Any]
-    is_remembered = True
 
 
 @dataclass(kw_only=True)
@@ -279,43 +253,6 @@ class SetNextReset(Request):
 
     keywords: list[Keywords]
     """For each member's next autoreset, unless another reset comes first."""
-
-
-@dataclass(kw_only=True)
-class Save(Request):
-    """Capture these members."""
-
-    exact: bool
-    skipped: list[int]
-    """Members whose envs are not captured, because they can copy themselves."""
-    saving: Saving | None
-    """For shards in the caller's process, whose envs may share objects with each other."""
-    is_whole: bool = False
-
-
-@dataclass(kw_only=True)
-class PrepareLoad(Request):
-    """Unpack and check these states, and keep them for `FinishLoad`."""
-
-    envs: list[dict[str, Any] | None]
-    progress: list[dict[str, Any]]
-    memos: list[Memo]
-    rows: list[Any]
-    """As `Buffers.export` gives them."""
-    loading: Loading
-    sources: dict[int, Any]
-    """What the envs shared, by the process that saved it."""
-    is_whole: bool
-    shared: Any = None
-    """In the caller's process, its `SharedLoader`. A worker process makes its own."""
-
-
-@dataclass(kw_only=True)
-class FinishLoad(Request):
-    """Apply the states that `PrepareLoad` has checked."""
-
-    commits: bool
-    """If not, the prepared states are dropped."""
 
 
 # Replies

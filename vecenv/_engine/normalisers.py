@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._checkpoint.capture import wrapped_layers
+from vecenv._layers import wrapped_layers
 
 MOMENTS = ("obs_rms", "return_rms")
 _RETURNS = ("discounted_reward", "accumulated_reward", "_prev_dones")

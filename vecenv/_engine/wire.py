@@ -18,28 +18,26 @@ import types
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from vecenv._engine.call_requests import Call, SetAttribute
 from vecenv._engine.exceptions import pack_exception, transfer_error, unpack_exception
 from vecenv._engine.messages import (
     PLAIN_STEP,
     QUIET,
     Build,
-    Call,
-    Errand,
+    FeatureRequest,
     Rebuild,
     Reply,
     Request,
     Reset,
-    SetAttribute,
     SetAutoreset,
     Step,
 )
 from vecenv._engine.shard.shard import Shard
+from vecenv._generators import reduce_global
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import ClassKeeper, Pickler
-from vecenv._surroundings.generators import reduce_global
-from vecenv._surroundings.modules import adopt_script
-from vecenv._surroundings.objects import is_shared_on_purpose, is_tensor
-from vecenv._surroundings.sharing import reduce_shared
+from vecenv._script import adopt_script
+from vecenv._sharing import is_shared_on_purpose, is_tensor, reduce_shared
 
 _SHORT_STEP = b"s"
 """Starts a step whose actions are in shared memory. A training loop repeats the same few."""
@@ -206,8 +204,8 @@ def _exit(shard: Shard, request: SystemExit) -> NoReturn:
             print(request.code, file=sys.stderr)
         _flush_output()
         traceback.clear_frames(request.__traceback__)
-        shard.roster.close()
-        shard.roster.drop_envs()
+        shard.envs.close()
+        shard.envs.drop_envs()
         _flush_output()
     finally:
         os._exit(status)
@@ -233,7 +231,7 @@ def _unpicklable_parts(shard: Shard, request: Request, reply: Reply) -> Iterator
 
 
 def _named_parts(shard: Shard, request: Request, reply: Reply) -> Iterator[tuple[str, Any]]:
-    if isinstance(request, Errand):
+    if isinstance(request, FeatureRequest):
         yield from request.parts(reply)
         return
     what = "spaces or metadata" if isinstance(request, Build) else "result"

@@ -8,10 +8,11 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from vecenv import _generators as generators
 from vecenv._engine import has_gil, is_async, usable_cores
+from vecenv._engine.streams import uncounted
 from vecenv._measure.neighbours import faithful_modes
 from vecenv._measure.timing import Stepper, interleave, probe_pool, run_freely
-from vecenv._surroundings import generators
 from vecenv.envs._async import SharedMemoryVectorEnv
 from vecenv.envs._sync import SyncVectorEnv
 from vecenv.envs._thread import ThreadVectorEnv
@@ -27,6 +28,7 @@ _SYNC_KEYWORDS = {"copy", "observation_mode"}
 _Choice = tuple[str, dict[str, Any]]
 
 
+@uncounted()
 def choose_backend(env_fns: Sequence[Callable[[], Any]], keywords: dict[str, Any]) -> _Choice:
     """A vectorization mode, and the caller's `keywords` completed for it."""
     if keywords.get("num_workers") or not env_fns:
@@ -59,8 +61,10 @@ def choose_backend(env_fns: Sequence[Callable[[], Any]], keywords: dict[str, Any
     rivals: dict[str, Any] = {"thread": ThreadVectorEnv} if "thread" in allowed else {}
     if "sync" in allowed and not waits and num_envs / pace.steps_per_second <= _CLEARLY_PARALLEL:
         rivals["sync"] = SyncVectorEnv
-    with generators.Replacement(generators.loaded(), 0).installed():
-        mode = _race(env_fns, rivals, parallel) if rivals else "shared_memory"
+    if not rivals:
+        return "shared_memory", parallel
+    # The race runs envs in this process, which must not move the caller's generators.
+    mode = generators.run_and_restore(generators.loaded(), lambda: _race(env_fns, rivals, parallel))
     return mode, keywords if mode == "sync" else parallel
 
 

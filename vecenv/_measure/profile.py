@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from vecenv._engine import AsyncState, Pool, StepResult
+from vecenv._engine.hooks import CallHook
 from vecenv._engine.pool.calls import PendingCall
 from vecenv._engine.pool.core import Core, Part, guarded
 from vecenv._engine.pool.state import IDLE, TIMED_OUT
@@ -36,7 +37,7 @@ def profile(envs: Any) -> Iterator[Report]:
     """
     core = _pool_of(envs).core
     core.machine.require_open()
-    if core.profiler:
+    if any(isinstance(hook, Profiler) for hook in core.hooks.added):
         raise ValueError(f"This {core.owner} is being profiled already.")
     profiler = Profiler(core)
     try:
@@ -56,7 +57,7 @@ def _pool_of(envs: Any) -> Pool:
     raise TypeError(f"`profile` needs one of vecenv's vector envs or pools, {not_a(envs)}")
 
 
-class Profiler(Part):
+class Profiler(Part, CallHook):
     """The pool tells it when a call comes in and returns, and when orders have been sent."""
 
     def __init__(self, core: Core) -> None:
@@ -65,17 +66,20 @@ class Profiler(Part):
         self._asked: list[tuple[PendingCall, float, int]] = []
         """Each call for readings that is under way, with its time and the pool's abandonments."""
         self._due = 0.0
+        self.is_timing = False
 
     def start(self) -> None:
         self._read(goes_on=True)
         self.report.start()
-        self.core.profiler, self.core.scheduler.on_submit = self, self._ask_if_due
+        self.is_timing, self.core.scheduler.on_submit = True, self._ask_if_due
+        self.core.hooks.add(self)
 
     def stop_timing(self, may_ask: bool = True) -> None:
-        if self.core.profiler is not self:
+        if not self.is_timing:
             return
-        self.core.profiler = self.core.scheduler.on_submit = None
-        self.leave()
+        self.core.hooks.remove(self)
+        self.is_timing, self.core.scheduler.on_submit = False, None
+        self.after_call(None)
         try:
             if may_ask:
                 self._read(goes_on=False)
@@ -83,16 +87,18 @@ class Profiler(Part):
             pass_on_interrupt(error)
         self._take_readings()
 
-    def enter(self) -> None:
+    def before_close(self, may_ask_workers: bool) -> None:
+        self.stop_timing(may_ask_workers)
+
+    def before_call(self, steps_envs: bool) -> None:
         if not len(moments := self.report.moments) % 2:
             moments.append(perf_counter())
 
-    def leave(self, result: Any = None) -> Any:
+    def after_call(self, result: Any) -> None:
         if len(moments := self.report.moments) % 2:
             moments.append(perf_counter())
         if type(result) is StepResult and result.records:
             result.records = _Timed(result.records, self)  # type: ignore[assignment]
-        return result
 
     def _ask_if_due(self) -> None:
         """Nobody waits for the answer. It comes in along with the replies to later calls."""
@@ -112,7 +118,7 @@ class Profiler(Part):
     def _take_readings(self) -> None:
         while self._asked:
             call, asked_at, abandonments = self._asked[0]
-            is_dropped = abandonments != self.machine.abandonments or not self.core.profiler
+            is_dropped = abandonments != self.machine.abandonments or not self.is_timing
             if not (call.is_done or is_dropped):
                 return
             del self._asked[0]
@@ -124,7 +130,11 @@ class Profiler(Part):
     def _read(self, goes_on: bool) -> None:
         """A call of the user's that is pending stays so."""
         machine, scheduler, phase = self.machine, self.core.scheduler, self.machine.phase
-        machine.begin() if phase is IDLE else machine.resume(machine.state)
+        if phase is IDLE:
+            machine.begin()
+            machine.note_question()
+        else:
+            machine.resume(machine.state)
         call, deadline = self._ask(goes_on), scheduler.deadline(_SECONDS_FOR_A_READING)
         try:
             while not call.is_done and scheduler.advance(deadline):
@@ -133,8 +143,10 @@ class Profiler(Part):
             pass_on_interrupt(error)  # The user's own wait will meet this overrun again.
         if phase is IDLE:
             machine.finish()
+        elif phase is TIMED_OUT:
+            machine.time_out()
         else:
-            machine.time_out() if phase is TIMED_OUT else machine.hand_back()
+            machine.hand_back()
 
 
 class _Timed:
@@ -145,12 +157,12 @@ class _Timed:
 
     def __getattr__(self, name: str) -> Any:
         def timed() -> Any:
-            if self._profiler.core.profiler is not self._profiler:
+            if not self._profiler.is_timing:
                 return getattr(self._records, name)()
-            self._profiler.enter()
+            self._profiler.before_call(steps_envs=False)
             try:
                 return getattr(self._records, name)()
             finally:
-                self._profiler.leave()
+                self._profiler.after_call(None)
 
         return timed

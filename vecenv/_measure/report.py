@@ -9,8 +9,8 @@ import numpy as np
 
 from vecenv._data.values import Array
 from vecenv._engine import usable_cores
+from vecenv._engine.hooks import OTHER, RESETTING, STEPPING
 from vecenv._engine.pool.core import Core
-from vecenv._engine.shard.turns import OTHER, RESETTING, STEPPING
 from vecenv._engine.workers.resources import has_gil
 from vecenv._measure.stopwatch import IDLE, Reading
 from vecenv._wording import import_extra, name_envs

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv._data.values import Array
-from vecenv._engine.messages import Errand, Reply
-from vecenv._engine.shard.turns import STEPPING
+from vecenv._engine.hooks import EnvHook
+from vecenv._engine.messages import FeatureRequest, Reply
 
 IDLE = 3
-"""An activity beside those of `turns`."""
+"""An activity beside those that the engine's hooks are told of."""
 _ACTIVITIES = 4
 
 
@@ -29,8 +29,8 @@ class Reading(NamedTuple):
     now: float
 
 
-class Stopwatch:
-    """The time until the next `begin` belongs to the env and the activity that began last."""
+class Stopwatch(EnvHook):
+    """The time until the next change belongs to the env and the activity that began last."""
 
     def __init__(self, num_members: int) -> None:
         self._nobody = num_members
@@ -40,7 +40,7 @@ class Stopwatch:
         self._cpu_seconds = self._cpu_since = 0.0
         self._suspended: dict[int, tuple[int, float]] = {}
 
-    def begin(self, index: int, activity: int) -> None:
+    def before_env(self, index: int, activity: int) -> None:
         now = perf_counter()
         self._seconds[self._slot] += now - self._since
         self._slot, self._since = index * _ACTIVITIES + activity, now
@@ -52,17 +52,16 @@ class Stopwatch:
             self._activity = activity
             self._changes += now, activity
 
-    def begin_other(self, activity: int = STEPPING) -> None:
-        """The worker is busy, but for no one env: with a policy, or awaiting all its envs."""
-        self.begin(self._nobody, activity)
+    def before_other_code(self, activity: int) -> None:
+        self.before_env(self._nobody, activity)
 
-    def end(self) -> None:
-        self.begin(self._nobody, IDLE)
+    def after_envs(self) -> None:
+        self.before_env(self._nobody, IDLE)
 
-    def suspend(self, index: int) -> None:
+    def on_suspend(self, index: int) -> None:
         self._suspended[index] = self._slot, perf_counter()
 
-    def resume(self, index: int) -> None:
+    def on_resume(self, index: int) -> None:
         """An async env's wait is its own time, though others wait meanwhile."""
         (slot, since), now = self._suspended[index], perf_counter()
         self._seconds[slot] += now - since
@@ -77,14 +76,15 @@ class Stopwatch:
 
 
 @dataclasses.dataclass(kw_only=True)
-class ReadStopwatch(Errand):
+class ReadStopwatch(FeatureRequest):
     """It also starts one in a worker that has none, as after a restart."""
 
     goes_on: bool
 
     def run(self, shard: Any, unfinished: Any) -> Reply:
-        shard.unfinished, turns, count = unfinished, shard.episodes.turns, len(shard.member_ids)
-        reading = (turns.stopwatch or Stopwatch(count)).read()
-        turns.stopwatch = Stopwatch(count) if self.goes_on else None
-        turns.end()
-        return Reply(results=[reading])
+        shard.unfinished, hooks, count = unfinished, shard.episodes.hooks, len(shard.member_ids)
+        stopwatch = hooks.find(Stopwatch)
+        hooks.remove(stopwatch)
+        if self.goes_on:
+            hooks.add(Stopwatch(count))
+        return Reply(results=[(stopwatch or Stopwatch(count)).read()])

@@ -10,7 +10,6 @@ from vecenv._engine import Pool, awaited
 from vecenv._policy.episodes import Episode
 from vecenv._policy.goals import Finished
 from vecenv._policy.loops import Blocking, Loop, Steps
-from vecenv._surroundings.streams import Onlooker
 
 _SECONDS_TO_UNWIND = 0.25
 
@@ -105,12 +104,13 @@ class EpisodeStream:
 
 def _unwatched(pool: Pool, call: Blocking) -> Any:
     """The caller's own code runs meanwhile, so a draw from a global generator proves nothing."""
-    onlooker = pool.core.onlooker or Onlooker()
+    if not (watch := pool.core.draw_watch):
+        return call.function(*call.arguments)
     try:
-        onlooker.is_suspended = True
+        watch.is_suspended = True
         return call.function(*call.arguments)
     finally:
-        onlooker.is_suspended = False
+        watch.is_suspended = False
 
 
 def _steps(loop: Loop, seed: int | None, progress: bool) -> Steps:

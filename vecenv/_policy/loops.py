@@ -16,7 +16,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv._data.rows import RowTracker
 from vecenv._data.values import Array, itself
-from vecenv._engine import Keywords, Pool, StepResult, Terms, frozen, normalisers
+from vecenv._engine import Keywords, Pool, StepOptions, StepResult, frozen, normalisers
 from vecenv._policy.actor import Actor
 from vecenv._policy.builder import Batch, EpisodeBuilder
 from vecenv._policy.episodes import Episode
@@ -54,22 +54,24 @@ class Loop:
         self._builder = EpisodeBuilder(envs, self._is_same_step, keeps_infos)
         self._can_rest = bool(pool and pool.has_single_envs)
         self._runs_tasks = isinstance(goal, Tasks)
-        self._terms = Terms(self._runs_tasks, getattr(goal, "retries", None) is not None)
+        self._step_options = StepOptions(
+            self._runs_tasks, getattr(goal, "retries", None) is not None
+        )
         self._held = np.zeros(envs.num_envs, np.bool_)
         # Threads cannot be given streams, so we watch whether their envs need any.
         is_on_threads = pool and pool.backend.has_workers and self._runs_tasks
-        self._onlooker = pool.core.onlooker if pool and is_on_threads else None
+        self._draw_watch = pool.core.draw_watch if pool and is_on_threads else None
 
     def run(self, seed: int | None) -> Steps:
         raise NotImplementedError
 
     def _require_own_generators(self) -> None:
-        if not self._onlooker:
+        if not self._draw_watch:
             return
-        self._onlooker.start_over()  # Every call is watched, as an env may draw only at its end.
-        if self._onlooker.seen:
+        self._draw_watch.start_over()  # Every call is watched, as an env may draw only at its end.
+        if self._draw_watch.seen:
             raise ValueError(
-                f"These envs draw from the global generator of {min(self._onlooker.seen)}, or "
+                f"These envs draw from the global generator of {min(self._draw_watch.seen)}, or "
                 "another thread does while they step. Threads share it, so the episodes might not "
                 "follow from `episode_seeds`. Draw from `self.np_random` or another generator, or "
                 "use SharedMemoryVectorEnv."
@@ -80,7 +82,7 @@ class Loop:
         if self._is_same_step and self._can_rest:
             held = self.goal.on_last_episode(self._builder.lengths)
             if (held != self._held).any():
-                self._held, self._terms.holds = held, tuple(held.nonzero()[0].tolist())
+                self._held, self._step_options.holds = held, tuple(held.nonzero()[0].tolist())
 
     def _take_in(
         self, batch: Batch, env_ids: Array, rewards: Any, terminated: Array, truncated: Array
@@ -147,7 +149,7 @@ class LockStepLoop(Loop):
             terminated, truncated = map(as_arrays, flags)
             done = np.logical_or(terminated, truncated)
             acted, batch = rows.after_step(done, infos), self._batch(infos)
-            if self._terms.holds:
+            if self._step_options.holds:
                 rows.stop(done & self._held)
             ended = self._take_in(batch, self._everyone, rewards, terminated, truncated)
             has_ended = bool(ended) or (rows.mode is AutoresetMode.DISABLED and done.any())
@@ -164,30 +166,30 @@ class LockStepLoop(Loop):
 
     def _call(self, method: Any, arguments: Any, keywords: Any) -> Any:
         self._require_own_generators()
-        lockstep, terms = self.pool and self.pool.lockstep, self._terms
+        lockstep, step_options = self.pool and self.pool.lockstep, self._step_options
         try:
             if lockstep:
-                lockstep.terms = terms
-            if not (self._normalisers and (self._runs_tasks or terms.awake)):
+                lockstep.step_options = step_options
+            if not (self._normalisers and (self._runs_tasks or step_options.awake)):
                 return method(*arguments, **keywords)
             with frozen(self._normalisers, keeps_returns=self._runs_tasks):
                 return method(*arguments, **keywords)
         finally:
             if lockstep:
-                lockstep.terms = None
+                lockstep.step_options = None
 
     def _batch(self, infos: Any) -> Batch:
         self._require_own_generators()
-        result, self._terms.result = self._terms.result, None
+        result, self._step_options.result = self._step_options.result, None
         layout, ids = self._builder.observations, range(len(self._everyone))
         given = None if self._is_bare else infos
         return Batch(layout, ids, self._observations, given, result, self._reset_keys)
 
     def _let_rest(self, have_played: bool = True) -> None:
-        wanted, terms = self.goal.wanted, self._terms
-        count = len(terms.awake.rows) if terms.awake else len(wanted)
+        wanted, step_options = self.goal.wanted, self._step_options
+        count = len(step_options.awake.rows) if step_options.awake else len(wanted)
         if self.pool and self._can_rest and 0 < np.count_nonzero(wanted) < count:
-            terms.let_rest(self.pool.select(wanted.nonzero()[0]), len(wanted), have_played)
+            step_options.let_rest(self.pool.select(wanted.nonzero()[0]), len(wanted), have_played)
 
     def _ask(self) -> Steps:
         """Rows that need no action get another's, which reaches no env of ours."""
@@ -237,7 +239,7 @@ class LockStepLoop(Loop):
         self._observations, infos = yield Blocking(self._call, (self._envs.reset, (), keywords))
         self._reset_keys.update(*([infos] if isinstance(infos, dict) else infos))
         begun, batch = self._rows.after_reset(mask, infos), self._batch(infos)
-        lost = sorted(batch.lost) if self._terms.retries else []
+        lost = sorted(batch.lost) if self._step_options.retries else []
         self._rows.stop(lost)
         seed_of = self.goal.seed_of
         yield from self._accept([self._builder.unbegun(batch, i, seed_of(i)) for i in lost])
@@ -286,7 +288,7 @@ class FirstReadyLoop(Loop):
         }
         self._rows.stop(slice(None))
         self._require_own_generators()
-        yield Blocking(first_ready.send_reset, (resets, True, self._terms))
+        yield Blocking(first_ready.send_reset, (resets, True, self._step_options))
         busy = len(resets)
         while not goal.is_met:
             for task in [task for task in calls if task.done()]:
@@ -294,7 +296,7 @@ class FirstReadyLoop(Loop):
                 yield from self._send(env_ids, task.result(), memory)
                 busy += len(env_ids)
             if busy:
-                how = 1, self._envs.batch_size, 0 if calls else None, self._terms
+                how = 1, self._envs.batch_size, 0 if calls else None, self._step_options
                 result = yield Blocking(first_ready.receive, how)
                 self._require_own_generators()
                 if result.rows:
@@ -319,9 +321,9 @@ class FirstReadyLoop(Loop):
         idle = env_ids[~is_running].tolist()
         if resets := goal.hand_out(idle):
             self._rows.stop(started := list(resets))
-            yield Blocking(first_ready.send_reset, (resets, False, self._terms))
+            yield Blocking(first_ready.send_reset, (resets, False, self._step_options))
         elif started := [env_id for env_id in idle if goal.wanted[env_id]]:
-            yield Blocking(first_ready.send_autoreset, (started, self._terms))
+            yield Blocking(first_ready.send_autoreset, (started, self._step_options))
         if not len(asked := env_ids[is_running]):
             return len(started)
         seen = builder.observations.batch([column[is_running] for column in batch.columns])
@@ -336,7 +338,7 @@ class FirstReadyLoop(Loop):
     def _send(self, env_ids: Array, answer: Any, memory: Any) -> Steps:
         actions = self._note_actions(env_ids, answer, memory)
         self._hold_last_episodes()
-        how = as_arrays(actions), self.pool.select(env_ids), self._terms
+        how = as_arrays(actions), self.pool.select(env_ids), self._step_options
         yield Blocking(self.pool.first_ready.send, how)
 
 

@@ -20,15 +20,17 @@ import sys
 import types
 from typing import Any, NoReturn
 
-from vecenv._checkpoint.capture import InPlace, is_importable
+from vecenv import _generators as generators
 from vecenv._data.values import itself
+from vecenv._engine import Pool
 from vecenv._engine.exceptions import transfer_error
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import ClassKeeper, reduce_count
 from vecenv._policy.wrapped import WrappedPolicy
-from vecenv._surroundings import generators, objects
-from vecenv._surroundings.digests import fingerprint
-from vecenv._surroundings.modules import SCRIPT, Variables, globals_used, is_own, namespace_of
+from vecenv._reach import objects
+from vecenv._reach.digests import fingerprint
+from vecenv._reach.modules import Variables, globals_used, is_importable, is_own, namespace_of
+from vecenv._script import SCRIPT
 
 Place = tuple[Any, str]
 """A class, a function or a module's name, and a variable's name."""
@@ -96,7 +98,7 @@ class _Packer:
             self._meet(value.__wrapped__)
             if value.cache_info().currsize and not inspect.signature(value).parameters:
                 return functools.partial, (itself, value())  # A singleton, such as a config.
-        elif issubclass(type(value), InPlace):
+        elif issubclass(type(value), Pool):
             raise TypeError("a vector env cannot be sent to a worker")
         elif generators.is_generator(value) and not generators.global_source(value):
             self._generators.append(value)

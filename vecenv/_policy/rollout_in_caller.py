@@ -80,8 +80,6 @@ class Rollouts(Part):
 
     def _for_this_pool(self, request: Begin) -> Begin:
         core, step_timeout = self.core, self.core.config.step_timeout
-        if core.onlooker:
-            core.onlooker.skip()
         seconds = step_timeout / 4 if step_timeout else math.inf
         return dataclasses.replace(
             request,
@@ -89,7 +87,7 @@ class Rollouts(Part):
             seconds_per_reply=min(
                 seconds, math.inf if core.backend.shares_boards else _SECONDS_PER_REPLY_ON_RAY
             ),
-            onlooker=None if core.backend.has_workers else core.onlooker,
+            draw_watch=None if core.backend.has_workers else core.draw_watch,
         )
 
     def _splitter(self, request: Begin) -> Callable[[Sequence[int]], Begin]:

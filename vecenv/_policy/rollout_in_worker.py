@@ -9,7 +9,6 @@ signs of life, if an env has to be rebuilt, or after a worker was lost.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import inspect
 import math
@@ -20,12 +19,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecenv import _generators as generators
 from vecenv._data.infos import Group, Info, Infos, join_rows
 from vecenv._data.values import Array, snapshot
+from vecenv._engine.hooks import OTHER
 from vecenv._engine.host import CANCELLED
-from vecenv._engine.messages import QUIET, Errand, Reply, Request
+from vecenv._engine.messages import QUIET, FeatureRequest, Reply, Request
+from vecenv._engine.pool.draw_watch import DrawWatch
 from vecenv._engine.shard.episodes import Episodes
-from vecenv._engine.shard.turns import OTHER
+from vecenv._engine.streams import POLICY, SEEDED_POLICY, derived_origin
 from vecenv._policy.frames import Frames
 from vecenv._policy.parcel import SentPolicy
 from vecenv._policy.signature import (
@@ -37,8 +39,6 @@ from vecenv._policy.signature import (
     memory_rows,
 )
 from vecenv._policy.trial import require_constant
-from vecenv._surroundings import generators
-from vecenv._surroundings.streams import POLICY, SEEDED_POLICY, Onlooker, derived_origin
 
 _SECONDS_TO_IMPORT = 60.0
 _STEPS_BETWEEN_LOOKS = 16
@@ -66,7 +66,7 @@ class RolloutPart(NamedTuple):
 
 
 @dataclasses.dataclass(kw_only=True)
-class Begin(Errand):
+class Begin(FeatureRequest):
     """For a worker process, the policy is the attachment, and the memory is pickled."""
 
     signature: Signature
@@ -82,7 +82,7 @@ class Begin(Errand):
     """In the caller's process: the result's arrays of observations, by leaf."""
     shared_frames: str | None = None
     """Or the name of the memory that holds those. With neither, they go in the replies."""
-    onlooker: Onlooker | None = None
+    draw_watch: DrawWatch | None = None
     tries_policy: bool = False
     may_resume: bool = False
     """Whether an env that fails may be rebuilt, so that the shard should keep its steps."""
@@ -104,7 +104,7 @@ class Begin(Errand):
 
 
 @dataclasses.dataclass(kw_only=True)
-class Proceed(Errand):
+class Proceed(FeatureRequest):
     """Take the next steps."""
 
     begin: Begin
@@ -221,15 +221,15 @@ class ShardRollout:
     """One rollout in one shard, with its copy of the policy."""
 
     def __init__(self, episodes: Episodes, request: Begin) -> None:
-        self._episodes, self._request, self._host = episodes, request, episodes.roster.host
+        self._episodes, self._request, self._host = episodes, request, episodes.envs.host
         self._done, self.is_unfinished = request.done or 0, True
         output = episodes.output
         self._rows = range(output.first_row, output.first_row + output.num_rows)
         self._frames = self._own_frames()  # First, as an offer of memory must always be taken.
-        self._streams = episodes.turns.streams
+        self._streams = episodes.envs.streams
         # Threads share the policy and the global generators, so each has them only for its turn.
         self._takes_turns = not self._host.isolated and not self._host.is_callers_thread
-        key = episodes.roster.first, self._done
+        key = episodes.envs.first, self._done
         self._policy: Any = request.policy
         if request.attachment:
             self._memory = pickle.loads(request.memory)
@@ -240,14 +240,12 @@ class ShardRollout:
             self._policy = SentPolicy(request.attachment, key, request.seed)
         else:  # A copy, as a tensor made under the caller's `inference_mode` is read-only here.
             self._memory = memory_rows(request.memory, slice(None))
-        self._seeded: Any = contextlib.nullcontext
+        self._seeded: Any = lambda work: work()
         if request.seed is not None:
             unowned = [*(() if self._streams else generators.loaded()), *generators.of_gpus()]
-            self._seeded = generators.Replacement(unowned, request.seed, key).installed
-        if self._streams:
-            episodes.turns.look()
-            if request.seed is not None:
-                self._streams.start(SEEDED_POLICY, derived_origin(request.seed, key))
+            self._seeded = generators.Replacement(unowned, request.seed, key).run
+        if self._streams and request.seed is not None:
+            self._streams.start(SEEDED_POLICY, derived_origin(request.seed, key))
         self._owner = POLICY if request.seed is None else SEEDED_POLICY
 
     def _own_frames(self) -> list[Array | None]:
@@ -280,12 +278,11 @@ class ShardRollout:
             length = request.num_steps - self._done if request.seconds_per_reply else 1
             self._log = _StepLog(episodes, length, frames)
         log, first_step = self._log, self._log.step
-        try:
-            episodes.turns.lend(self._owner)
-            with contextlib.nullcontext() if self._takes_turns else self._seeded():
-                failures = self._report_losses(rebuilt) or self._step_on()
-        finally:
-            episodes.turns.lend(None)
+
+        def run() -> _Failures:
+            return self._report_losses(rebuilt) or self._step_on()
+
+        failures = run() if self._takes_turns else self._seeded(run)
         replies, log.replies = log.replies, []
         news = Reply(
             failures=failures,
@@ -304,7 +301,7 @@ class ShardRollout:
         """Complete the step in which these members failed, now that they have been rebuilt."""
         if not members:
             return {}
-        episodes, log, indices = self._episodes, self._log, self._episodes.roster.indices(members)
+        episodes, log, indices = self._episodes, self._log, self._episodes.envs.indices(members)
         for member in (episodes.members[index] for index in indices):
             member.stand_in([kept[log.step, member.rows] for kept in log.observations])
         log.note(reply := episodes.step(indices, [None] * len(indices), exports=False))
@@ -322,37 +319,36 @@ class ShardRollout:
                 return {None: error}
             log.actions.append([*map(snapshot, recorded)])  # An env may edit its own.
             actions = episodes.split_actions(episodes.all, columns)
-            if log.step % _STEPS_BETWEEN_LOOKS:
-                reply = episodes.step(episodes.all, actions, exports=False)
-            else:
-                reply = self._step_watched(actions)
+            reply = self._step(actions)
             log.note(reply)
             if reply.failures or perf_counter() > deadline:
                 return reply.failures
         return {}
 
-    def _step_watched(self, actions: Any) -> Reply:
-        episodes, onlooker = self._episodes, self._request.onlooker
-        if self._streams:
-            episodes.turns.lend(None)
-        if onlooker:
-            onlooker.tick()
+    def _step(self, actions: Any) -> Reply:
+        episodes, watch = self._episodes, self._request.draw_watch
+        if watch:
+            watch.before_call(steps_envs=True)
         reply = episodes.step(episodes.all, actions, exports=False)
-        if onlooker:
-            onlooker.end()
-        if self._streams:
-            episodes.turns.lend(self._owner)
+        if watch:
+            watch.after_call(None)
         return reply
 
     def _act_in_turn(self) -> list[Array]:
-        with self._host.commons.turn, self._seeded():
-            return self._act()
+        with self._host.process.policy_lock:
+            return self._seeded(self._act)  # type: ignore[no-any-return]
 
     def _act(self) -> list[Array]:
-        if self._streams and self._streams.used:
+        self._episodes.hooks.before_other_code(OTHER)
+        if not self._streams:
+            return self._act_now()
+        try:
             self._streams.turn_to(self._owner)
-        if stopwatch := self._episodes.turns.stopwatch:
-            stopwatch.begin_other(OTHER)
+            return self._act_now()
+        finally:
+            self._streams.turn_to_envs()
+
+    def _act_now(self) -> list[Array]:
         columns, self._memory, extras = self._ask(self._policy, self._memory)
         if self._request.signature.has_extras:
             self._log.extras.append(extras)

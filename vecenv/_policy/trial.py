@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from vecenv import _generators as generators
 from vecenv._data.differences import Comparison
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array, as_numpy
 from vecenv._policy.parcel import SentPolicy
-from vecenv._surroundings import generators
-from vecenv._surroundings.objects import name_path
+from vecenv._reach.objects import name_path
 
 
 def require_constant(
@@ -29,8 +29,8 @@ def require_constant(
     def call(policy: Callable[..., Any]) -> tuple[Any, dict[Any, Any]]:
         for generator, state in zip(spare.generators, states, strict=True):
             generators.set_state(generator, state)
-        with generators.Replacement([*generators.loaded(), *generators.of_gpus()], 0).installed():
-            return as_numpy(ask(policy)), spare.fingerprints()
+        fixed = generators.Replacement([*generators.loaded(), *generators.of_gpus()], 0)
+        return fixed.run(lambda: (as_numpy(ask(policy)), spare.fingerprints()))
 
     (_, first), (answer, second) = call(spare), call(spare)
     if first != second:

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._data.rows import RowTracker
 from vecenv._data.values import Array
-from vecenv.envs._rows import SavedRowTracker
 
 _COUNTERS = {"RecordEpisodeStatistics", "VecMonitor"}
 _STEP_METHODS = ("step", "step_wait")
 
 
-class Absences(SavedRowTracker):
+class Absences(RowTracker):
     """Follows which agents are in their game, and corrects the counters for those that are not."""
 
     def note_reset(self, infos: Any) -> None:

@@ -5,20 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from vecenv._checkpoint.capture import Change, InPlace, Loading, Saving
-from vecenv._data.rows import RowTracker
 from vecenv._data.values import Array
 from vecenv._engine import InnerVectorEnv, Pool
-
-
-class SavedRowTracker(RowTracker, InPlace):
-    """For a tracker that is part of a checkpoint."""
-
-    def save_state(self, saving: Saving) -> Array:
-        return self.playing.copy()
-
-    def prepare_load(self, state: Array, loading: Loading) -> Change:
-        return Change(lambda: setattr(self, "playing", state.copy()))
 
 
 def pool_of(envs: Any) -> Pool | None:
@@ -29,8 +17,8 @@ def pool_of(envs: Any) -> Pool | None:
 
 def resting_rows(envs: Any) -> Array | None:
     """The mask of the rows that `collect` leaves out of the present step or reset, if any."""
-    terms = (pool := pool_of(envs)) and pool.lockstep.terms
-    return terms.resting if terms else None
+    step_options = (pool := pool_of(envs)) and pool.lockstep.step_options
+    return step_options.resting if step_options else None
 
 
 class JoinedEnv(InnerVectorEnv):

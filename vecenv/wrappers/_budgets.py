@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._checkpoint.capture import wrapped_layers
 from vecenv._data import infos as info_columns
 from vecenv._data.layout import Layout
+from vecenv._data.rows import RowTracker
 from vecenv._data.values import Array, as_numpy, is_count
-from vecenv.envs._rows import SavedRowTracker, resting_rows
+from vecenv._layers import wrapped_layers
+from vecenv.envs._rows import resting_rows
 from vecenv.errors import ClosedEnvironmentError
 from vecenv.wrappers._either import EitherWrapper
 from vecenv.wrappers._torch import converter_of
@@ -37,7 +38,7 @@ class _Budget(EitherWrapper):
     _resource: str
     _limit_name: str
     _limit: int
-    _rows: SavedRowTracker
+    _rows: RowTracker
     _used: int
     _closed: bool
     _begun: Array
@@ -51,9 +52,7 @@ class _Budget(EitherWrapper):
             )
         super().__init__(env, **limit)
         self._rows = (
-            SavedRowTracker.of(env)
-            if self._is_vector
-            else SavedRowTracker(1, AutoresetMode.DISABLED)
+            RowTracker.of(env) if self._is_vector else RowTracker(1, AutoresetMode.DISABLED)
         )
         self._used = 0
         self._closed = False

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from vecenv._checkpoint.capture import wrapped_layers
 from vecenv._data.values import as_numpy, snapshot
+from vecenv._layers import wrapped_layers
 from vecenv._wording import import_extra
 from vecenv.envs._base import PoolVectorEnv
 from vecenv.wrappers._either import EitherWrapper

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 from vecenv._checkpoint.capture import mujoco
-from vecenv._checkpoint.capture.in_place import InPlace
+from vecenv._checkpoint.capture.in_place import OURS_IN_PLACE
 from vecenv._checkpoint.capture.layers import attributes_of, find_layers, is_for_display
 from vecenv._checkpoint.capture.views import Later
 from vecenv._interrupts import pass_on_interrupt
@@ -24,7 +24,7 @@ def forgets_when_pickled(env: Any) -> bool:
         if isinstance(value, EzPickle) or mujoco.is_struct(value):
             found.append(value)
             return 0
-        is_end = isinstance(value, np.ndarray | type | types.FunctionType | InPlace)
+        is_end = isinstance(value, (np.ndarray, type, types.FunctionType, *OURS_IN_PLACE))
         return 0 if is_end or id(value) in displays else None
 
     if any(isinstance(layer, EzPickle) for layer in find_layers(env).values()):

@@ -20,7 +20,7 @@ from vecenv._checkpoint.capture.in_place import Saving
 from vecenv._checkpoint.capture.layers import attributes_of
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import dumps_keeping_classes, loads_keeping_classes
-from vecenv._surroundings.modules import SCRIPT, Namespace, script_namespaces
+from vecenv._script import SCRIPT, Namespace, script_namespaces
 
 _MOST_SPARE_BYTES = 1 << 20
 _HEAP_TYPE = 1 << 9

@@ -7,6 +7,13 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from vecenv._data.rows import RowTracker
+from vecenv._data.values import Array
+from vecenv._engine import Pool
+
+OURS_IN_PLACE = Pool, RowTracker
+"""The classes of ours whose objects stay where they are, and take their state in place."""
+
 
 class Saving:
     """What all the envs of one process share during one save."""
@@ -72,3 +79,16 @@ class InPlace:
     def prepare_load(self, state: Any, loading: Loading) -> Change:
         """Raises ValueError if the state does not fit."""
         raise NotImplementedError
+
+
+class TrackedRows(InPlace):
+    """Saves which rows are in an episode."""
+
+    def __init__(self, tracker: RowTracker) -> None:
+        self._tracker = tracker
+
+    def save_state(self, saving: Saving) -> Array:
+        return self._tracker.playing.copy()
+
+    def prepare_load(self, state: Array, loading: Loading) -> Change:
+        return Change(lambda: setattr(self._tracker, "playing", state.copy()))

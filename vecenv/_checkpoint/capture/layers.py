@@ -11,7 +11,9 @@ from gymnasium import Env, Wrapper
 from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorWrapper
 
-from vecenv._checkpoint.capture.in_place import InPlace
+from vecenv._checkpoint.capture.in_place import OURS_IN_PLACE
+from vecenv._layers import records_video as records_video
+from vecenv._layers import wrapped_layers as wrapped_layers
 
 Path = tuple[Any, ...]
 """Attribute names, and keys or indices each in a tuple of one, from the outermost layer."""
@@ -22,18 +24,12 @@ _CONSTRUCTION = frozenset(
 )
 _OUTPUT_DEVICES = ("EnvViewer", "MujocoRenderer", "ResultsWriter")
 """highway-env's viewer, Gymnasium's MuJoCo renderer, and the log file of SB3's `Monitor`."""
-_VIDEO_RECORDERS = ("RecordVideo", "VecVideoRecorder")
 _ONLY_DRAW_TO_SHOW = (
     "gymnasium.envs.classic_control",
     "gymnasium.envs.toy_text",
     "minigrid",
     "mpe2",
 )
-
-
-def wrapped_layers(env: Any) -> list[Any]:
-    """An env or a vector env, and all that is beneath it through Gymnasium's wrappers."""
-    return [env, *wrapped_layers(env.env)] if isinstance(env, Wrapper | VectorWrapper) else [env]
 
 
 def find_layers(root: Any) -> dict[Path, Any]:
@@ -73,13 +69,13 @@ def _is_env(value: Any) -> bool:
 
 def _needs_care(value: Any) -> bool:
     """Whether it is an env that plain pickling would not save rightly."""
-    if isinstance(value, InPlace) or not _is_env(value):
+    if isinstance(value, OURS_IN_PLACE) or not _is_env(value):
         return False
     attributes = attributes_of(value)
     return (
         isinstance(value, EzPickle)
         or has_state_dict(value)
-        or any(isinstance(item, InPlace) for item in attributes.values())
+        or any(isinstance(item, OURS_IN_PLACE) for item in attributes.values())
         or any(_needs_care(attributes.get(link)) for link in _LINKS)
         or any(_needs_care(env) for env in attributes.get("envs") or () if env is not value)
     )
@@ -155,10 +151,6 @@ def _declared_settings(cls: type) -> frozenset[str]:
     ours = [base for base in cls.__mro__ if base.__module__.startswith("vecenv.")]
     declared = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
     return frozenset(declared.difference(*(vars(base).get("_saved", ()) for base in ours)))
-
-
-def records_video(layer: Any) -> bool:
-    return any(cls.__name__ in _VIDEO_RECORDERS for cls in type(layer).__mro__)
 
 
 def is_for_display(layer: Any, value: Any) -> bool:

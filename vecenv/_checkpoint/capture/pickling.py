@@ -23,7 +23,7 @@ from gymnasium.utils import EzPickle
 
 from vecenv._checkpoint.capture import definitions, mujoco, views
 from vecenv._checkpoint.capture.definitions import Finder, Namer
-from vecenv._checkpoint.capture.in_place import InPlace, Loading, Saving
+from vecenv._checkpoint.capture.in_place import OURS_IN_PLACE, Loading, Saving
 from vecenv._checkpoint.capture.large_arrays import (
     ArrayLoader,
     address,
@@ -36,8 +36,8 @@ from vecenv._checkpoint.capture.views import Later, Views
 from vecenv._data.values import owner_of
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import Pickler, Unpickler, load_code, reduce_code, reduce_count
-from vecenv._surroundings import objects
-from vecenv._surroundings.modules import Namespace
+from vecenv._reach import objects
+from vecenv._script import Namespace
 
 Anchors = Mapping[int, tuple[Path, Any]]
 """By `id`, the objects that the target has too, such as layers. Each is stored as its path."""
@@ -295,7 +295,7 @@ def _loses_state(value: Any) -> bool:
         isinstance(value.obj, bytes) and value.format == "B" and value.ndim == 1
     )
     return (is_file and value not in (sys.stdout, sys.stderr)) or (
-        is_linked or isinstance(value, Connection | EzPickle | InPlace | weakref.finalize)
+        is_linked or isinstance(value, (Connection, EzPickle, weakref.finalize, *OURS_IN_PLACE))
     )
 
 

@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 from gymnasium import Env
 
+from vecenv import _generators as generators
 from vecenv._checkpoint.capture import layers
 from vecenv._data.values import owner_of
 from vecenv._interrupts import pass_on_interrupt
-from vecenv._surroundings import generators, objects
-from vecenv._surroundings.digests import digest
-from vecenv._surroundings.objects import Path, name_path
-from vecenv._surroundings.snapshot import Snapshot
+from vecenv._reach import objects
+from vecenv._reach.digests import digest
+from vecenv._reach.objects import Path, name_path
+from vecenv._reach.snapshot import Snapshot
 
 FORCE = "Pass `force=True` to let the saved values win."
 AS_MANY_WORKERS = (

@@ -18,17 +18,18 @@ from typing import Any
 
 import numpy as np
 
+from vecenv import _generators as generators
 from vecenv._checkpoint.capture import layers, mujoco, settings
 from vecenv._checkpoint.capture.in_place import Saving
 from vecenv._checkpoint.capture.large_arrays import LARGE_BYTES
 from vecenv._checkpoint.capture.pickling import is_users_code, pack
 from vecenv._data.values import owner_of
 from vecenv._interrupts import pass_on_interrupt
-from vecenv._surroundings import generators, objects
-from vecenv._surroundings.digests import digest
-from vecenv._surroundings.objects import Contents, Path, name_path
-from vecenv._surroundings.reach import values_of
-from vecenv._surroundings.snapshot import Snapshot, is_namespace
+from vecenv._reach import objects
+from vecenv._reach.digests import digest
+from vecenv._reach.objects import Contents, Path, name_path
+from vecenv._reach.reach import values_of
+from vecenv._reach.snapshot import Snapshot, is_namespace
 
 Entry = dict[str, Any]
 Given = Mapping[int, Mapping[str, Any]]

@@ -19,11 +19,11 @@ from vecenv._checkpoint.capture.pickling import Unpacker
 from vecenv._checkpoint.capture.settings import AS_MANY_WORKERS, FORCE
 from vecenv._checkpoint.capture.shared import Entry, Given, stays_as_it_is
 from vecenv._interrupts import pass_on_interrupt
-from vecenv._surroundings import objects
-from vecenv._surroundings.digests import digest
-from vecenv._surroundings.modules import Variables
-from vecenv._surroundings.objects import Contents, Path, name_path
-from vecenv._surroundings.snapshot import Snapshot, is_namespace
+from vecenv._reach import objects
+from vecenv._reach.digests import digest
+from vecenv._reach.modules import Variables
+from vecenv._reach.objects import Contents, Path, name_path
+from vecenv._reach.snapshot import Snapshot, is_namespace
 
 
 class SharedLoader:

@@ -10,12 +10,19 @@ from typing import Any
 from vecenv._checkpoint.capture import layers as finding
 from vecenv._checkpoint.capture import mujoco
 from vecenv._checkpoint.capture.atari import Atari
-from vecenv._checkpoint.capture.in_place import Change, InPlace, Loading, Saving
+from vecenv._checkpoint.capture.in_place import (
+    OURS_IN_PLACE,
+    Change,
+    InPlace,
+    Loading,
+    Saving,
+    TrackedRows,
+)
 from vecenv._checkpoint.capture.layers import Path
 from vecenv._checkpoint.capture.pickling import Anchors, Unpacker, pack
 from vecenv._checkpoint.capture.settings import spec_of
+from vecenv._engine import Pool, bullet
 from vecenv._interrupts import pass_on_interrupt
-from vecenv._surroundings import bullet
 
 Resolve = Callable[[Any], Awaitable[Any]]
 """Gives what a user's `state_dict` or `load_state_dict` returned, awaited if need be."""
@@ -30,8 +37,12 @@ class Uncapturable(ValueError):
 
 def _in_place(value: Any) -> InPlace | None:
     kind = type(value)
-    if issubclass(kind, InPlace):
-        return value  # type: ignore[no-any-return]
+    if issubclass(kind, Pool):
+        from vecenv._checkpoint.pool import Checkpoints
+
+        return Checkpoints(value.core)
+    if issubclass(kind, OURS_IN_PLACE):
+        return TrackedRows(value)
     if kind.__name__ == "ALEInterface" and kind.__module__.startswith("ale_py"):
         return Atari(value)
     return mujoco.Mujoco(value) if mujoco.is_struct(value) else None
@@ -85,7 +96,7 @@ async def capture(
 
 def _holds_pool(layer: Any) -> bool:
     """Then it is an inner vector env, whose own envs are asked in their turn."""
-    return any(isinstance(value, InPlace) for value in finding.attributes_of(layer).values())
+    return any(isinstance(value, OURS_IN_PLACE) for value in finding.attributes_of(layer).values())
 
 
 def _save_natives(
@@ -101,11 +112,13 @@ def _save_natives(
         if id(value) not in anchors and (native := _in_place(value)):
             anchors[id(value)] = (*path, key), value
             try:
-                own = saving.with_shared(None) if native is value else saving
+                own = saving.with_shared(None) if isinstance(value, OURS_IN_PLACE) else saving
                 natives[(*path, key)] = native.save_state(own)
             except TypeError as error:
                 pass_on_interrupt(error)
-                if native is value:  # One of ours, whose error names the env already.
+                if isinstance(
+                    value, OURS_IN_PLACE
+                ):  # One of ours, whose error names the env already.
                     raise
                 yield path, key, error
 
@@ -200,7 +213,7 @@ class Restoration:
         try:
             self._changes.append(change := native.prepare_load(state, loading))
         except ValueError as error:
-            raise error if native is value else self._misfit(str(error)) from None
+            raise error if isinstance(value, OURS_IN_PLACE) else self._misfit(str(error)) from None
         # A new MjData brings a model along, which must win over one that came by itself.
         is_data = len(change.replacements) > 1
         for old, new in change.replacements.items():

@@ -10,18 +10,19 @@ import functools
 import itertools
 import multiprocessing
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from gymnasium import logger
 
-from vecenv._data.values import check_seconds, is_count
+from vecenv._data.values import check_seconds, is_count, listed
 from vecenv._engine import messages
 from vecenv._engine.exceptions import ResetRequired, copy_of_error
-from vecenv._engine.messages import QUIET, Description, EnvFn, Keywords, Plan
+from vecenv._engine.hooks import HookSlot
+from vecenv._engine.messages import QUIET, Description, EnvFn, Plan
 from vecenv._engine.pool.batches import Batches
 from vecenv._engine.pool.calls import Order, PendingCall, split_evenly
-from vecenv._engine.pool.factories import Factories, checked_factories
+from vecenv._engine.pool.draw_watch import DrawWatch
 from vecenv._engine.pool.lifetime import Lifetime
 from vecenv._engine.pool.orders import MakeRequest, OrderMaker
 from vecenv._engine.pool.preimport import import_simulators
@@ -37,12 +38,10 @@ from vecenv._engine.pool.state import (
     StateMachine,
 )
 from vecenv._engine.pool.supervisor import Supervisor
-from vecenv._engine.pool.terms import Terms
-from vecenv._engine.shard.roster import Dialect, snapshot_of
+from vecenv._engine.shard.envs import Dialect
 from vecenv._engine.workers.base import Backend
 from vecenv._engine.workers.resources import fill_standard_descriptors
 from vecenv._interrupts import pass_on_interrupt
-from vecenv._surroundings.streams import Onlooker
 from vecenv._wording import name_envs
 from vecenv.errors import AlreadyPendingCallError
 
@@ -70,6 +69,9 @@ class Config(NamedTuple):
 class Part:
     """One way to use a pool. Its methods that reach the envs are `guarded`."""
 
+    steps_envs = False
+    """Whether its calls reset or step envs, and run no other code of the user's."""
+
     def __init__(self, core: Core) -> None:
         self.core, self.machine = core, core.machine
 
@@ -79,7 +81,7 @@ def guarded(method: Callable[Concatenate[_Part, _P], _T]) -> Callable[Concatenat
 
     @functools.wraps(method)
     def guard(part: _Part, /, *arguments: _P.args, **keywords: _P.kwargs) -> _T:
-        core, machine, onlooker, profiler = part.core, part.machine, None, None
+        core, machine = part.core, part.machine
         inside = machine.inside
         inside.append(_own_frame())  # Not kept in a local, which would make a reference cycle.
         try:
@@ -91,22 +93,21 @@ def guarded(method: Callable[Concatenate[_Part, _P], _T]) -> Callable[Concatenat
                 machine.refuse(method.__name__)
             if machine.phase is WORKING or machine.closed_because:
                 core.recover()
-            if onlooker := core.onlooker:
-                onlooker.tick()
-            if profiler := core.profiler:
-                profiler.enter()
-                return profiler.leave(method(part, *arguments, **keywords))  # type: ignore[no-any-return]
-            return method(part, *arguments, **keywords)
+            if (hook := core.hooks.hook) is None:
+                return method(part, *arguments, **keywords)
+            result = None
+            try:
+                hook.before_call(part.steps_envs)
+                result = method(part, *arguments, **keywords)
+                return result
+            finally:
+                hook.after_call(result)
         except Exception as error:
-            if profiler:
-                profiler.leave()
             pass_on_interrupt(error)
             machine.require_open()  # If a handler has closed the pool meanwhile, that is the cause.
             raise
         finally:
             inside.remove(_own_frame())
-            if onlooker and onlooker.before is not None:
-                onlooker.end()
 
     return guard
 
@@ -128,22 +129,19 @@ class Core:
         self.recovery = Recovery(config.on_failure, config.step_timeout, config.max_restarts)
         self.owner, self.backend, self.config = owner, backend, config
         self.machine = StateMachine(owner, self.num_members, config.error_class)
-        factories = Factories(given, keeps_copy=self.recovery.restarts)
-        self.supervisor = Supervisor(
-            backend, factories, config.dialect, self.recovery, self.machine
-        )
+        self.supervisor = Supervisor(backend, given, config.dialect, self.recovery, self.machine)
         self.lifetime = Lifetime(backend, self.machine, self.supervisor)
         self.has_one_factory = all(factory is given[0] for factory in given)
-        self.profiler: Any = None
-        self.onlooker = None if backend.isolates else Onlooker()
+        self.hooks = HookSlot()
+        self.draw_watch = None if backend.isolates else DrawWatch(self.hooks)
         try:
             if backend.forks:
                 import_simulators(given)
-            if self.onlooker:
-                self.onlooker.begin()
+            if self.draw_watch:
+                self.draw_watch.before_call(steps_envs=True)
             self._open(planner)
-            if self.onlooker:
-                self.onlooker.end()
+            if self.draw_watch:
+                self.draw_watch.after_call(None)
         except BaseException:
             self.lifetime.discard()
             raise
@@ -154,7 +152,7 @@ class Core:
         wanted = config.num_workers and int(config.num_workers)
         self.num_workers = backend.prepare(self.num_members, wanted)
         lanes = split_evenly(self.num_members, self.num_workers)
-        self.maker = OrderMaker(backend, lanes)
+        self.maker = OrderMaker(backend, lanes, self.recovery.restarts)
         self.scheduler = Scheduler(
             backend, lanes, self.supervisor, self.machine, config.max_concurrency
         )
@@ -171,9 +169,6 @@ class Core:
                 )
         starts = list(itertools.accumulate((each.num_rows for each in descriptions), initial=0))
         plan = planner(descriptions)._replace(row_starts=starts)
-        if not backend.isolates:  # After the planner, whose batching seeds a class's spaces.
-            rosters = [shard.roster for shard in self.shards]
-            rosters[0].host.commons.snapshot = snapshot_of(rosters)
         self.num_rows, self.selector = starts[-1], Selector(starts)
         self.everyone = self.selector.everyone
         self.batches = Batches(plan, backend, self.recovery.restarts)
@@ -249,23 +244,6 @@ class Core:
                 machine.give_up()
             raise
 
-    def reset_orders(
-        self, keywords: Mapping[int, Keywords], is_partial: bool, terms: Terms | None
-    ) -> list[Order]:
-        if self.onlooker and any(own.get("seed") is not None for own in keywords.values()):
-            self.onlooker.begin()
-        how: Any = (
-            {"runs_tasks": terms.runs_tasks, "reports_losses": terms.retries} if terms else {}
-        )
-
-        how["follows_loss"] = bool(self.machine.needs_reset or self.machine.call or not is_partial)
-
-        def request(members: Sequence[int]) -> messages.Reset:
-            own = {member: keywords[member] for member in members}
-            return messages.Reset(keywords=own, is_partial=is_partial, **how)
-
-        return self.maker.orders(keywords, request)
-
     def begin(self, call: PendingCall, lend: bool | None = None) -> PendingCall:
         """`lend` says whether the batch that the call writes may be lent. None: it writes none."""
         self.machine.begin(call)
@@ -325,7 +303,7 @@ class Core:
         call = PendingCall(AsyncState.WAITING_CALL, orders)
         self.recovery.copy_arguments(call)
         self.machine.begin(call)
-        if not any(isinstance(order.request, messages.FinishLoad) for order in orders):
+        if not (orders and orders[0].request.moves_envs):
             self.machine.note_question()
         if self.config.step_timeout:
             self.scheduler.submit([Order(order.lane, messages.Ping()) for order in orders], None)
@@ -364,14 +342,29 @@ class Core:
         if machine.closed_because:
             return
         check_seconds(timeout)
-        if self.profiler:
-            self.profiler.stop_timing(may_ask=not (terminate or machine.call or machine.inside))
+        if hook := self.hooks.hook:
+            hook.before_close(may_ask_workers=not (terminate or machine.call or machine.inside))
         pending = machine.state.value if machine.phase in (PENDING, TIMED_OUT) else None
         self.lifetime.close(timeout, terminate)
         if pending:
             logger.warn(
                 f"Calling `close` while waiting for a pending call to `{pending}` to complete."
             )
+
+
+def checked_factories(env_fns: Iterable[EnvFn]) -> list[EnvFn]:
+    if isinstance(env_fns, str) or not isinstance(env_fns, Iterable):
+        raise TypeError(f"Expected a list of functions that each build an env, got {env_fns!r}.")
+    factories = listed(env_fns, "factories")
+    if not factories:
+        raise ValueError("A vector env needs at least one env, but the list of factories is empty.")
+    for index, factory in enumerate(factories):
+        if not callable(factory):
+            raise TypeError(
+                f"The factory of env {index} must be a function that builds it, got "
+                f'{factory!r}. Pass one such as `lambda: gymnasium.make("CartPole-v1")`.'
+            )
+    return factories
 
 
 def _check_counts(config: Config, num_members: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from vecenv._data.values import Copier, check_seconds
 from vecenv._engine import messages
+from vecenv._engine.call_requests import Call, SetAttribute
 from vecenv._engine.messages import Keywords, Request
 from vecenv._engine.pool.calls import Order
 from vecenv._engine.pool.core import Part, guarded
@@ -42,12 +43,9 @@ class EnvCalls(Part):
         self, function: Callable[..., Any], arguments: Mapping[int, Any]
     ) -> list[Order]:
         def request(members: Sequence[int]) -> Request:
-            is_users = getattr(function, "calls_by_name", False)
+            notes = self.core.recovery.restarts and getattr(function, "calls_by_name", False)
             own = [arguments[member] for member in members]
-            restarts = self.core.recovery.restarts
-            return messages.Call(
-                function=function, arguments=own, is_users=is_users, restarts=restarts
-            )
+            return Call(function=function, arguments=own, notes_assignments=notes)
 
         return self.core.maker.orders(arguments, request)
 
@@ -56,7 +54,7 @@ class EnvCalls(Part):
         """By the dialect's setter. A rebuilt env gets the value again."""
 
         def request(members: Sequence[int]) -> Request:
-            return messages.SetAttribute(attribute=name, values=[values[m] for m in members])
+            return SetAttribute(attribute=name, values=[values[m] for m in members])
 
         self.core.ask("set_attr", self.core.maker.orders(values, request))
 

@@ -15,7 +15,7 @@ from vecenv._engine.pool.core import Part, guarded
 from vecenv._engine.pool.results import StepResult
 from vecenv._engine.pool.selection import Selection
 from vecenv._engine.pool.state import WORKING, AsyncState
-from vecenv._engine.pool.terms import Terms
+from vecenv._engine.pool.step_options import StepOptions
 from vecenv._wording import name_envs
 from vecenv.errors import NoAsyncCallError
 
@@ -41,6 +41,7 @@ class _ReadyEnvs:
 class FirstReady(Part):
     """For members of one row each. Idle envs still take any other call."""
 
+    steps_envs = True
     _known = _ReadyEnvs(-1)
 
     @property
@@ -55,11 +56,14 @@ class FirstReady(Part):
 
     @guarded
     def send_reset(
-        self, keywords: Mapping[int, Keywords], drops_all: bool, terms: Terms | None = None
+        self,
+        keywords: Mapping[int, Keywords],
+        drops_all: bool,
+        step_options: StepOptions | None = None,
     ) -> None:
         if not drops_all:
             self.core.require_not_underway(keywords)
-        orders = self.core.reset_orders(keywords, not drops_all, terms)
+        orders = self.core.maker.reset_orders(keywords, not drops_all, self.machine, step_options)
         if drops_all:
             self.core.abandon()
         self._send(AsyncState.WAITING_RESET, orders, list(keywords))
@@ -67,31 +71,37 @@ class FirstReady(Part):
         self.machine.finish()
 
     @guarded
-    def send_autoreset(self, members: Sequence[int], terms: Terms) -> None:
+    def send_autoreset(self, members: Sequence[int], step_options: StepOptions) -> None:
         """For envs whose next step ignores its action."""
-        orders = self.core.maker.autoreset_orders(members, terms)
+        orders = self.core.maker.autoreset_orders(members, step_options)
         self._send(AsyncState.WAITING_STEP, orders, members)
         self.machine.finish()
 
     @guarded
-    def send(self, actions: Any, chosen: Selection, terms: Terms | None = None) -> None:
-        """With `terms`, the envs that rest may never have been reset."""
-        if self.machine.needs_reset and not terms:
+    def send(
+        self, actions: Any, chosen: Selection, step_options: StepOptions | None = None
+    ) -> None:
+        """With `step_options`, the envs that rest may never have been reset."""
+        if self.machine.needs_reset and not step_options:
             self.core.require_not_underway(chosen.members)
             self._require_sound()
-        self._send_step(actions, chosen, terms)
+        self._send_step(actions, chosen, step_options)
         self.machine.finish()
 
     @guarded
     def receive(
-        self, least: int | None, most: int | None, timeout: float | None, terms: Terms | None = None
+        self,
+        least: int | None,
+        most: int | None,
+        timeout: float | None,
+        step_options: StepOptions | None = None,
     ) -> StepResult:
         """Wait for `least` members, and return `most` at most. For either, None means all.
 
         Those that have been ready longest come first, so that none starves.
         """
         check_seconds(timeout)
-        if not terms:
+        if not step_options:
             self._require_sound()
         underway = len(self.machine.underway)
         least = underway if least is None else least
@@ -103,7 +113,9 @@ class FirstReady(Part):
             )
         self.machine.require_idle("recv")
         self.machine.begin()
-        if not self._gather(least, timeout) and not terms:  # `collect` has other work meanwhile.
+        if (
+            not self._gather(least, timeout) and not step_options
+        ):  # `collect` has other work meanwhile.
             self.machine.finish()
             raise multiprocessing.TimeoutError(f"The wait has timed out after {timeout} second(s).")
         return self._take(most)
@@ -128,10 +140,12 @@ class FirstReady(Part):
             self._gather(1, None)
         return self._take(None)
 
-    def _send_step(self, actions: Any, chosen: Selection, terms: Terms | None = None) -> None:
+    def _send_step(
+        self, actions: Any, chosen: Selection, step_options: StepOptions | None = None
+    ) -> None:
         self.core.require_steppable(chosen)
         orders = self.core.maker.step_orders(
-            self.core.plan, self.core.buffers, actions, chosen, terms
+            self.core.plan, self.core.buffers, actions, chosen, step_options
         )
         self._send(AsyncState.WAITING_STEP, orders, chosen.members)
 

@@ -13,7 +13,7 @@ from vecenv._engine.pool.core import Core, Part, guarded
 from vecenv._engine.pool.results import StepResult
 from vecenv._engine.pool.selection import Selection
 from vecenv._engine.pool.state import TIMED_OUT, AsyncState
-from vecenv._engine.pool.terms import Terms
+from vecenv._engine.pool.step_options import StepOptions
 
 _RESET, _STEP = AsyncState.WAITING_RESET, AsyncState.WAITING_STEP
 
@@ -21,9 +21,11 @@ _RESET, _STEP = AsyncState.WAITING_RESET, AsyncState.WAITING_STEP
 class LockStep(Part):
     """Each call can be made whole, or as an `_async` half and then `wait`."""
 
+    steps_envs = True
+
     def __init__(self, core: Core) -> None:
         super().__init__(core)
-        self.terms: Terms | None = None
+        self.step_options: StepOptions | None = None
         self.lost_rows: Sequence[int] = ()
         """Those that the last call reported as restarted. An env's own info could fake that key."""
 
@@ -71,8 +73,8 @@ class LockStep(Part):
         """
         machine = self.machine
         has_timed_out = machine.phase is TIMED_OUT
-        if (terms := self.terms) and terms.resting is not None:
-            keywords = {m: own for m, own in keywords.items() if not terms.resting[m]}
+        if (step_options := self.step_options) and step_options.resting is not None:
+            keywords = {m: own for m, own in keywords.items() if not step_options.resting[m]}
             keeps_rows = True
         elif keeps_rows and (machine.needs_reset or has_timed_out):
             raise ResetRequired(
@@ -82,7 +84,9 @@ class LockStep(Part):
         if not (cancel or has_timed_out):
             machine.require_idle("reset_async")
         self.core.require_not_underway(keywords)
-        orders = self.core.reset_orders(keywords, masked or chosen is not None, terms)
+        orders = self.core.maker.reset_orders(
+            keywords, masked or chosen is not None, machine, step_options
+        )
         if machine.call:
             self.core.abandon()
         chosen = chosen or self.core.everyone
@@ -96,14 +100,14 @@ class LockStep(Part):
 
     def _begin_step(self, actions: Any, chosen: Selection | None, copy: bool) -> PendingCall:
         machine, chosen = self.machine, chosen or self.core.everyone
-        core, terms, stepping = self.core, self.terms, chosen
-        if terms and terms.awake:
-            stepping = terms.awake
+        core, step_options, stepping = self.core, self.step_options, chosen
+        if step_options and step_options.awake:
+            stepping = step_options.awake
             actions = core.plan.actions.take(actions, core.num_rows, stepping.rows, "actions")
         if machine.call or machine.needs_reset or machine.halted or machine.underway:
             machine.require_idle("step_async")
             core.require_steppable(stepping)
-        orders = core.maker.step_orders(core.plan, core.buffers, actions, stepping, terms)
+        orders = core.maker.step_orders(core.plan, core.buffers, actions, stepping, step_options)
         if stepping is not chosen:
             core.batches.hide_infos([*set(chosen.members).difference(stepping.members)])
         return core.begin(PendingCall(_STEP, orders, chosen), copy and stepping.is_everyone)
@@ -113,12 +117,12 @@ class LockStep(Part):
         core.wait_for_rows(call, timeout)
         result = core.batches.result(call.chosen or core.everyone, copy)
         self.lost_rows = result.restarted
-        if terms := self.terms:
-            terms.result = result
-            if terms.resting is not None:
+        if step_options := self.step_options:
+            step_options.result = result
+            if step_options.resting is not None:
                 for outcome in (result.rewards, result.terminated, result.truncated):
-                    outcome[terms.resting] = 0
-            if terms.shown is not None:
-                result.observations = core.buffers.batch(terms.shown.tolist())
+                    outcome[step_options.resting] = 0
+            if step_options.shown is not None:
+                result.observations = core.buffers.batch(step_options.shown.tolist())
         self.machine.finish()
         return result

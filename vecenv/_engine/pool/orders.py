@@ -6,7 +6,7 @@ while no env has been touched.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,11 @@ from vecenv._data.actions import ARRAYS, as_array
 from vecenv._data.buffers import Buffers
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array
-from vecenv._engine.messages import PLAIN_STEP, Plan, Request, Step
+from vecenv._engine.messages import PLAIN_STEP, Keywords, Plan, Request, Reset, Step
 from vecenv._engine.pool.calls import Lane, Order, Volley
 from vecenv._engine.pool.selection import Selection
-from vecenv._engine.pool.terms import Terms
+from vecenv._engine.pool.state import StateMachine
+from vecenv._engine.pool.step_options import StepOptions
 from vecenv._engine.workers.base import Backend
 
 _MOST_FORMS = 16
@@ -29,7 +30,8 @@ MakeRequest = Callable[[Sequence[int]], Request]
 class OrderMaker:
     """Knows which worker holds each member."""
 
-    def __init__(self, backend: Backend, lanes: list[Lane]) -> None:
+    def __init__(self, backend: Backend, lanes: list[Lane], restarts: bool) -> None:
+        self._restarts = restarts
         self._encode, self._lanes = backend.encode, lanes
         self._lane_of = [lane for lane in lanes for _ in lane.members]
         message = backend.encode(PLAIN_STEP)
@@ -42,7 +44,10 @@ class OrderMaker:
         groups = self._by_lane(members).items()
         orders = [self._order(lane, some, make_request(some), encode_now) for lane, some in groups]
         is_volley = encode_now and len(orders) == len(self._lanes)
-        return Volley(orders) if is_volley and not orders[0].request.is_remembered else orders
+        # The pool does not look at a volley's quiet replies, and so could remember nothing of it.
+        if is_volley and not (self._restarts and orders[0].request.is_remembered):
+            return Volley(orders)
+        return orders
 
     def _by_lane(self, members: Iterable[int] | None) -> dict[Lane, Sequence[int]]:
         if members is None:
@@ -58,27 +63,58 @@ class OrderMaker:
             return self._plain_steps[lane]
         return Order(lane, request, self._encode(request) if encode_now else None)
 
+    def reset_orders(
+        self,
+        keywords: Mapping[int, Keywords],
+        is_partial: bool,
+        machine: StateMachine,
+        step_options: StepOptions | None,
+    ) -> list[Order]:
+        how: dict[str, Any] = {"is_partial": is_partial}
+        how["follows_loss"] = bool(machine.needs_reset or machine.call or not is_partial)
+        if step_options:
+            how |= {"runs_tasks": step_options.runs_tasks, "reports_losses": step_options.retries}
+
+        def request(members: Sequence[int]) -> Reset:
+            return Reset(keywords={member: keywords[member] for member in members}, **how)
+
+        return self.orders(keywords, request)
+
     def step_orders(
-        self, plan: Plan, buffers: Buffers, actions: Any, chosen: Selection, terms: Terms | None
+        self,
+        plan: Plan,
+        buffers: Buffers,
+        actions: Any,
+        chosen: Selection,
+        step_options: StepOptions | None,
     ) -> list[Order]:
         """The actions go into shared memory if they can, and else into the requests."""
         usual = chosen.usual_step
-        is_array = type(actions) is np.ndarray and not terms
+        is_array = type(actions) is np.ndarray and not step_options
         if usual and is_array and actions.dtype is usual[0] and actions.shape == usual[1]:
             usual[2][chosen.index] = actions
             return usual[3]  # type: ignore[no-any-return]
-        return self._step_orders(plan, buffers, actions, chosen, terms)
+        return self._step_orders(plan, buffers, actions, chosen, step_options)
 
     def _step_orders(
-        self, plan: Plan, buffers: Buffers, actions: Any, chosen: Selection, terms: Terms | None
+        self,
+        plan: Plan,
+        buffers: Buffers,
+        actions: Any,
+        chosen: Selection,
+        step_options: StepOptions | None,
     ) -> list[Order]:
-        how = (terms.holds, terms.runs_tasks, bool(terms.retries)) if terms else ((), False, False)
+        how = (
+            (step_options.holds, step_options.runs_tasks, bool(step_options.retries))
+            if step_options
+            else ((), False, False)
+        )
         arrays, leaves = _as_arrays(plan.actions, actions)
         form = (*leaves, how)
         if known := chosen.step_orders.get(form) or self._note_form(form, buffers, chosen):
             for shared, array in zip(known[0], arrays):  # noqa: B905 - a keyword makes `zip` slow
                 shared[chosen.index] = array
-            if arrays[0] is actions and not terms:
+            if arrays[0] is actions and not step_options:
                 chosen.usual_step = actions.dtype, actions.shape, known[0][0], known[1]
             return known[1]
         given_as = _given_as(leaves)
@@ -93,8 +129,8 @@ class OrderMaker:
 
         return self.orders(None if chosen.is_everyone else chosen.members, with_actions)
 
-    def autoreset_orders(self, members: Sequence[int], terms: Terms) -> list[Order]:
-        how = terms.runs_tasks, bool(terms.retries)
+    def autoreset_orders(self, members: Sequence[int], step_options: StepOptions) -> list[Order]:
+        how = step_options.runs_tasks, bool(step_options.retries)
         return self.orders(members, lambda some: _step(some, (), *how, columns=[]))
 
     def _note_form(

@@ -6,9 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from vecenv._checkpoint.capture import Change, InPlace, Loading, Saving
-from vecenv._engine.messages import EnvFn, Plan
-from vecenv._engine.pool.checkpoint import Checkpoints
+from vecenv._engine.messages import EnvFn
 from vecenv._engine.pool.core import Config, Core, Planner
 from vecenv._engine.pool.env_calls import EnvCalls
 from vecenv._engine.pool.first_ready import FirstReady
@@ -16,10 +14,9 @@ from vecenv._engine.pool.lockstep import LockStep
 from vecenv._engine.pool.selection import Selection
 from vecenv._engine.pool.state import AsyncState
 from vecenv._engine.workers.base import Backend
-from vecenv._engine.workers.local import LocalBackend
 
 
-class Pool(InPlace):
+class Pool:
     """Resets, steps and calls envs that are split among workers. `owner` names the front."""
 
     def __init__(
@@ -32,7 +29,7 @@ class Pool(InPlace):
     ) -> None:
         self.core = core = Core(owner, env_fns, backend, planner, config)
         self.lockstep, self.first_ready = LockStep(core), FirstReady(core)
-        self.calls, self.checkpoints = EnvCalls(core), Checkpoints(core)
+        self.calls = EnvCalls(core)
         self.backend, self.config, self.plan = backend, config, core.plan
         self.num_members, self.num_rows = core.num_members, core.num_rows
         self.num_workers, self.everyone = core.num_workers, core.everyone
@@ -51,12 +48,12 @@ class Pool(InPlace):
     @property
     def members(self) -> list[Any]:
         """Only for a pool in the caller's process, as is `envs`."""
-        return [member for shard in self.core.shards for member in shard.roster.members]
+        return [member for shard in self.core.shards for member in shard.envs.members]
 
     @property
     def envs(self) -> list[Any]:
         """With no workers it is the shard's own list, to whose items the caller may assign."""
-        lists = [shard.roster.envs for shard in self.core.shards]
+        lists = [shard.envs.envs for shard in self.core.shards]
         return list(itertools.chain(*lists)) if self.backend.has_workers else lists[0]
 
     def select(self, env_ids: Any) -> Selection:
@@ -67,25 +64,10 @@ class Pool(InPlace):
         """The latest. They are copied only if a batch that the caller holds shares their memory."""
         return self.core.buffers.batch(copy=bool(self.core.buffers.block[0]))
 
-    def save_state(self, saving: Saving) -> dict[str, Any]:
-        return self.checkpoints.save_state(saving)
-
-    def prepare_load(self, state: dict[str, Any], loading: Loading) -> Change:
-        return self.checkpoints.prepare_load(state, loading)
-
     def __reduce__(self) -> tuple[Callable[..., Pool], tuple[Any, ...]]:
         owner = self.core.owner
         if self.backend.has_workers:
             raise TypeError(f"A {owner} cannot be pickled or copied. Use `vecenv.save_state`.")
-        envs, state = self.checkpoints.for_copy(self.envs)
-        return _revive, (owner, envs, self.plan, self.config, state)
+        from vecenv._checkpoint.pool import reduce_pool
 
-
-def _revive(owner: str, envs: list[Any], plan: Plan, config: Config, state: Any) -> Pool:
-    env_fns = [lambda env=env: env for env in envs]
-    pool = Pool(owner, env_fns, LocalBackend(), lambda _: plan, config)
-    if state:
-        pool.prepare_load(state, Loading()).commit()
-    else:
-        pool.core.lifetime.let_go("after a call to `close()`")
-    return pool
+        return reduce_pool(self)

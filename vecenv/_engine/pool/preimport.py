@@ -16,7 +16,7 @@ from typing import Any
 import gymnasium
 
 from vecenv._engine.messages import EnvFn
-from vecenv._surroundings.modules import is_inline_function, with_nested_code
+from vecenv._script import is_inline_function, with_nested_code
 
 _MOST_OBJECTS_PER_FACTORY = 500
 _HARMLESS_PACKAGES = frozenset("builtins functools gymnasium numpy types vecenv ale_py".split())  # noqa: SIM905

@@ -13,33 +13,32 @@ import numpy as np
 from vecenv._data.buffers import Rows
 from vecenv._data.last_good import LastGood
 from vecenv._data.values import Copier, is_count, is_plain
+from vecenv._engine.call_requests import Argument, Call, SetAttribute, arguments_in
 from vecenv._engine.messages import (
-    Argument,
-    Call,
     EnvFn,
     Memo,
     Rebuild,
     Reply,
     Request,
     Reset,
-    SetAttribute,
     SetAutoreset,
-    arguments_in,
+    lasting_options,
 )
 from vecenv._engine.normalisers import MOMENTS
 from vecenv._engine.pool.calls import Order, PendingCall
-from vecenv._surroundings.sharing import shared_parts
 
 logger = logging.getLogger("vecenv")
 
 DEFAULT_MAX_RESTARTS = 10
-_LARGE_BYTES = 1 << 20
 _MOST_RESTARTS_IN_A_ROW = 4
 """With `max_restarts=None`, nothing else would end a call that always fails."""
 
 
 class Recovery:
-    """Counts restarts, and keeps each env's memo and last good observation."""
+    """Counts restarts, and keeps each env's memo and last good observation.
+
+    Without restarts it remembers nothing.
+    """
 
     def __init__(
         self,
@@ -93,8 +92,9 @@ class Recovery:
 
     def copy_arguments(self, call: PendingCall) -> None:
         """Before the caller can change them. They reach the memos once the envs have accepted."""
-        # Without restarts a memo is seldom used, and is not worth a copy of a data set.
-        call.copier = Copier() if self.restarts else Copier(_LARGE_BYTES)
+        if not self.restarts:
+            return
+        call.copier = Copier()
         searched: set[int] = set()
         for order in (order for order in call.orders if order.request.is_remembered):
             for place, member in enumerate(order.members):
@@ -102,7 +102,7 @@ class Recovery:
                     value = order.request.values[place]
                     if id(value) not in searched and not is_plain(value):
                         searched.add(id(value))
-                        call.copier.keep(shared_parts(value))
+                        call.copier.keep(_shared_parts(value))
                 _remember(Memo(), order.request, member, place, call.copier)
 
     def note(self, order: Order, reply: Reply, call: PendingCall) -> None:
@@ -117,9 +117,9 @@ class Recovery:
                 self.memos[member].settings.pop(name, None)
                 if type(value) is not Argument:
                     self.memos[member].settings[name] = value
-                elif self.restarts and isinstance(request, Call) and copy:
+                elif isinstance(request, Call) and copy:
                     given = arguments_in(request.arguments[members.index(member)])[value.place]
-                    copy.keep({} if copy.has(given) else shared_parts(given))
+                    copy.keep({} if copy.has(given) else _shared_parts(given))
                     self.memos[member].settings[name] = copy(given)
         for member, statistics in reply.statistics.items():
             self.memos[member].statistics = statistics
@@ -128,10 +128,12 @@ class Recovery:
             memo.seed, memo.next_autoreset = memo.next_autoreset.get("seed", memo.seed), {}
 
     def restore(self, memos: dict[int, Memo], rows: Rows) -> None:
+        if not self.restarts:
+            return
         for member, memo in memos.items():
             live = self.memos[member].settings
             for name in memo.settings.keys() & live.keys():
-                if not is_plain(live[name]) and shared_parts(live[name]):
+                if not is_plain(live[name]) and _shared_parts(live[name]):
                     memo.settings[name] = live[name]  # The state has only a frozen copy.
         self.memos.update(memos)
         if self.last_good:
@@ -154,6 +156,12 @@ class Recovery:
         return int(sequence.generate_state(1)[0] >> 1)
 
 
+def _shared_parts(value: Any) -> dict[int, Any]:
+    from vecenv._reach.sharing import shared_parts  # Only a vector env with restarts needs it.
+
+    return shared_parts(value)
+
+
 def _remember(memo: Memo, request: Request, member: int, place: int, copy: Any) -> None:
     if isinstance(request, Reset):
         _remember_reset(memo, request.keywords[member], copy)
@@ -171,8 +179,4 @@ def _remember(memo: Memo, request: Request, member: int, place: int, copy: Any) 
 def _remember_reset(memo: Memo, keywords: dict[str, Any], copy: Callable[[Any], Any]) -> None:
     if keywords.get("seed") is not None:
         memo.seed = keywords["seed"]
-    options = copy(keywords.get("options"))
-    if isinstance(options, dict):
-        options = {key: value for key, value in options.items() if key != "reset_mask"}
-    if not isinstance(options, dict) or options:  # A bare mask changes no task.
-        memo.options = options
+    memo.options = lasting_options(copy(keywords.get("options")), memo.options)

@@ -39,7 +39,7 @@ class Scheduler:
     ) -> None:
         self.lanes = lanes
         self.on_submit: Callable[[], None] | None = None
-        """A profile adds its own orders here, where an interrupt is cleared up like any other."""
+        """A feature may add its own orders here, where an interrupt is cleared up as any other."""
         self._backend, self._clock = backend, backend.clock
         self._supervisor, self._machine = supervisor, machine
         self._max_concurrency = max_concurrency
@@ -191,7 +191,11 @@ class Scheduler:
         if call and (reply.rows or reply.infos):
             self.absorb(order.members, reply)
         is_noted = reply.reseeded or reply.assigned or reply.statistics
-        if call and (is_noted or order.request.is_remembered):
+        if (
+            call
+            and (is_noted or order.request.is_remembered)
+            and self._supervisor.recovery.restarts
+        ):
             self._supervisor.recovery.note(order, reply, call)
         if order.role or reply.failures or reply.results:  # The last may be only a part.
             self._finish_after_trouble(order, reply, call)

@@ -10,19 +10,16 @@ import multiprocessing
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from vecenv._checkpoint.capture import saved_attributes
+from vecenv._engine.call_requests import Call
 from vecenv._engine.exceptions import blame, is_cuda_after_fork
 from vecenv._engine.host import PAUSED, RUNNING
-from vecenv._engine.messages import Call, EnvFn, Open, Ping, Plan, Reply, Request, Reset, Step
+from vecenv._engine.messages import EnvFn, Open, Ping, Plan, Reply, Request, Reset, Step
 from vecenv._engine.pool.calls import Lane, Order, Role
-from vecenv._engine.pool.factories import Factories
 from vecenv._engine.pool.recovery import Recovery, logger
 from vecenv._engine.pool.state import StateMachine
-from vecenv._engine.shard.roster import Dialect
+from vecenv._engine.shard.envs import Dialect
 from vecenv._engine.shard.shard import Shard
 from vecenv._engine.workers.base import Backend
-from vecenv._surroundings import objects
-from vecenv._surroundings.sharing import keep_classes_across_fork
 from vecenv._wording import name_envs
 from vecenv.errors import WorkerDiedError
 
@@ -56,7 +53,7 @@ class Supervisor:
     def __init__(
         self,
         backend: Backend,
-        factories: Factories,
+        factories: list[EnvFn],
         dialect: Dialect,
         recovery: Recovery,
         machine: StateMachine,
@@ -66,6 +63,10 @@ class Supervisor:
         self.fatal: BaseException | None = None
         """The failure that no reset can mend."""
         self._backend, self._factories, self._dialect = backend, factories, dialect
+        if recovery.restarts:
+            from vecenv._engine.pool.factory_copy import FactoryCopy
+
+            self._factory_copy = FactoryCopy(factories)
         self._is_open = False
         self._startup_seconds = self._cancelling_grace = 0.0
         self._warned_of: set[str] = set()
@@ -78,25 +79,23 @@ class Supervisor:
     # What a new worker or env is made from
 
     def new_shards(self, lanes: Sequence[Lane]) -> list[Shard]:
-        factories, forks = self._factories, self._backend.forks
-        if forks:
-            keep_classes_across_fork(factories.given)
+        return [Shard(self._factories_of(lane), lane.members, self._dialect) for lane in lanes]
 
-        def env_fns(lane: Lane) -> Any:
-            span = slice(lane.members.start, lane.members.stop)
-            if self._is_open and forks:
-                return lambda: factories.originals_in_fork()[span]
-            return (self._originals(lane) if self._is_open else factories.given)[span]
-
-        return [Shard(env_fns(lane), lane.members, self._dialect) for lane in lanes]
+    def _factories_of(self, lane: Lane) -> Any:
+        """A list, or for a forked worker a function that makes the list there."""
+        span = slice(lane.members.start, lane.members.stop)
+        if not self._is_open:
+            return self._factories[span]
+        if self._backend.forks:
+            factory_copy = self._factory_copy
+            return lambda: factory_copy.originals_in_fork()[span]
+        return self._originals(lane)[span]
 
     def _originals(self, lane: Lane) -> list[EnvFn]:
-        """On threads, a new env shares again what its predecessor shared."""
-        held: dict[int, Any] = {}
-        for env in () if self._backend.isolates else lane.worker.shard.roster.envs:  # type: ignore[attr-defined]
-            roots = saved_attributes(env) if env is not None else {}
-            held |= {id(v): v for _, v, _ in objects.walk(roots, objects.LONGEST, _outside_code)}
-        return self._factories.originals(held)
+        if self._backend.isolates:
+            return self._factory_copy.originals(())
+        envs = lane.worker.shard.envs.envs  # type: ignore[attr-defined]
+        return self._factory_copy.originals_for(env for env in envs if env is not None)
 
     def repairs(self, lane: Lane, members: Sequence[int], is_new_worker: bool) -> list[Request]:
         # A thread's own factories are the caller's, whose data may have changed since.
@@ -121,9 +120,9 @@ class Supervisor:
         """No decision means that the failures go to the caller."""
         failures, request = reply.failures, order.request
         is_repair = order.role is Role.REPAIR
-        for member, error in failures.items() if is_repair else ():
-            if is_cuda_after_fork(error):  # No later attempt would do better.
-                return self._give_up(self.blamed(member, error))
+        for member, error in failures.items():
+            if is_cuda_after_fork(error):  # A rebuilt env would be forked too, and fail again.
+                return self._give_up(self.blamed(member, error)) if is_repair else Decision()
         if is_repair or (self._is_open and request.writes_rows and _deserves_restart(order, reply)):
             failed = [member for member in failures if member is not None]
             if None not in failures and all(
@@ -276,10 +275,6 @@ def _deserves_restart(order: Order, reply: Reply) -> bool:
         return order.request.is_partial and order.role is not Role.RETRY
     kinds = (cls.__name__ for error in reply.failures.values() for cls in type(error).__mro__)
     return "ResetNeeded" not in kinds  # Gymnasium's or gym's.
-
-
-def _outside_code(value: Any) -> objects.Contents | None:
-    return None if isinstance(value, type) else objects.contents_of(value)
 
 
 def _shown(stack: str) -> str:

@@ -1,21 +1,22 @@
-"""What a `call` assigns to an env's attributes, which a rebuilt env must get too."""
+"""What a rebuilt env must be given again: `set_attr`'s values, and what a `call` has assigned."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-import operator
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from vecenv._checkpoint.capture import wrapped_layers
 from vecenv._data.values import is_plain, snapshot
-from vecenv._engine.host import Host
-from vecenv._engine.messages import Argument
-from vecenv._surroundings.objects import SCALARS, Contents, assign, contents_of, is_value, put_back
+from vecenv._engine.call_requests import Argument, arguments_in
+from vecenv._engine.messages import Memo
+from vecenv._engine.shard.envs import ShardEnvs
+from vecenv._layers import layers_of
+from vecenv._reach.objects import SCALARS, Contents, assign, contents_of, is_value, put_back
+from vecenv._reach.sharing import copy_of, shared_parts
 
 Name = str | tuple[str]
 """An attribute's. In a tuple of one, its object was changed in place and not replaced."""
@@ -25,26 +26,51 @@ _MOST_PARTS, _MOST_BYTES = 256, 1 << 14
 _DEEPEST = 8
 _CONTAINERS = (dict, list, tuple, set, frozenset)
 _MISSING = object()
-_Before = list[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]]
+_NO_SETTERS = ("reset", "step", "render", "close")
+"""What these assign belongs to an episode or a window."""
 
 
-def layers_of(env: Any) -> list[Any]:
-    """Its wrappers and itself. PettingZoo's and gym's show only the innermost."""
-    layers, core = wrapped_layers(env), getattr(env, "unwrapped", env)
-    return layers if core is layers[-1] else [*layers, core]
+class AssignmentWatch:
+    """Compares one env's attributes before and after a call of one of its methods."""
 
+    def __init__(self, envs: ShardEnvs, index: int, call: tuple[Any, ...]) -> None:
+        self._envs, self._index, self._arguments = envs, index, arguments_in(call)
+        self._layers = [] if call[0] in _NO_SETTERS else layers_of(envs.envs[index])
+        self._before = []
+        """For each layer, its attributes, and the parts of those that are small."""
+        for layer in self._layers:
+            attributes = dict(getattr(layer, "__dict__", {}))
+            parts = {name: _small_parts(value) for name, value in attributes.items()}
+            self._before.append((attributes, parts))
 
-def before_call(env: Any, looks_inside: bool) -> _Before:
-    """Looking inside its attributes takes ten times as long as a cheap method does."""
-    found = []
-    for layer in layers_of(env):
-        live = getattr(layer, "__dict__", {})
-        pairs = live.items() if looks_inside else ()
-        small = {
-            n: parts for n, v in pairs if type(v) not in SCALARS and (parts := _small_parts(v))
-        }
-        found.append((live, dict(live), small))
-    return found
+    def assignments(self) -> dict[tuple[int, Name], Any]:
+        """The new data, and the call's own arguments, by the layer's depth and the name."""
+        found: dict[tuple[int, Name], Any] = {}
+        host, member = self._envs.host, self._envs.first + self._index
+        for depth, (attributes, parts) in enumerate(self._before):
+            for name, value in getattr(self._layers[depth], "__dict__", {}).items():
+                if value is not attributes.get(name, _MISSING):
+                    if (stored := self._stored(name, value)) is not _MISSING:
+                        found[depth, name] = stored
+                elif (old := parts[name]) and _differ(_small_parts(value), old) and _is_data(value):
+                    found[depth, (name,)] = snapshot(value)
+                    if not host.isolated:
+                        host.process.edited[member, depth, name] = value
+        return found
+
+    def _stored(self, name: str, value: Any) -> Any:
+        """What the caller is to keep for an attribute that was assigned, if anything."""
+        given, is_data = self._envs.given(self._index), _is_data(value)
+        # A worker process has only a copy of an argument, so there plain data is as good.
+        if not (is_value(value) or (is_data and self._envs.host.isolated)):
+            for place, argument in enumerate(self._arguments):
+                if argument is value:
+                    given[name] = value
+                    return Argument(place)
+        if not is_data:
+            return _MISSING
+        given.pop(name, None)
+        return snapshot(value)
 
 
 def _inside(value: Any) -> list[Any] | None:
@@ -62,7 +88,7 @@ def _inside(value: Any) -> list[Any] | None:
 
 def _small_parts(value: Any) -> list[Any] | None:
     """It and all that lies in it, with arrays as their bytes; unless that is too much."""
-    if type(value) is not np.ndarray and not _inside(value) and type(value) not in _CONTAINERS:
+    if type(value) not in (np.ndarray, *_CONTAINERS) and not _inside(value):
         return None
     parts = [*itertools.islice(_parts(value), _MOST_PARTS + 1)]
     return parts if len(parts) <= _MOST_PARTS else None
@@ -88,35 +114,13 @@ def _is_data(value: Any, depth: int = _DEEPEST) -> bool:
     return all(_is_data(part, depth - 1) for part in inside)
 
 
-def since(before: _Before, host: Host, arguments: list[Any]) -> dict[tuple[int, Name], Any]:
-    """The data that is new, and the call's own `arguments`, by the layer's depth and the name."""
-    # What an env shares in the caller's process outlives it, and may change again meanwhile.
-    around = None if host.isolated else host.commons.snapshot
-    places = {id(value): at for at, value in enumerate(arguments) if not is_value(value)}
-    found: dict[tuple[int, Name], Any] = {}
-    for depth, (live, old, small) in enumerate(before):
-        is_same = len(live) == len(old) and all(map(operator.is_, live.values(), old.values()))
-        for name in small if is_same else live:
-            value = live[name]
-            is_new, is_data = value is not old.get(name, _MISSING), False
-            if is_new or (name in small and _differ(_small_parts(value) or [], small[name])):
-                is_data = _is_data(value)
-            if is_new and id(value) in places and not (is_data and host.isolated):
-                found[depth, name] = Argument(places[id(value)])
-            elif is_new and is_data:
-                found[depth, name] = snapshot(value)
-            elif is_data:
-                given = (id(v) for own in [*host.commons.given.values()] for v in [*own.values()])
-                is_shared = around and (id(value) in around.nodes or id(value) in given)
-                found |= {} if is_shared else {(depth, (name,)): snapshot(value)}
-    return found
-
-
-def _differ(new: list[Any], old: list[Any]) -> bool:
-    if len(new) != len(old):
+def _differ(new: list[Any] | None, old: list[Any]) -> bool:
+    if new is None or len(new) != len(old):
         return True
-    pairs = itertools.compress(zip(new, old, strict=True), map(operator.is_not, new, old))
-    return not all(type(a) is type(b) is bytes and a == b for a, b in pairs)
+    for one, other in zip(new, old, strict=True):
+        if one is not other and not (type(one) is type(other) is bytes and one == other):
+            return True
+    return False
 
 
 def is_in_place(key: Any) -> bool:
@@ -124,12 +128,40 @@ def is_in_place(key: Any) -> bool:
     return type(key) is tuple and type(key[1]) is tuple
 
 
-def repeat(env: Any, depth: int, name: Name, value: Any) -> None:
-    layer = layers_of(env)[depth]
-    if isinstance(name, tuple):
-        old: Any = vars(layer).get(name := name[0])
-        if type(old) is type(value) is np.ndarray and old.shape == value.shape:
-            return np.copyto(old, value, "unsafe")
-        if type(old) is type(value) is not np.ndarray:
-            return put_back(old, contents_of(value) or Contents())
-    assign(layer, {name: value})
+def replay_settings(envs: ShardEnvs, index: int, memo: Memo) -> None:
+    """Set on this env all that its memo says, in the same order."""
+    given, env = envs.given(index), envs.envs[index]
+    for key, value in memo.settings.items():
+        if is_in_place(key):
+            depth, (name,) = key
+            edited = envs.host.process.edited.get((envs.first + index, depth, name), _MISSING)
+            _repeat_edit(layers_of(env)[depth], name, copy_of(value), edited)
+            continue
+        name = key[1] if type(key) is tuple else key
+        is_shared = name in given and _is_shared_with_caller(given[name], envs.host.isolated)
+        own = given[name] if is_shared else copy_of(value)
+        if type(key) is tuple:
+            assign(layers_of(env)[key[0]], {name: own})
+        else:
+            envs.dialect.setter(env, name, own)
+        given[name] = own
+
+
+def _is_shared_with_caller(value: Any, is_other_process: bool) -> bool:
+    """If the old env shared it with the program, the new one must get that very object."""
+    if is_other_process:
+        return not is_plain(value) and bool(shared_parts(value))
+    return not is_value(value)
+
+
+def _repeat_edit(layer: Any, name: str, value: Any, edited: Any) -> None:
+    """Change the attribute's object in place if it can be, because others may refer to it."""
+    old: Any = vars(layer).get(name)
+    if old is edited:  # The new env shares it too, and the program may have changed it since.
+        return
+    if type(old) is type(value) is np.ndarray and old.shape == value.shape:
+        np.copyto(old, value, "unsafe")
+    elif type(old) is type(value) is not np.ndarray:
+        put_back(old, contents_of(value) or Contents())
+    else:
+        assign(layer, {name: value})

@@ -2,38 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._checkpoint.capture import records_video
 from vecenv._data.actions import as_given
 from vecenv._data.values import Array, as_reward, snapshot, snapshot_info
 from vecenv._engine import messages
+from vecenv._engine.hooks import RESETTING, STEPPING
 from vecenv._engine.host import RUNNING
 from vecenv._engine.messages import QUIET, Keywords, Memo, Plan, Reply
 from vecenv._engine.normalisers import finite_statistics, frozen, set_statistics
-from vecenv._engine.shard import assignments
+from vecenv._engine.shard.envs import ShardEnvs
 from vecenv._engine.shard.output import Output
-from vecenv._engine.shard.roster import Roster
 from vecenv._engine.shard.runner import EnvCoroutine
-from vecenv._engine.shard.turns import RESETTING, STEPPING
-from vecenv._surroundings.sharing import copy_of
-from vecenv._surroundings.streams import Streams
+from vecenv._engine.streams import Streams, derived_origin
+from vecenv._layers import layers_of, records_video
 
 # What a member's next step will do.
 STEP, AUTORESET, REPORT_LOSS = range(3)
 _ACTIVITY = (STEPPING, RESETTING, RESETTING)
 """Of a turn, by what the member's next step will do."""
-_STEPS_BETWEEN_LOOKS = 256
 _STEPS_BETWEEN_REPORTS = 32
 """Of the normalisers' statistics, for when the worker dies."""
 _WHOLE = slice(None)
-_NO_TERMS = contextlib.nullcontext()
 _NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
 
 
@@ -47,53 +42,59 @@ class _Deferred:
 class Episodes:
     """The episode logic of a shard: resets, steps, autoresets, and episodes lost in a restart."""
 
-    def __init__(self, roster: Roster, plan: Plan) -> None:
-        self.roster, self.plan, self.runner = roster, plan, roster.runner
-        self.all, self.members, self.apis = roster.all, roster.members, roster.apis
-        self.output = Output(plan, roster.host, roster.member_ids)
+    def __init__(self, envs: ShardEnvs, plan: Plan) -> None:
+        self.envs, self.plan, self.runner = envs, plan, envs.runner
+        self.all, self.members, self.apis = envs.all, envs.members, envs.apis
+        self.output = Output(plan, envs.host, envs.member_ids)
         self.upcoming = [STEP] * len(self.all)
         """For each member, what its next step will do."""
-        starts = plan.row_starts[roster.first : roster.first + len(self.all) + 1]
+        starts = plan.row_starts[envs.first : envs.first + len(self.all) + 1]
         self._rows = [range(a - starts[0], b - starts[0]) for a, b in itertools.pairwise(starts)]
-        self.is_plain = roster.dialect.kind.has_one_row and not plan.reward_shape
-        self.is_revoked, self.turns, self._steps = False, self.runner.turns, 0
+        self.is_plain = envs.dialect.kind.has_one_row and not plan.reward_shape
+        self.is_revoked, self.hooks, self._steps = False, self.runner.hooks, 0
         self.runner.shows_progress = plan.restarts or plan.step_timeout is not None
         self._resets_next_step = plan.autoreset_mode is _NEXT_STEP
         self._holds: Collection[int] = ()
         self._runs_tasks = False
         self._keeps_statistics = plan.restarts and any(m and m.normalisers for m in self.members)
-        self._borrowed_streams: Streams | None = None
-        roster.take_rows(self.output, self._rows)
+        self._streams = envs.streams
+        self._task_streams: Streams | None = None
+        """In the caller's thread, envs have streams only while they run tasks."""
+        envs.take_rows(self.output, self._rows)
 
     def rows_of(self, indices: Sequence[int]) -> list[int] | None:
         """The shard's rows that these members fill. None stands for all of them."""
         return None if indices is self.all else [row for i in indices for row in self._rows[i]]
 
-    def on_terms(
-        self, indices: Sequence[int], runs_tasks: bool, holds: Collection[int]
-    ) -> contextlib.AbstractContextManager[None]:
-        """What `collect` asks for lasts one request, so no error can leave it in force."""
-        return self._on_terms(indices, runs_tasks, holds) if runs_tasks or holds else _NO_TERMS
-
-    @contextlib.contextmanager
-    def _on_terms(
-        self, indices: Sequence[int], runs_tasks: bool, holds: Collection[int]
-    ) -> Iterator[None]:
-        borrows = runs_tasks and self.roster.host.is_callers_thread
-        wrappers = [w for index in indices for w in self.members[index].normalisers]
+    def with_options(
+        self,
+        work: Callable[[], Reply],
+        indices: Sequence[int],
+        runs_tasks: bool,
+        holds: Collection[int],
+    ) -> Reply:
+        """The options of a step last for one request, so no error can leave them in force."""
         try:
             self._runs_tasks, self._holds = runs_tasks, frozenset(holds)
-            if borrows:
-                self._borrowed_streams = self._borrowed_streams or Streams(len(self.all), None)
-                self.turns.borrow(self._borrowed_streams)
-            if runs_tasks:
-                self.turns.watch_next_step(indices)
-            with frozen(wrappers) if runs_tasks and wrappers else _NO_TERMS:
-                yield
+            if not runs_tasks:
+                return work()
+            if not self.envs.host.is_callers_thread:
+                return self._as_tasks(work, indices)
+            self._streams = self._task_streams = self._task_streams or Streams(self.hooks, False)
+            return self._streams.run_with_callers_generators(lambda: self._as_tasks(work, indices))
         finally:
-            self._runs_tasks, self._holds = False, ()
-            if borrows:
-                self.turns.borrow(None)
+            self._runs_tasks, self._holds, self._streams = False, (), self.envs.streams
+
+    def _as_tasks(self, work: Callable[[], Reply], indices: Sequence[int]) -> Reply:
+        if self._streams:
+            # A task's first draw may come in its last step, and must follow from its seed too.
+            for index in indices:
+                self._streams.watch(index, 1)
+        wrappers = [wrapper for index in indices for wrapper in self.members[index].normalisers]
+        if not wrappers:
+            return work()
+        with frozen(wrappers):
+            return work()
 
     # Episodes
 
@@ -104,7 +105,7 @@ class Episodes:
             records.tell_forms_again()
         for index in indices:
             self.members[index].write_no_reward()
-            keywords = request.keywords[self.roster.first + index]
+            keywords = request.keywords[self.envs.first + index]
             records.hide(self._rows[index])
             records.clear(self.members[index].rows_to_reset(keywords))
             self.runner.start(index, self._reset(index, keywords), RESETTING)
@@ -121,33 +122,30 @@ class Episodes:
         if records.latest:
             records.clear(self.rows_of(indices))
         self._steps += 1
-        # A lone env has the process's generators to itself anyway.
-        if not self._steps % _STEPS_BETWEEN_LOOKS and len(self.all) > 1:
-            self.turns.look()
         if not self.is_plain:
             for index, action in zip(indices, actions, strict=True):
                 self.runner.start(index, self._advance(index, action), _ACTIVITY[upcoming[index]])
             return self._reply(indices, exports)
-        envs, infos, rewards = self.apis, output.infos, output.rewards
-        vectors, begin_turn = output.writer.vectors, self.turns.begin
-        has_news = begin_turn is not None or self._keeps_statistics
+        apis, infos, rewards = self.apis, output.infos, output.rewards
+        vectors, before_env = output.writer.vectors, self.hooks.before
+        has_news = before_env is not None or self._keeps_statistics
         board = self.runner.board if self.runner.shows_progress else None
         for index, action in zip(indices, actions):  # noqa: B905 - ending an array's iterator is slow
             try:
                 if board is not None:
                     board[RUNNING] = index + 1
-                if begin_turn:
-                    begin_turn(index, _ACTIVITY[upcoming[index]])
+                if before_env:
+                    before_env(index, _ACTIVITY[upcoming[index]])
                 result = (
                     self._step_without_action(index)
                     if upcoming[index]
-                    else envs[index].step(action)
+                    else apis[index].step(action)
                 )
                 try:
                     observation, reward, terminated, truncated, info = result
                 except (TypeError, ValueError, RuntimeError):  # Most likely a coroutine or future.
                     has_news = self._finish_by_coroutine(index, result)
-                    begin_turn = self.turns.begin
+                    before_env = self.hooks.before
                     continue
                 if isinstance(reward, float) or type(reward) is int:
                     rewards[index] = reward
@@ -156,7 +154,7 @@ class Episodes:
                 if terminated or truncated:
                     if not self._resets_next_step:
                         has_news = self._finish_by_coroutine(index, result)
-                        begin_turn = self.turns.begin  # A seeded reset is watched.
+                        before_env = self.hooks.before  # A seeded reset is watched.
                         continue
                     output.flag(index, bool(terminated), bool(truncated))
                     upcoming[index] = AUTORESET
@@ -222,7 +220,7 @@ class Episodes:
     def _end(self, index: int) -> bool:
         """Apply the autoreset mode. Returns whether it asks for a reset at once."""
         mode = self.plan.autoreset_mode
-        if mode is _SAME_STEP and self.roster.first + index in self._holds:
+        if mode is _SAME_STEP and self.envs.first + index in self._holds:
             mode = _NEXT_STEP
         self.upcoming[index] = AUTORESET if mode is _NEXT_STEP else STEP
         if mode is AutoresetMode.DISABLED:
@@ -234,14 +232,18 @@ class Episodes:
         member = self.members[index]
         self.upcoming[index] = STEP
         given = member.autoreset_keywords() if keywords is None else keywords
-        if self.turns.stopwatch:
-            self.turns.stopwatch.begin(index, RESETTING)
-        if given.get("seed") is not None and self._runs_tasks:
-            self.turns.follow_seed(index, given["seed"])
-        elif given.get("seed") is not None:
-            self.turns.watch(index)
+        if self.hooks.before and keywords is None:
+            self.hooks.before(index, RESETTING)
+        if self._streams and (seed := given.get("seed")) is not None:
+            if self._runs_tasks:
+                self._streams.start_env(index, derived_origin(seed))
+            else:
+                self._streams.before_seeded_reset(index, seed)
         await self._finish_reset(index, member.reset(given), given)
-        if keywords is None and member.next_autoreset and "seed" not in member.next_reset:
+        if keywords is not None:
+            member.remember_reset(keywords)
+        elif member.next_autoreset and "seed" not in member.next_reset:
+            member.seed = member.next_autoreset.get("seed", member.seed)
             member.next_autoreset = {}
             self.output.reseeded.append(member.number)
         if member.next_reset:
@@ -291,7 +293,7 @@ class Episodes:
 
     def split_actions(self, indices: Sequence[int], columns: list[Array]) -> Any:
         """An action for each of these members."""
-        if self.roster.dialect.kind.has_one_row:
+        if self.envs.dialect.kind.has_one_row:
             return self.plan.actions.samples(columns, len(indices))
         bounds = itertools.accumulate((len(self._rows[index]) for index in indices), initial=0)
         return [
@@ -321,10 +323,10 @@ class Episodes:
 
         async def build_one(index: int, memo: Memo) -> None:
             statistics = getattr(self.members[index], "statistics", None) or memo.statistics
-            env = await self.roster.build_one(index, memo.rebuilds)
+            env = await self.envs.build_one(index, memo.rebuilds)
             self.members[index].statistics = statistics
             self._keeps_statistics |= bool(self.members[index].normalisers)
-            for recorder in filter(records_video, assignments.layers_of(env)):
+            for recorder in filter(records_video, layers_of(env)):
                 recorder.name_prefix += f"-restart-{memo.rebuilds}"  # It numbers its films anew.
 
         async def start_one(index: int, memo: Memo, seed: int, rows: slice) -> None:
@@ -333,27 +335,28 @@ class Episodes:
             self.members[index].stand_in(saved and [column[rows] for column in saved])
 
         for index in indices:
-            self.runner.start(index, self.roster.close_one(index))
+            self.runner.start(index, self.envs.close_one(index))
         self.runner.finish()  # The env has failed already, so its `close` may fail too.
         self.runner.retire(indices)
         for place, index in enumerate(indices):
             if request.env_fns:
-                self.roster.env_fns[index] = request.env_fns[place]
-            self.runner.start(index, build_one(index, request.memos[place]))
+                self.envs.env_fns[index] = request.env_fns[place]
+            self.runner.start(index, build_one(index, request.memos[place]), RESETTING)
         if not (failures := self.runner.finish()):
-            self.roster.survey()  # Before any reset, as at the first start.
             start = 0
             for index, memo, seed in zip(indices, request.memos, request.seeds, strict=True):
                 rows = slice(start, start := start + len(self._rows[index]))
-                self.runner.start(index, start_one(index, memo, seed, rows))
+                self.runner.start(index, start_one(index, memo, seed, rows), RESETTING)
             failures = self.runner.finish()
         self.output.forget_news()
         return Reply(failures=failures)
 
     async def start_afresh(self, index: int, memo: Memo, seed: int | None) -> None:
         """Give a member its predecessor's task, and reset it so that it can render."""
+        from vecenv._engine.shard.assignments import replay_settings
+
         member = self.members[index]
-        self.replay_settings(index, memo)
+        replay_settings(self.envs, index, memo)
         set_statistics(member.normalisers, member.statistics or [])
         member.next_autoreset, member.next_reset = snapshot(memo.next_autoreset), {}
         if memo.autoreset_options is not None:
@@ -363,17 +366,3 @@ class Episodes:
         keywords = {"seed": seed, **snapshot(member.autoreset_keywords())}
         member.note_spare_reset(await self.runner.result(member.reset(keywords)))
         self.upcoming[index] = REPORT_LOSS
-
-    def replay_settings(self, index: int, memo: Memo) -> None:
-        roster = self.roster
-        # Where the old env shared an object with the program, so must this one.
-        given = roster.host.commons.given.get(roster.first + index)
-        for key, value in memo.settings.items():
-            name = key[1] if type(key) is tuple else key
-            own = given[name] if given and name in given else copy_of(value)
-            if type(key) is tuple:
-                assignments.repeat(roster.envs[index], key[0], name, own)
-            else:
-                roster.dialect.setter(roster.envs[index], name, own)
-            if roster.host.isolated and type(name) is str:
-                roster.note_given(index, name, own)

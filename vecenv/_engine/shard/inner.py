@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv._checkpoint.capture import wrapped_layers
 from vecenv._data import infos as info_columns
 from vecenv._data.rows import ALIVE, RowTracker
 from vecenv._data.values import Array, fit, snapshot_info
 from vecenv._engine.messages import Description, Keywords
 from vecenv._engine.shard.member import Adapter, Member, find_reward_space
 from vecenv._engine.shard.output import Output
+from vecenv._layers import wrapped_layers
 
 
 class InnerVectorEnv(Member):

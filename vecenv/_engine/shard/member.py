@@ -14,12 +14,12 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from vecenv._checkpoint.capture import wrapped_layers
 from vecenv._data.values import Array, as_reward, fit, snapshot, snapshot_info
-from vecenv._engine.messages import Description, Keywords
+from vecenv._engine.messages import Description, Keywords, lasting_options
 from vecenv._engine.normalisers import normalisers
 from vecenv._engine.shard.output import Output
 from vecenv._interrupts import pass_on_interrupt
+from vecenv._layers import wrapped_layers
 from vecenv._wording import TURN_BASED
 
 Adapter = Callable[[Any], Any]
@@ -51,6 +51,9 @@ class Member:
 
         They are kept apart from the user's `set_autoreset` values, and override them.
         """
+        self.seed: Any = None
+        self.options: Any = None
+        """The last seed and options that it has accepted, for a save."""
         self._last_good: list[Array] | None = None
         self.normalisers = normalisers(env)
         self.statistics: Any = None
@@ -101,6 +104,11 @@ class Member:
         if isinstance(keywords.get("options"), dict):
             keywords = {**keywords, "options": copy.copy(keywords["options"])}
         return self.api.reset(**keywords)
+
+    def remember_reset(self, keywords: Keywords) -> None:
+        if keywords.get("seed") is not None:
+            self.seed = keywords["seed"]
+        self.options = lasting_options(keywords.get("options"), self.options)
 
     def rows_to_reset(self, keywords: Keywords) -> Sequence[int]:
         return self.rows

@@ -14,9 +14,9 @@ import warnings
 from collections.abc import Awaitable, Coroutine, Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
+from vecenv._engine.hooks import OTHER, STEPPING, EnvHooks
 from vecenv._engine.host import RUNNING, Host
 from vecenv._engine.messages import Failures
-from vecenv._engine.shard.turns import OTHER, Turns
 from vecenv._interrupts import pass_on_interrupt
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 EnvCoroutine = Coroutine[Any, Any, None]
 
 # Ctrl-C can land between the making of a coroutine and its start.
-warnings.filterwarnings("ignore", r"coroutine '(Roster|Episodes|Runner)\.\S+' was never awa")
+warnings.filterwarnings("ignore", r"coroutine '(ShardEnvs|Episodes|Runner)\.\S+' was never awa")
 
 
 @types.coroutine
@@ -38,7 +38,7 @@ class Runner:
     """One env's exception goes into `failures`, and does not stop the others."""
 
     def __init__(self, host: Host, members: range) -> None:
-        self.turns, first = Turns(host, members), members.start
+        self.hooks, first = EnvHooks(), members.start
         self.failures: Failures = {}
         self.shows_progress = True
         """Whether the board says which env is running. That costs a little time."""
@@ -53,13 +53,13 @@ class Runner:
         if self._tasks:
             self._tasks.cancel()
         self.failures, self._suspended = {}, {}
-        self.turns.end()
+        self.hooks.after_envs()
 
     def start(self, index: int, coroutine: EnvCoroutine, activity: int = OTHER) -> None:
         if self.shows_progress:
             self.board[RUNNING] = index + 1
-        if self.turns.begin:
-            self.turns.begin(index, activity)
+        if self.hooks.before:
+            self.hooks.before(index, activity)
         self.go_on(index, coroutine)
 
     def go_on(self, index: int, coroutine: EnvCoroutine) -> None:
@@ -74,18 +74,10 @@ class Runner:
             from vecenv._engine.shard import tasks  # Only now, as asyncio is slow to import.
 
             self._tasks = self._tasks or tasks.EnvTasks(self._host.is_callers_thread)
-            is_followed = self.turns.streams or self.turns.stopwatch
-            on_resume = functools.partial(self._resume, index) if is_followed else None
-            if self.turns.stopwatch:
-                self.turns.stopwatch.suspend(index)
+            on_resume = functools.partial(self.hooks.on_resume, index)
+            self.hooks.on_suspend(index)
             call = tasks.SuspendedCall(coroutine, awaitable, on_resume)
             self._suspended[self._first + index] = call
-
-    def _resume(self, index: int) -> None:
-        if (streams := self.turns.streams) and streams.is_needed:
-            streams.turn_to(index)
-        if self.turns.stopwatch:
-            self.turns.stopwatch.resume(index)
 
     def raise_if_callers(self, error: BaseException) -> None:
         """In the caller's thread, Ctrl-C and its like are no env's failure, and go straight on."""
@@ -109,17 +101,13 @@ class Runner:
         """Wait for the async envs, and cancel those that take longer than `timeout`."""
         self.board[RUNNING] = 0
         if self._suspended and self._tasks:
-            self.turns.end()
-            if self.turns.stopwatch:
-                self.turns.stopwatch.begin_other()
+            self.hooks.before_other_code(STEPPING)
             suspended, self._suspended = self._suspended, {}
             for member, error in self._tasks.run(suspended, timeout).items():
                 self.failures[member] = _as_raised(error)
             self.failures = dict(sorted(self.failures.items()))
-        if self.turns.begin:
-            self.turns.end()
-            if refusal := self.turns.refusal():
-                self.failures[None] = refusal
+        if self.hooks.before and (refusal := self.hooks.after_envs()):
+            self.failures = {None: refusal, **self.failures}
         failures, self.failures = self.failures, {}
         return failures
 

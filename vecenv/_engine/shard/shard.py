@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from vecenv._engine import messages
+from vecenv._engine.call_requests import Call, SetAttribute
 from vecenv._engine.host import Host, new_board
 from vecenv._engine.messages import PLAIN_STEP, QUIET, EnvFn, Reply, Request
-from vecenv._engine.shard import checkpoint
+from vecenv._engine.shard.envs import Dialect, ShardEnvs
 from vecenv._engine.shard.episodes import Episodes
-from vecenv._engine.shard.roster import Dialect, Roster
 
 
 class Shard:
     """It is made in the caller, sent to its worker, and there given a host by `settle_in`."""
 
-    roster: Roster
+    roster: ShardEnvs
     episodes: Episodes
 
     def __init__(
@@ -36,7 +37,7 @@ class Shard:
     def settle_in(self, host: Host) -> None:
         self.host = host
         env_fns = self.env_fns() if callable(self.env_fns) else self.env_fns
-        self.roster = Roster(env_fns, self.member_ids.start, self._dialect, host)
+        self.envs = ShardEnvs(env_fns, self.member_ids.start, self._dialect, host)
 
     def handle(self, request: Request) -> Reply:
         if self._was_interrupted:
@@ -49,15 +50,18 @@ class Shard:
             # An env may keep or edit its row, but a scalar is a copy already.
             reply = episodes.step(episodes.all, actions if actions.ndim == 1 else actions.copy())
         else:
-            reply = self._dispatch(request, self.roster.indices(request.members))
+            reply = self._dispatch(request, self.envs.indices(request.members))
         self._was_interrupted = self._is_revoked
         return reply
 
     def _dispatch(self, request: Request, indices: Sequence[int]) -> Reply:
         match request:
             case messages.Step():
-                with self.episodes.on_terms(indices, request.runs_tasks, request.holds):
-                    return self.episodes.step(indices, self.episodes.actions(indices, request))
+                episodes, actions = self.episodes, self.episodes.actions(indices, request)
+                if not (request.runs_tasks or request.holds):
+                    return episodes.step(indices, actions)
+                step = functools.partial(episodes.step, indices, actions)
+                return episodes.with_options(step, indices, request.runs_tasks, request.holds)
             case messages.Rebuild():
                 return self.episodes.rebuild(indices, request)
             case messages.Ping():
@@ -65,41 +69,36 @@ class Shard:
         unfinished, self.unfinished = self.unfinished, None
         match request:
             case messages.Reset():
-                with self.episodes.on_terms(indices, request.runs_tasks, ()):
+                if not request.runs_tasks:
                     return self.episodes.reset(indices, request)
-            case messages.Call():
-                return self.roster.call(indices, request)
-            case messages.SetAttribute():
-                return self.roster.set_attribute(indices, request)
+                reset = functools.partial(self.episodes.reset, indices, request)
+                return self.episodes.with_options(reset, indices, runs_tasks=True, holds=())
+            case Call():
+                return self.envs.call(indices, request)
+            case SetAttribute():
+                return self.envs.set_attribute(indices, request)
             case messages.SetAutoreset():
                 return self.episodes.set_autoreset(indices, request)
             case messages.SetNextReset():
                 return self.episodes.set_next_reset(indices, request)
-            case messages.Save():
-                return checkpoint.save(self.episodes, indices, request)
-            case messages.PrepareLoad():
-                self.unfinished = load = checkpoint.PreparedLoad(self.episodes, indices, request)
-                return load.reply
-            case messages.FinishLoad():
-                return checkpoint.finish_load(unfinished, request)
             case messages.Build():
-                return self.roster.build()
+                return self.envs.build()
             case messages.Open():
-                self.episodes, self._is_open = Episodes(self.roster, request.plan), True
+                self.episodes, self._is_open = Episodes(self.envs, request.plan), True
                 if self.episodes.is_plain:
                     self._plain_actions = self.episodes.output.plain_actions
             case messages.Close():
-                return self.roster.close()
-            case messages.Errand():
+                return self.envs.close()
+            case messages.FeatureRequest():
                 return request.run(self, unfinished)
         return QUIET
 
     def _tidy_up(self, request: Request) -> None:
-        self.roster.runner.forget_request()
+        self.envs.runner.forget_request()
         if self._is_open:
             self.episodes.output.forget_news()
         if self._is_revoked and isinstance(request, messages.Close):
-            self.roster.runner.board = new_board()
+            self.envs.runner.board = new_board()
 
     def revoke_rows(self) -> None:
         """From another thread: whatever this shard is doing, it must write no more."""

@@ -21,9 +21,9 @@ class LocalWorker(Worker):
         return self._reply is not None
 
     def send(self, message: Request) -> None:
-        roster = self.shard.roster
-        if message.members or roster.envs != roster.adopted:
-            roster.follow_replaced_envs(roster.indices(message.members))
+        envs = self.shard.envs
+        if message.members or envs.envs != envs.adopted:
+            envs.follow_replaced_envs(envs.indices(message.members))
         self._reply = self.shard.handle(message)
 
     def receive(self, timeout: float) -> Reply | None:

@@ -12,10 +12,10 @@ from typing import Any
 
 from vecenv._engine import wire
 from vecenv._engine.host import Host, new_board
-from vecenv._engine.messages import Errand, Reply, Request
+from vecenv._engine.messages import FeatureRequest, Reply, Request
 from vecenv._engine.shard.shard import Shard
+from vecenv._engine.streams import Origin, new_origin
 from vecenv._engine.workers.base import Backend, Worker
-from vecenv._surroundings.streams import Origin, Source
 from vecenv._wording import import_extra, name_envs
 from vecenv.errors import WorkerDiedError
 
@@ -33,15 +33,14 @@ class ShardActor:
     def load(self, pickled: bytes, origin: Origin, worker_key: tuple[int, ...]) -> bytes:
         self._shard, greeting = wire.unpickle_shard(pickled)
         if self._shard:
-            count = len(self._shard.member_ids)
-            self._shard.settle_in(Host(new_board()).take_generators(origin, worker_key, count))
+            self._shard.settle_in(Host(new_board(), origin=origin, worker_key=worker_key))
         return greeting
 
     def answer(self, message: bytes, attachment: bytes | None = None) -> bytes:
         assert self._shard
         reply = wire.answer(self._shard, message, attachment)
-        if self._shard.roster.closed:
-            self._shard.roster.drop_envs()
+        if self._shard.envs.closed:
+            self._shard.envs.drop_envs()
         return reply
 
 
@@ -139,7 +138,7 @@ class RayBackend(Backend):
         """Where each worker was placed."""
         self._attached: tuple[bytes | None, Any] = None, None
         """The last attachment, and where Ray's object store has it."""
-        self._source = Source()
+        self._origin = new_origin()
 
     @property
     def can_start(self) -> bool:
@@ -175,7 +174,7 @@ class RayBackend(Backend):
             self.workers[index].kill()
         self._started += 1
         actor = self._placed_actor_class(index).remote()
-        greeting = actor.load.remote(pickled, self._source.origin, (index, self._started))
+        greeting = actor.load.remote(pickled, self._origin, (index, self._started))
         needs = str({key: value for key, value in self._options.items() if key != "runtime_env"})
         self.workers[index] = RayWorker(self._ray, actor, greeting, self._startup_timeout, needs)
         return self.workers[index]
@@ -197,7 +196,7 @@ class RayBackend(Backend):
         return self._actor_class.options(scheduling_strategy=strategy)
 
     def encode(self, request: Request) -> tuple[Any, ...]:
-        if not (isinstance(request, Errand) and request.attachment and self.can_start):
+        if not (isinstance(request, FeatureRequest) and request.attachment and self.can_start):
             return (wire.encode_request(request, forked=False, is_local=False),)
         if self._attached[0] is not request.attachment:
             self._attached = request.attachment, self._ray.put(request.attachment)
@@ -218,5 +217,4 @@ class RayBackend(Backend):
     def stop(self, patience: float) -> None:
         for worker in self.workers.values():
             worker.kill()
-        self._source.close()
         super().stop(patience)

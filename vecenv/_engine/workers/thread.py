@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from vecenv._data.buffers import PrivateMemory
-from vecenv._engine.host import Commons, Host, new_board
+from vecenv._engine.host import Host, ProcessState, new_board
 from vecenv._engine.messages import QUIET, Close, Reply, Request
 from vecenv._engine.shard.shard import Shard
 from vecenv._engine.workers import resources
@@ -50,7 +50,7 @@ class ThreadWorker(Worker):
 
     def _serve(self) -> None:
         shard, requests, spinner = self.shard, self._requests, Spinner(self._spins)
-        while not shard.roster.closed:
+        while not shard.envs.closed:
             if spinner.spin(queue.SimpleQueue.empty, requests) and self._home:
                 self._home.go_back()
             exchange = requests.get()
@@ -118,7 +118,7 @@ class ThreadBackend(Backend):
         self.memory = PrivateMemory()
         self.workers: dict[int, ThreadWorker] = {}
         self._bell = _Bell()
-        self._commons = Commons()
+        self._process = ProcessState()
 
     def prepare(self, num_members: int, num_workers: int | None) -> int:
         self._count = count = num_workers or num_members
@@ -129,9 +129,9 @@ class ThreadBackend(Backend):
     def start(self, index: int, shard: Shard) -> Worker:
         if index in self.workers:
             self.workers[index].retire()
-            self._commons.turn = threading.Lock()  # It may have hung with the old one.
+            self._process.policy_lock = threading.Lock()  # It may have hung with the old one.
         shard.settle_in(
-            Host(new_board(), self.memory, self.spare.map, isolated=False, commons=self._commons)
+            Host(new_board(), self.memory, self.spare.map, isolated=False, process=self._process)
         )
         name = f"vecenv-worker-{index}"
         core = home_core(index, self._count) if self._spins else None
@@ -149,7 +149,7 @@ class ThreadBackend(Backend):
 
     def stop(self, patience: float) -> None:
         for worker in self.workers.values():
-            if not worker.shard.roster.closed:
+            if not worker.shard.envs.closed:
                 worker.retire()
         deadline = time.monotonic() + patience
         for worker in self.workers.values():

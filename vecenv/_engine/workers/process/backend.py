@@ -14,6 +14,7 @@ from vecenv._engine.host import clear_board
 from vecenv._engine.messages import Request
 from vecenv._engine.shard.shard import Shard
 from vecenv._engine.signals import handlers_deferred
+from vecenv._engine.streams import new_origin
 from vecenv._engine.workers import resources
 from vecenv._engine.workers.base import Backend, Worker
 from vecenv._engine.workers.placement import home_core
@@ -28,8 +29,6 @@ from vecenv._engine.workers.process.worker import (
     await_exit,
 )
 from vecenv._interrupts import pass_on_interrupt
-from vecenv._surroundings.modules import own_modules
-from vecenv._surroundings.streams import Source
 from vecenv.errors import WorkerDiedError
 from vecenv.utils import clear_mpi_env_vars
 
@@ -78,7 +77,6 @@ class ProcessBackend(Backend):
         self.workers: dict[int, ProcessWorker] = {}
         self._on_offer: system.Segment | None = None
         self._started = 0
-        self._source: Source | None = None
         self._forking: ProcessWorker | None = None
 
     @property
@@ -97,13 +95,12 @@ class ProcessBackend(Backend):
         count = num_workers or (min(cores, num_members) if self._per_core else num_members)
         system.reserve_descriptors(count * _DESCRIPTORS_PER_WORKER + _SPARE_DESCRIPTORS)
         self._spins = resources.may_spin(count)
-        self._source = Source()
         batch, spare = (system.Segment(), system.Segment()) if self._shares_memory else (None, None)
         if batch and spare:
             self.memory, self.spare = batch.map, spare
         threads = resources.ThreadCap(max(1, cores // count), self._method)
         self._shared = Shared(
-            os.getpid(), count, system.Segment(), batch, spare, threads, self._source.origin
+            os.getpid(), count, system.Segment(), batch, spare, threads, new_origin()
         )
         self._segments = [segment for segment in (self._shared.boards, batch, spare) if segment]
         if self._uses_mailboxes:
@@ -126,7 +123,6 @@ class ProcessBackend(Backend):
         # An interrupt anywhere in here could leave a worker unrecorded, or the caller changed.
         with handlers_deferred(), clear_mpi_env_vars(), _known_default(self._method):
             system.start_helpers(self._method)
-            own_modules()  # Once here, and not in every forked worker.
             with system.signals_blocked(), self._shared.threads.inherited():
                 yield
 
@@ -200,8 +196,6 @@ class ProcessBackend(Backend):
                     worker.kill()
                 for segment in self._segments:
                     segment.close()
-                if self._source:
-                    self._source.close()
                 super().stop(patience)
 
     def disown(self) -> None:

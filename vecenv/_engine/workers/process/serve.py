@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from vecenv._engine import wire
 from vecenv._engine.host import BOARD_BYTES, Board, Host
 from vecenv._engine.shard.shard import Shard
+from vecenv._engine.streams import Origin
 from vecenv._engine.workers import resources
 from vecenv._engine.workers.platform import system
-from vecenv._surroundings.streams import Origin
 
 
 class Shared(NamedTuple):
@@ -64,12 +64,14 @@ def serve(shared: Shared, setup: Setup, shard: Shard | None) -> None:
             return send(greeting)  # type: ignore[no-any-return]
         batch, spare = (each.map if each else None for each in (shared.batch, shared.spare))
         map_shared = functools.partial(system.map_offered, setup.notes)
-        host, key = Host(board, batch, spare, map_shared=map_shared), (setup.index, setup.serial)
-        shard.settle_in(host.take_generators(shared.origin, key, len(shard.member_ids)))
-        while not shard.roster.closed:
+        key = setup.index, setup.serial
+        shard.settle_in(
+            Host(board, batch, spare, origin=shared.origin, worker_key=key, map_shared=map_shared)
+        )
+        while not shard.envs.closed:
             reply = answer(shard, receive())
             if terminal and terminal.is_held:
                 terminal.release()
-            if shard.roster.closed:
-                shard.roster.drop_envs()
+            if shard.envs.closed:
+                shard.envs.drop_envs()
             send(reply)

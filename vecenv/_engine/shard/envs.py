@@ -9,25 +9,18 @@ import io
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from vecenv._data.values import is_plain
+from vecenv import _generators as generators
+from vecenv._data.values import is_plain, snapshot
+from vecenv._engine.bullet import BulletCheck
+from vecenv._engine.call_requests import Call, SetAttribute
+from vecenv._engine.hooks import RESETTING
 from vecenv._engine.host import CLOSING, Host
-from vecenv._engine.messages import Argument, Call, EnvFn, Reply, SetAttribute, arguments_in
+from vecenv._engine.messages import EnvFn, Memo, Reply
 from vecenv._engine.normalisers import MOMENTS
-from vecenv._engine.shard import assignments
 from vecenv._engine.shard.member import Adapter, Member
 from vecenv._engine.shard.output import Output
 from vecenv._engine.shard.runner import Runner
-from vecenv._engine.shard.turns import RESETTING
-from vecenv._surroundings import generators
-from vecenv._surroundings.objects import is_value
-from vecenv._surroundings.reach import reached_by
-from vecenv._surroundings.sharing import copy_of, separate_generators, shared_parts
-from vecenv._surroundings.snapshot import Snapshot
-from vecenv._surroundings.streams import HELD
-
-_NO_SETTERS = ("reset", "step", "render", "close")
-"""What these assign belongs to an episode or a window."""
-
+from vecenv._engine.streams import STEPS_TO_WATCH, Streams, derived_origin
 
 _BUFFERED_FILES = frozenset({io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom})
 
@@ -40,7 +33,7 @@ class Dialect(NamedTuple):
     setter: Callable[[Any, str, Any], Any] = setattr
 
 
-class Roster:
+class ShardEnvs:
     """Holds one member for each factory, numbered from `first`. An *index* counts from 0 here."""
 
     def __init__(self, env_fns: Sequence[EnvFn], first: int, dialect: Dialect, host: Host) -> None:
@@ -53,6 +46,13 @@ class Roster:
         self.adopted, self.apis = list(self.envs), list(self.envs)
         self.closed = False
         self._places: tuple[Output, list[range]] | None = None
+        hooks = self.runner.hooks
+        self.streams = None
+        if host.origin:
+            origin = derived_origin(host.origin, "worker", host.worker_key)
+            self.streams = Streams.of_worker(hooks, len(env_fns), origin)
+        if len(env_fns) > 1 or not host.isolated:
+            hooks.add(BulletCheck(hooks, self.member_ids, host.process.bullet_worlds))
 
     def take_rows(self, output: Output, rows: list[range]) -> None:
         """Tell each member, and each that replaces it later, where to write."""
@@ -80,7 +80,7 @@ class Roster:
         async def build_and_describe(index: int) -> None:
             env = await self.build_one(index, rebuilds=0)
             number = self.first + index
-            owner = self.host.commons.owners.setdefault(id(getattr(env, "unwrapped", env)), number)
+            owner = self.host.process.owners.setdefault(id(getattr(env, "unwrapped", env)), number)
             if owner != number:
                 self.envs[index] = self.adopted[index] = None
                 raise ValueError(
@@ -94,21 +94,12 @@ class Roster:
             if not self.runner.failures:
                 self.runner.start(index, build_and_describe(index), RESETTING)
         failures = self.runner.finish()
-        if not failures:
-            self.survey()
         return Reply(results=None if failures else descriptions, failures=failures)
 
-    def survey(self) -> None:
-        """In a worker, after the factories. They may need to draw alike, as for a common map."""
-        host = self.host
-        if host.origin:
-            layers = [layer for env in self.envs for layer in assignments.layers_of(env)]
-            reached = reached_by(layers, self.env_fns)
-            separate_generators(self.env_fns, layers, reached, host.origin[HELD], host.worker_key)
-            host.commons.snapshot = host.commons.snapshot or snapshot_of([self], reached)
-
     async def build_one(self, index: int, rebuilds: int) -> Any:
-        self.runner.turns.start_life(index, rebuilds)
+        if self.streams and self.host.origin:
+            origin = derived_origin(self.host.origin, self.first + index, rebuilds)
+            self.streams.start_env(index, origin, STEPS_TO_WATCH)
         env = await self.runner.result(self.env_fns[index]())
         if not hasattr(env, "step") or not hasattr(env, "reset"):
             raise TypeError(
@@ -133,57 +124,54 @@ class Roster:
 
         async def call_one(place: int, index: int, arguments: tuple[Any, ...]) -> None:
             if self.host.isolated and len(indices) > 1:
-                # As in a process of its own, no env shares a mutable argument with another.
-                arguments = copy_of(arguments)
-            env = self.envs[index]
-            is_noted = request.is_users and arguments[0] not in _NO_SETTERS
-            before = (
-                assignments.before_call(env, request.restarts or any(arguments[1:]))
-                if is_noted
-                else None
-            )
-            if is_noted and any(arguments[1:]):
-                self.note_given(index, f"call {arguments[0]}", arguments[1:])
-            result = request.function(env, *arguments)
+                arguments = _own_copy(arguments)
+            watch = None
+            if request.notes_assignments:
+                from vecenv._engine.shard.assignments import AssignmentWatch
+
+                watch = AssignmentWatch(self, index, arguments)
+            result = request.function(self.envs[index], *arguments)
             # Only a coroutine is awaited. An attribute that is a task is returned as it is.
             is_async = inspect.iscoroutine(result)
             results[place] = await self.runner.result(result) if is_async else result
-            given = arguments_in(arguments) if before else []
-            if before and (changed := assignments.since(before, self.host, given)):
+            if watch and (changed := watch.assignments()):
                 assigned[self.first + index] = changed
-                for (_, name), value in changed.items():
-                    if type(name) is str:
-                        kept = given[value.place] if type(value) is Argument else None
-                        self.note_given(index, name, kept)
 
         for place, (index, arguments) in enumerate(zip(indices, request.arguments, strict=True)):
             self.runner.start(index, call_one(place, index, arguments))
         return Reply(results=results, failures=self.runner.finish(), assigned=assigned)
 
-    def note_given(self, index: int, name: str, value: Any) -> None:
-        """A checkpoint must not cut the link to it. In a worker, most values are mere copies."""
-        given = self.host.commons.given.setdefault(self.first + index, {})
-        given.pop(name, None)
-        if (
-            not is_plain(value) and shared_parts(value)
-            if self.host.isolated
-            else not is_value(value)
-        ):
-            given[name] = value
+    def given(self, index: int) -> dict[str, Any]:
+        """What `set_attr` has handed this env, by name, in the order of the latest values."""
+        return self.host.process.given.setdefault(self.first + index, {})
 
     def set_attribute(self, indices: Sequence[int], request: SetAttribute) -> Reply:
-        arguments: list[tuple[Any, ...]] = [(request.attribute, value) for value in request.values]
-        reply = self.call(indices, Call(function=self.dialect.setter, arguments=arguments))
-        for index, value in zip(indices, request.values, strict=True):
-            self.note_given(index, request.attribute, value)
-            if request.attribute in MOMENTS:
+        name = request.attribute
+
+        async def set_one(index: int, value: Any) -> None:
+            if self.host.isolated and len(indices) > 1:
+                value = _own_copy(value)
+            if inspect.iscoroutine(result := self.dialect.setter(self.envs[index], name, value)):
+                await self.runner.result(result)
+            given = self.given(index)
+            given.pop(name, None)
+            given[name] = value
+            if name in MOMENTS:
                 self.members[index].statistics = None
-            if request.attribute == "np_random" and generators.is_generator(value):
+            if name == "np_random" and self.streams and generators.is_generator(value):
                 # This is how copies of one env are made to differ, whatever they draw from.
                 seed = generators.derived_seed(generators.state_of(value))
-                if self.host.isolated:
-                    self.runner.turns.follow_seed(index, seed)
-        return Reply(failures=reply.failures)
+                self.streams.start_env(index, derived_origin(seed))
+
+        for index, value in zip(indices, request.values, strict=True):
+            self.runner.start(index, set_one(index, value))
+        return Reply(failures=self.runner.finish())
+
+    def memo(self, index: int) -> Memo:
+        """What the user has told this env, for a save. With restarts, the pool's memo has more."""
+        member = self.members[index]
+        told = member.seed, member.options, member.next_autoreset, member.autoreset_options
+        return Memo(*told, settings=dict(self.given(index)))
 
     def close(self) -> Reply:
         self.closed = self.runner.shows_progress = True
@@ -201,6 +189,7 @@ class Roster:
         """
         for objects in (self.members, self.envs, self.adopted, self.apis):
             objects.clear()
+        self.host.process.given.clear()
         # In a cycle, the collector may close a file's descriptor before it flushes the buffer.
         for file in [each for each in gc.get_objects() if type(each) in _BUFFERED_FILES]:
             with contextlib.suppress(OSError, ValueError):  # It is closed, or its reader has gone.
@@ -212,9 +201,10 @@ class Roster:
             await self.runner.result(close())
 
 
-def snapshot_of(rosters: Sequence[Roster], reached: dict[int, Any] | None = None) -> Snapshot:
-    layers, env_fns = {}, {}
-    for roster in rosters:
-        for member, env, env_fn in zip(roster.member_ids, roster.envs, roster.env_fns, strict=True):
-            layers[member], env_fns[member] = assignments.layers_of(env), env_fn
-    return Snapshot(layers, env_fns, reached)
+def _own_copy(value: Any) -> Any:
+    """As in a process of its own, no env shares a mutable argument with another."""
+    if is_plain(value):
+        return snapshot(value)
+    from vecenv._reach.sharing import copy_of
+
+    return copy_of(value)

@@ -7,9 +7,10 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from vecenv._surroundings import objects
-from vecenv._surroundings.modules import Variables, is_own, own_modules, with_nested_code
-from vecenv._surroundings.objects import Contents
+from vecenv._reach import objects
+from vecenv._reach.modules import Variables, is_own, own_modules
+from vecenv._reach.objects import Contents
+from vecenv._script import with_nested_code
 
 MOST_OBJECTS = 20_000
 """How many objects a search goes through, so that a data set costs no time."""

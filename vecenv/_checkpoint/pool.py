@@ -9,27 +9,34 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from vecenv._checkpoint import capture
-from vecenv._checkpoint.capture import Change, Loading, Saving, Uncapturable
+from vecenv._checkpoint.capture import Change, InPlace, Loading, Saving, Uncapturable
+from vecenv._checkpoint.dealing import deal
+from vecenv._checkpoint.shard import (
+    FinishLoad,
+    PrepareLoad,
+    Save,
+    finish_saving,
+    start_loading,
+    start_saving,
+)
 from vecenv._data.values import is_plain
-from vecenv._engine import messages
+from vecenv._engine import bullet
 from vecenv._engine.exceptions import ResetRequired
-from vecenv._engine.host import Commons
-from vecenv._engine.messages import Memo, Request
+from vecenv._engine.messages import Memo, Plan, Request
 from vecenv._engine.pool import supervisor
 from vecenv._engine.pool.calls import PendingCall
-from vecenv._engine.pool.core import Part, guarded
-from vecenv._engine.pool.dealing import deal
+from vecenv._engine.pool.core import Config, Part, guarded
+from vecenv._engine.pool.pool import Pool
 from vecenv._engine.pool.selection import Selection
 from vecenv._engine.pool.state import IDLE, TIMED_OUT
-from vecenv._engine.shard.checkpoint import finish_saving, start_loading, start_saving
-from vecenv._surroundings import bullet
-from vecenv._surroundings.generators import BY_NAME
+from vecenv._engine.workers.local import LocalBackend
+from vecenv._generators import BY_NAME
 
 _STORED_NAMES = {"next_autoreset": "once", "autoreset_options": "standing"}
 """Of the memo's fields that the format knows by other names."""
 
 
-class Checkpoints(Part):
+class Checkpoints(Part, InPlace):
     """A state holds each env's capture, and the *progress*: all that the engine knows besides."""
 
     @guarded
@@ -90,11 +97,11 @@ class Checkpoints(Part):
         self.core.require_not_underway(chosen.members)
         is_local = not self.core.backend.isolates
         if is_local and is_whole is not None:
-            saving = start_saving(self._commons, self._envs, chosen.members, saving, is_whole)
+            saving = start_saving(self._shards, self._envs, chosen.members, saving, is_whole)
 
         def request(members: Sequence[int]) -> Request:
             own = [member for member in members if member in skipped]
-            return messages.Save(
+            return Save(
                 exact=saving.exact,
                 skipped=own,
                 saving=saving if is_local else None,
@@ -119,7 +126,11 @@ class Checkpoints(Part):
         packed = (*envs, *copies, *(each["packed"] for each in processes))
         for each in () if is_local else filter(None, packed):
             capture.intern_again(each, saving)
-        memos = (vars(self.core.recovery.memos[member]) for member in chosen.members)
+        recovery = self.core.recovery
+        memos = (
+            vars(recovery.memos[member] if recovery.restarts else results[member][3])
+            for member in chosen.members
+        )
         stale = self.machine.needs_reset
         progress = {
             "members": [results[member][1] for member in chosen.members],
@@ -131,17 +142,16 @@ class Checkpoints(Part):
         return {"traits": traits, "envs": envs, "processes": processes, "progress": progress}
 
     @property
-    def _commons(self) -> Commons:
-        commons: Commons = self.core.shards[0].host.commons
-        return commons
+    def _shards(self) -> list[Any]:
+        return [shard.envs for shard in self.core.shards]
 
     @property
     def _envs(self) -> dict[int, Any]:
-        return {m: env for shard in self.core.shards for m, env in shard.roster.by_member.items()}
+        return {m: env for shard in self.core.shards for m, env in shard.envs.by_member.items()}
 
     def _callers_generators(self, is_whole: bool) -> dict[str, Any]:
         """The states of those that the envs were seen to draw from."""
-        seen = self.core.onlooker.seen if self.core.onlooker and is_whole else ()
+        seen = self.core.draw_watch.seen if self.core.draw_watch and is_whole else ()
         return {name: BY_NAME[name].now() for name in sorted(seen)}
 
     @guarded
@@ -174,9 +184,9 @@ class Checkpoints(Part):
         is_whole = loading.is_whole = is_whole and loading.is_whole
         shared = None
 
-        def request(some: Sequence[int]) -> messages.PrepareLoad:
+        def request(some: Sequence[int]) -> PrepareLoad:
             own = [envs[place[member]] for member in some]
-            return messages.PrepareLoad(
+            return PrepareLoad(
                 envs=own,
                 progress=[progress["members"][place[member]] for member in some],
                 memos=[memos[member] for member in some],
@@ -191,7 +201,7 @@ class Checkpoints(Part):
         if is_whole:
             changes += deal(self.core, envs, progress["members"], sources, loading)
         if not self.core.backend.isolates and (
-            shared := start_loading(self._commons, self._envs, members, request(members))
+            shared := start_loading(self._shards, self._envs, members, request(members))
         ):
             changes.append(shared.commit)
         late = self._set_aside_late_call()
@@ -220,7 +230,7 @@ class Checkpoints(Part):
         return call
 
     def _cancel_load(self, members: Sequence[int], late: PendingCall | None) -> None:
-        orders = self.core.maker.orders(members, lambda _: messages.FinishLoad(commits=False))
+        orders = self.core.maker.orders(members, lambda _: FinishLoad(commits=False))
         self.core.ask("load_state", orders)
         if late:
             self.machine.begin(late)
@@ -237,7 +247,7 @@ class Checkpoints(Part):
         for change in changes:
             change()
         self.core.batches.prepare(for_lending=False)
-        orders = self.core.maker.orders(memos, lambda _: messages.FinishLoad(commits=True))
+        orders = self.core.maker.orders(memos, lambda _: FinishLoad(commits=True))
         self.core.finish_asking(call := self.core.begin_asking("load_state", orders), None)
         self.core.buffers.absorb(own_rows, rows)
         self.core.recovery.restore(memos, own_rows)
@@ -300,3 +310,19 @@ def _outline(space: Any) -> str:
     counts = [getattr(space, name) for name in ("n", "nvec") if hasattr(space, name)]
     text = f"{type(space).__name__} {space.shape} {space.dtype} {' '.join(map(str, counts))}"
     return re.sub(r"\s+", " ", text).strip()
+
+
+def reduce_pool(pool: Pool) -> tuple[Callable[..., Pool], tuple[Any, ...]]:
+    """How to copy a pool whose envs are in the caller's thread."""
+    envs, state = Checkpoints(pool.core).for_copy(pool.envs)
+    return _revive, (pool.core.owner, envs, pool.plan, pool.config, state)
+
+
+def _revive(owner: str, envs: list[Any], plan: Plan, config: Config, state: Any) -> Pool:
+    env_fns = [lambda env=env: env for env in envs]
+    pool = Pool(owner, env_fns, LocalBackend(), lambda _: plan, config)
+    if state:
+        Checkpoints(pool.core).prepare_load(state, Loading()).commit()
+    else:
+        pool.core.lifetime.let_go("after a call to `close()`")
+    return pool

@@ -12,7 +12,7 @@ from vecenv._engine.pool.selection import Selection
 
 
 @dataclasses.dataclass
-class Terms:
+class StepOptions:
     """They hold only while `collect` is inside one of its own calls."""
 
     runs_tasks: bool = False

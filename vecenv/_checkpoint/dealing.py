@@ -9,8 +9,8 @@ from typing import Any
 
 from vecenv._checkpoint.capture import AS_MANY_WORKERS, FORCE, Loading
 from vecenv._engine.pool.core import Core
-from vecenv._surroundings.generators import BY_NAME
-from vecenv._surroundings.objects import name_path
+from vecenv._generators import BY_NAME
+from vecenv._reach.objects import name_path
 
 
 def deal(
@@ -56,8 +56,8 @@ def deal(
                 f"and which your program may be using. {FORCE}"
             )
         changes.append(functools.partial(generator.put, generator.opened(stored)))
-        if core.onlooker:
-            changes.append(functools.partial(core.onlooker.seen.add, name))
+        if core.draw_watch:
+            changes.append(functools.partial(core.draw_watch.seen.add, name))
     return changes
 
 

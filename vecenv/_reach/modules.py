@@ -8,26 +8,14 @@ import os
 import sys
 import sysconfig
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 from vecenv._pickling import Pickler
+from vecenv._script import SCRIPT, Namespace, script_namespaces
 
-Namespace = dict[str, Any]
-
-SCRIPT = ("__main__", "__mp_main__")
+_HEAP_TYPE = 1 << 9
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
-_worker_scripts: list[Namespace] = []
-
-
-def adopt_script(namespace: Namespace) -> None:
-    """In a worker that was not forked, the script's globals are the copy that its envs use."""
-    _worker_scripts.append(namespace)
-
-
-def script_namespaces() -> list[Namespace]:
-    """The first is the one that this process's envs see."""
-    return [*_worker_scripts, vars(sys.modules["__main__"])]
 
 
 def namespace_of(module: str) -> Namespace:
@@ -90,20 +78,6 @@ class Variables:
         return namespace_of(self.module)
 
 
-def is_inline_function(value: Any) -> bool:
-    """Whether it is a lambda, a nested function or one of the script: no import gives those."""
-    return type(value) is types.FunctionType and (
-        value.__module__ == "__main__" or "<" in value.__qualname__
-    )
-
-
-def with_nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from with_nested_code(constant)
-
-
 def global_names(function: types.FunctionType) -> list[str]:
     return _global_names(function.__code__)
 
@@ -131,3 +105,15 @@ def _global_names(code: types.CodeType) -> list[str]:
     nameless = types.FunctionType(code, _EveryName(), None, None, cells)
     nameless.__module__ = "__main__"
     return sorted(Pickler().usual_reduction(nameless)[2][1]["__globals__"])
+
+
+def is_importable(definition: Any) -> bool:
+    """Whether importing its module gives this very class or function."""
+    if isinstance(definition, type) and not definition.__flags__ & _HEAP_TYPE:
+        return True  # It is written in C.
+    first, *others = definition.__qualname__.split(".")
+    found = namespace_of(definition.__module__).get(first)
+    for name in others:
+        found = vars(found).get(name) if isinstance(found, type) else None
+        found = found.__func__ if isinstance(found, staticmethod | classmethod) else found
+    return found is definition and definition.__module__ not in SCRIPT

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from vecenv._checkpoint.capture import (
+    Loading,
     Restoration,
     Saving,
     SharedLoader,
@@ -18,23 +20,88 @@ from vecenv._checkpoint.capture import (
 )
 from vecenv._data.infos import Info
 from vecenv._data.values import is_plain
-from vecenv._engine.host import Commons
-from vecenv._engine.messages import FinishLoad, Memo, PrepareLoad, Reply, Save
-from vecenv._engine.shard.assignments import is_in_place
+from vecenv._engine.messages import FeatureRequest, Memo, Reply
+from vecenv._engine.shard.assignments import is_in_place, replay_settings
+from vecenv._engine.shard.envs import ShardEnvs
 from vecenv._engine.shard.episodes import Episodes
+from vecenv._layers import layers_of
+from vecenv._reach.reach import reached_by
+from vecenv._reach.snapshot import Snapshot
 from vecenv._wording import name_envs
 
 _UPCOMING = ("step", "autoreset", "loss")
 """The stored names of what a member's next step will do."""
 
 
+@dataclass(kw_only=True)
+class Save(FeatureRequest):
+    """Capture these members."""
+
+    exact: bool
+    skipped: list[int]
+    """Members whose envs are not captured, because they can copy themselves."""
+    saving: Saving | None
+    """For shards in the caller's process, whose envs may share objects with each other."""
+    is_whole: bool = False
+
+    def run(self, shard: Any, unfinished: Any) -> Reply:
+        return save(shard.episodes, shard.envs.indices(self.members), self)
+
+
+@dataclass(kw_only=True)
+class PrepareLoad(FeatureRequest):
+    """Unpack and check these states, and keep them for `FinishLoad`."""
+
+    envs: list[dict[str, Any] | None]
+    progress: list[dict[str, Any]]
+    memos: list[Memo]
+    rows: list[Any]
+    """As `Buffers.export` gives them."""
+    loading: Loading
+    sources: dict[int, Any]
+    """What the envs shared, by the process that saved it."""
+    is_whole: bool
+    shared: Any = None
+    """In the caller's process, its `SharedLoader`. A worker process makes its own."""
+
+    def run(self, shard: Any, unfinished: Any) -> Reply:
+        load = PreparedLoad(shard.episodes, shard.envs.indices(self.members), self)
+        shard.unfinished = load
+        return load.reply
+
+
+@dataclass(kw_only=True)
+class FinishLoad(FeatureRequest):
+    """Apply the states that `PrepareLoad` has checked."""
+
+    commits: bool
+    """If not, the prepared states are dropped."""
+    moves_envs = True
+
+    def run(self, shard: Any, unfinished: Any) -> Reply:
+        return finish_load(unfinished, self)
+
+
+def _snapshot(shards: Sequence[ShardEnvs]) -> Snapshot:
+    layers, env_fns = {}, {}
+    for shard in shards:
+        for member, env, env_fn in zip(shard.member_ids, shard.envs, shard.env_fns, strict=True):
+            layers[member], env_fns[member] = layers_of(env), env_fn
+    flat = [layer for own in layers.values() for layer in own]
+    reached = reached_by(flat, env_fns.values()) if shards[0].host.isolated else None
+    return Snapshot(layers, env_fns, reached)
+
+
 def start_saving(
-    commons: Commons, envs: dict[int, Any], members: Sequence[int], saving: Saving, is_whole: bool
+    shards: Sequence[ShardEnvs],
+    envs: dict[int, Any],
+    members: Sequence[int],
+    saving: Saving,
+    is_whole: bool,
 ) -> Saving:
     """For these members, of the `envs` of one process."""
-    assert commons.snapshot
-    commons.snapshot.forget_digests()
-    shared = SharedSaver(commons.snapshot, envs, list(members), commons.given, saving, is_whole)
+    given = shards[0].host.process.given
+    shared = SharedSaver(_snapshot(shards), envs, list(members), given, saving, is_whole)
     return saving.with_shared(shared)
 
 
@@ -51,29 +118,27 @@ def finish_saving(saving: Saving, states: dict[int, Any]) -> dict[str, Any]:
 
 
 def start_loading(
-    commons: Commons, envs: dict[int, Any], members: Sequence[int], request: PrepareLoad
+    shards: Sequence[ShardEnvs], envs: dict[int, Any], members: Sequence[int], request: PrepareLoad
 ) -> SharedLoader | None:
     """None for a state that holds nothing shared, as those before format 3."""
     states = {m: s for m, s in zip(members, request.envs, strict=True) if s and "process" in s}
-    if not (states and commons.snapshot):
+    if not states:
         return None
-    commons.snapshot.forget_digests()
-    how = commons.given, request.loading, request.is_whole
-    return SharedLoader(commons.snapshot, envs, states, request.sources, *how)
+    how = shards[0].host.process.given, request.loading, request.is_whole
+    return SharedLoader(_snapshot(shards), envs, states, request.sources, *how)
 
 
 def save(episodes: Episodes, indices: Sequence[int], request: Save) -> Reply:
     """Each result is the env's capture, what the shard knows of it, and what its process shared."""
     states: dict[int, Any] = dict.fromkeys(indices)
-    roster, output, streams = episodes.roster, episodes.output, episodes.turns.streams
+    roster, output, streams = episodes.envs, episodes.output, episodes.envs.streams
     members = [roster.first + index for index in indices]
-    episodes.turns.look()
     # Before any `state_dict` runs, which might draw.
     drawn = {index: streams.saved(index) for index in indices} if streams else {}
     saving = request.saving or start_saving(
-        roster.host.commons, roster.by_member, members, Saving(request.exact), request.is_whole
+        [roster], roster.by_member, members, Saving(request.exact), request.is_whole
     )
-    skipped = set(episodes.roster.indices(request.skipped))
+    skipped = set(episodes.envs.indices(request.skipped))
     infos = output.records.latest_infos().own()
 
     async def save_one(index: int) -> None:
@@ -106,7 +171,7 @@ def save(episodes: Episodes, indices: Sequence[int], request: Save) -> Reply:
     if not request.saving:
         note_sharing(saving, (env for index, env in enumerate(roster.envs) if index not in states))
         shared = finish_saving(saving, {roster.first + i: env for i, (env, _) in states.items()})
-    return Reply(results=[(*state, shared) for state in states.values()])
+    return Reply(results=[(*states[index], shared, roster.memo(index)) for index in indices])
 
 
 def _storable(info: Info) -> Info:
@@ -128,13 +193,11 @@ class PreparedLoad:
         self._episodes, self._indices = episodes, indices
         self._progress, self._memos, self._rows = request.progress, request.memos, request.rows
         self._restorations: dict[int, Restoration] = {}
-        roster, loading = episodes.roster, request.loading
+        roster, loading = episodes.envs, request.loading
         self._own_shared = None
         if roster.host.isolated:
             members = [roster.first + index for index in indices]
-            self._own_shared = start_loading(
-                roster.host.commons, roster.by_member, members, request
-            )
+            self._own_shared = start_loading([roster], roster.by_member, members, request)
         shared = self._own_shared or request.shared
 
         async def prepare_one(index: int, state: dict[str, Any]) -> None:
@@ -163,7 +226,8 @@ class PreparedLoad:
             episodes.runner.start(index, self._load_one(index, progress, memo))
         failures = episodes.runner.finish()
         for index, progress in zip(self._indices, self._progress, strict=True):
-            episodes.turns.load(index, progress.get("streams"))
+            if episodes.envs.streams and progress.get("streams"):
+                episodes.envs.streams.load(index, progress["streams"])
         episodes.output.records.tell_forms_again()
         return episodes.output.reply(failures, rows)
 
@@ -174,8 +238,9 @@ class PreparedLoad:
             # A change in place would reach a shared object, whose contents are settled by now.
             replayed = copy.copy(memo)
             replayed.settings = {k: v for k, v in memo.settings.items() if not is_in_place(k)}
-            episodes.replay_settings(index, replayed)
+            replay_settings(episodes.envs, index, replayed)
             await restoration.apply(episodes.runner.result)
+        member.seed, member.options = memo.seed, memo.options
         member.load_own_state(progress["own"])
         member.spare_info, member.statistics = progress.get("spare_info", {}), None
         # These three are never changed in place, so branches of one env may share them.

@@ -25,18 +25,18 @@ import numpy as np
 from vecenv._data.values import owner_of
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import ClassKeeper, reduce_count
-from vecenv._surroundings import objects
-from vecenv._surroundings.digests import Checksum, checksum, digest
-from vecenv._surroundings.modules import (
-    SCRIPT,
+from vecenv._reach import objects
+from vecenv._reach.digests import Checksum, checksum, digest
+from vecenv._reach.modules import (
     Variables,
     global_names,
     globals_used,
     is_own,
     own_modules,
 )
-from vecenv._surroundings.objects import Contents, Path
-from vecenv._surroundings.reach import MOST_OBJECTS, names_in, values_of
+from vecenv._reach.objects import Contents, Path
+from vecenv._reach.reach import MOST_OBJECTS, names_in, values_of
+from vecenv._script import SCRIPT
 
 _BYTES_TO_COPY, _BYTES_TO_CHECK = 1 << 22, 1 << 24
 """Arrays are copied up to the first total, and have a checksum up to the second."""

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from vecenv import _generators as generators
 from vecenv._data.values import Array, as_numpy
 from vecenv._interrupts import pass_on_interrupt
-from vecenv._surroundings import generators, objects
-from vecenv._surroundings.objects import Contents
+from vecenv._reach import objects
+from vecenv._reach.objects import Contents
 
 
 class Checksum(str):

@@ -5,18 +5,16 @@ Torch is never imported here.
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import operator
 import random
 import sys
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 
-_LEAST_ENTROPY_OF_THE_SYSTEM = 1 << 64
-"""NumPy takes 128 bits from the system when it is given no seed. People choose smaller ones."""
+_T = TypeVar("_T")
 
 
 def derived_seed(*origin: Any) -> int:
@@ -29,19 +27,23 @@ class GlobalGenerator:
     """One library's. A *state* is whatever can be taken out and put back most quickly."""
 
     name: str
-    is_slow_to_compare = False
 
-    def seeded(self, seed: int) -> Any:
+    def start(self, seed: int) -> None:
+        """Seed it. That leaves alone any state that has been taken."""
+        raise NotImplementedError
+
+    def mark_of(self, seed: int) -> Any:
+        """What `has_left` needs to know of this seed. The generator must be started afterwards."""
+        raise NotImplementedError
+
+    def has_left(self, mark: Any) -> bool:
+        """Whether it was used since its start. If it was not, it must be started again."""
         raise NotImplementedError
 
     def take(self) -> Any:
         raise NotImplementedError
 
     def put(self, state: Any) -> None:
-        raise NotImplementedError
-
-    def is_unseeded(self) -> bool:
-        """Whether the program has surely not been seeding it."""
         raise NotImplementedError
 
     def stored(self, state: Any) -> Any:
@@ -55,15 +57,27 @@ class GlobalGenerator:
         return self.stored(self.take())
 
 
+# Reading the 624 words of a Mersenne Twister takes as long as several steps of a cheap env. So for
+# `random` and NumPy, the mark of a seed is the first word that it gives. `has_left` draws a word,
+# and if that is another one, it moves the generator back by one.
+
+
 class _Python(GlobalGenerator):
     name = "random"
-    _at_import = random.getstate()
 
-    def is_unseeded(self) -> bool:
-        return random.getstate() == self._at_import
+    def start(self, seed: int) -> None:
+        random.seed(seed)
 
-    def seeded(self, seed: int) -> Any:
-        return random.Random(seed).getstate()
+    def mark_of(self, seed: int) -> Any:
+        random.seed(seed)
+        return random.getrandbits(32)
+
+    def has_left(self, mark: Any) -> bool:
+        if random.getrandbits(32) == mark:
+            return False
+        version, (*words, position), next_normal = random.getstate()
+        random.setstate((version, (*words, position - 1), next_normal))
+        return True
 
     def take(self) -> Any:
         return random.getstate()
@@ -108,16 +122,34 @@ class MT19937(np.random.MT19937):
 
 
 class _NumPy(GlobalGenerator):
-    name, is_slow_to_compare = "numpy", True
+    name = "numpy"
+    _spare: MT19937 | None = None
+    """A bit generator that is in no state. Seeding it is much quicker than making a new one."""
 
-    def is_unseeded(self) -> bool:
-        return is_unseeded(np.random.randint.__self__)  # type: ignore[attr-defined,unused-ignore]
+    def start(self, seed: int) -> None:
+        self._spare = self._spare or MT19937(_Key(0))  # type: ignore[arg-type,unused-ignore]
+        np.random.set_bit_generator(self._spare)  # type: ignore[attr-defined,unused-ignore]
+        np.random.seed(divmod(seed, 1 << 32))
 
-    def seeded(self, seed: int) -> Any:
-        return MT19937(_Key(seed)), 0, 0.0  # type: ignore[arg-type,unused-ignore]
+    def mark_of(self, seed: int) -> Any:
+        self.start(seed)
+        return np.random.get_bit_generator().random_raw()  # type: ignore[attr-defined,unused-ignore]
+
+    def has_left(self, mark: Any) -> bool:
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined,unused-ignore]
+        if type(bits) is not MT19937:
+            return True
+        if bits.random_raw() == mark:
+            return False
+        state = bits.state
+        state["state"]["pos"] -= 1
+        bits.state = state
+        return True
 
     def take(self) -> Any:
         bits = np.random.get_bit_generator()  # type: ignore[attr-defined,unused-ignore]
+        if bits is self._spare:
+            self._spare = None
         state = _muted(bits, np.random.get_state, False)
         return bits, state["has_gauss"], state["gauss"]
 
@@ -161,11 +193,15 @@ class _Torch(GlobalGenerator):
         is_cpu = self._device is None
         return torch.default_generator if is_cpu else torch.cuda.default_generators[self._device]
 
-    def is_unseeded(self) -> bool:
-        return bool(self._generator.initial_seed() >= 1 << 32)  # People choose smaller ones.
+    def start(self, seed: int) -> None:
+        self._generator.manual_seed(seed)
 
-    def seeded(self, seed: int) -> Any:
-        return sys.modules["torch"].Generator(self._generator.device).manual_seed(seed).get_state()
+    def mark_of(self, seed: int) -> Any:
+        self.start(seed)
+        return self.now()
+
+    def has_left(self, mark: Any) -> bool:
+        return bool(self.now() != mark)
 
     def take(self) -> Any:
         return self._generator.get_state()
@@ -196,24 +232,52 @@ def of_gpus() -> list[GlobalGenerator]:
     return [_Torch(device) for device in range(count)]
 
 
+def run_and_restore(
+    generators: Iterable[GlobalGenerator],
+    work: Callable[[], _T],
+    clean_up: Callable[[], Any] = tuple,
+) -> _T:
+    """Run `work`, and then put these generators back as they were, wherever Ctrl-C may land."""
+    states = {generator: generator.take() for generator in generators}
+
+    def restore() -> None:
+        clean_up()
+        for generator, state in states.items():
+            generator.put(state)
+        states.clear()
+
+    # An interrupt can cut one `finally` short. The other one then does the whole job.
+    try:
+        try:
+            return work()
+        finally:
+            restore()
+    finally:
+        restore()
+
+
 class Replacement:
-    """Seeded states of some global generators, which take the place of theirs for a while."""
+    """Seeded streams of some global generators, which take the place of theirs during `run`."""
 
     def __init__(self, generators: Iterable[GlobalGenerator], *origin: Any) -> None:
-        seeds = ((each, derived_seed(at, *origin)) for at, each in enumerate(generators))
-        self._states = {generator: generator.seeded(seed) for generator, seed in seeds}
+        self._seeds = {each: derived_seed(at, *origin) for at, each in enumerate(generators)}
+        self._states: dict[GlobalGenerator, Any] = {}
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        outer = {generator: generator.take() for generator in self._states}
-        try:
-            for generator, state in self._states.items():
-                generator.put(state)
-            yield
-        finally:
-            for generator, state in outer.items():
-                self._states[generator] = generator.take()
-                generator.put(state)
+    def run(self, work: Callable[[], _T]) -> _T:
+        """Each run goes on where the last one has left the streams."""
+
+        def with_streams() -> _T:
+            for generator, seed in self._seeds.items():
+                if generator in self._states:
+                    generator.put(self._states[generator])
+                else:
+                    generator.start(seed)
+            try:
+                return work()
+            finally:
+                self._states = {generator: generator.take() for generator in self._seeds}
+
+        return run_and_restore(self._seeds, with_streams)
 
 
 # Generators that objects hold
@@ -270,13 +334,6 @@ def _as_builtins(state: Any) -> Any:
     if type(state) is dict:
         return {key: _as_builtins(value) for key, value in state.items()}
     return state.tolist() if isinstance(state, np.ndarray) else state
-
-
-def is_unseeded(generator: Any) -> bool:
-    """Only NumPy's generators remember where their state came from."""
-    bits = getattr(generator, "_bit_generator", None)
-    entropy = getattr(getattr(bits, "_seed_seq", None), "entropy", None)
-    return isinstance(entropy, int) and entropy >= _LEAST_ENTROPY_OF_THE_SYSTEM
 
 
 def branch(generator: Any, *stream: Any) -> None:

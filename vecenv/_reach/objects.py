@@ -8,14 +8,12 @@ from __future__ import annotations
 import array
 import collections
 import contextlib
-import ctypes
 import datetime
 import decimal
 import enum
 import fractions
 import functools
 import itertools
-import mmap
 import pathlib
 import re
 import sys
@@ -25,9 +23,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecenv import _generators as generators
 from vecenv._data.values import Array, owner_of
-from vecenv._surroundings import generators
-from vecenv._surroundings.modules import Variables, globals_used, is_inline_function, is_own
+from vecenv._reach.modules import Variables, globals_used, is_own
+from vecenv._script import is_inline_function
+from vecenv._sharing import is_shared_on_purpose as is_shared_on_purpose
+from vecenv._sharing import is_tensor as is_tensor
+from vecenv._sharing import package_of as package_of
 
 Path = tuple[Any, ...]
 """A root's name, and then steps: attribute names, and keys or indices each in a tuple of one."""
@@ -41,12 +43,7 @@ CACHED = type(functools.cache(len))
 """Of a function under `functools.cache` or `lru_cache`."""
 _METHODS_IN_C = (types.BuiltinMethodType, types.MethodWrapperType)
 _CODE = (types.ModuleType, types.CodeType, *_METHODS_IN_C, np.ufunc)
-_SHARED_ON_PURPOSE = frozenset(
-    """_queue _thread asyncio concurrent logging multiprocessing queue socket subprocess
-    threading""".split()  # noqa: SIM905
-)
 _PLAIN_RECORDS = ("Namespace", "SimpleNamespace", "UserDict", "UserList", "ChainMap")
-_CTYPES = (ctypes.Array, ctypes.Structure, ctypes._SimpleCData)
 _NARROW, _PARTS_OF_WIDE_CONTAINERS = 32, 512
 LONGEST = 4096
 """A longer container is taken for a data set, and a walk does not go through it."""
@@ -73,28 +70,6 @@ def is_code(value: Any) -> bool:
     kind = type(value)
     is_cythons = kind.__name__ in ("cython_function_or_method", "fused_cython_function")
     return is_cythons or issubclass(kind, (type, types.FunctionType, *_CODE))
-
-
-def package_of(kind: type) -> str:
-    """Some classes that are written in C, such as SWIG's, name no module."""
-    return str(getattr(kind, "__module__", "")).partition(".")[0]
-
-
-def is_tensor(value: Any) -> bool:
-    return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def is_shared_on_purpose(value: Any) -> bool:
-    """Whether it connects threads or processes, so that a copy would be of no use."""
-    kind = type(value)
-    if issubclass(kind, np.ndarray):
-        base: Any = owner_of(value).base
-        base = base.obj if type(base) is memoryview else base
-        is_mapped = isinstance(base, (mmap.mmap, *_CTYPES)) or is_shared_on_purpose(base)
-        return is_mapped and value.flags.writeable and getattr(value, "mode", "") != "c"
-    if is_tensor(value):
-        return bool(value.is_cpu and not value.is_sparse and value.is_shared())
-    return package_of(kind) in _SHARED_ON_PURPOSE or issubclass(kind, _CTYPES)
 
 
 def contents_of(value: Any) -> Contents | None:

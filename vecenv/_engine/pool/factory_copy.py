@@ -1,4 +1,4 @@
-"""The functions that build the envs, and a copy of them for restarts.
+"""A copy of the functions that build the envs, which a vector env with restarts keeps.
 
 A restart must build an env as the first one was built, though the caller may since have changed
 the data that its factory refers to.
@@ -15,47 +15,37 @@ from typing import Any
 import numpy as np
 from gymnasium.utils import EzPickle
 
-from vecenv._data.values import listed, owner_of
+from vecenv._data.values import owner_of
 from vecenv._engine.messages import EnvFn
+from vecenv._generators import global_source
 from vecenv._interrupts import pass_on_interrupt
+from vecenv._layers import layers_of
 from vecenv._pickling import Pickler, Unpickler
-from vecenv._surroundings.generators import global_source
-from vecenv._surroundings.modules import is_inline_function
-from vecenv._surroundings.objects import is_code, is_value, package_of
+from vecenv._reach.objects import (
+    LONGEST,
+    Contents,
+    attributes_of,
+    contents_of,
+    is_code,
+    is_value,
+    walk,
+)
+from vecenv._script import is_inline_function
+from vecenv._sharing import SHARED_ON_PURPOSE, is_shared_on_purpose, is_tensor, package_of
 
 _SMALL_BYTES, _MOST_BYTES_TO_COPY = 1 << 12, 1 << 24
 """Small objects are always copied. Larger ones past the second limit are taken for a data set."""
 _BYTES_PER_ITEM = 64
-_SHARED_ON_PURPOSE = frozenset(
-    "asyncio concurrent logging multiprocessing queue socket subprocess threading".split()  # noqa: SIM905
-)
 _MODULE_NAMES = ("__name__", "__package__", "__path__", "__file__")
 _PLAIN = frozenset({type(None), bool, int, float, types.CodeType})
 _CONTAINERS = frozenset({tuple, list, dict, set})
 
 
-def checked_factories(env_fns: Iterable[EnvFn]) -> list[EnvFn]:
-    if isinstance(env_fns, str) or not isinstance(env_fns, Iterable):
-        raise TypeError(f"Expected a list of functions that each build an env, got {env_fns!r}.")
-    factories = listed(env_fns, "factories")
-    if not factories:
-        raise ValueError("A vector env needs at least one env, but the list of factories is empty.")
-    for index, factory in enumerate(factories):
-        if not callable(factory):
-            raise TypeError(
-                f"The factory of env {index} must be a function that builds it, got "
-                f'{factory!r}. Pass one such as `lambda: gymnasium.make("CartPole-v1")`.'
-            )
-    return factories
+class FactoryCopy:
+    """It pickles what can be copied, and refers to everything else."""
 
-
-class Factories:
-    """With `keeps_copy`, it pickles what can be copied, and refers to everything else."""
-
-    def __init__(
-        self, given: list[EnvFn], keeps_copy: bool, swaps: dict[int, Any] | None = None
-    ) -> None:
-        self.given, self._swaps = given, swaps or {}
+    def __init__(self, given: list[EnvFn], swaps: dict[int, Any] | None = None) -> None:
+        self._given, self._swaps = given, swaps or {}
         self._copied: dict[int, Any] = {}
         self._places: dict[int, int] = {}
         """Where in the pickle's memo each copied object is, by its `id`."""
@@ -64,15 +54,22 @@ class Factories:
         self._globals: dict[int, dict[str, Any]] = {}
         """Functions' globals, by the `id` of the dict that cloudpickle puts in their place."""
         self._copied_bytes: dict[int, int] = {}
-        if keeps_copy:
-            pickler = Pickler(refer=self._refer)
-            self._stand_ins: dict[int, dict[str, Any]] = pickler.globals_ref
-            try:
-                self._pickled = pickler.dumps(given)
-                for key, (place, value) in pickler.memo.copy().items():
-                    self._places[key], self._copied[key] = place, value
-            except Exception as error:  # Then a restart uses the factories as they are by then.
-                pass_on_interrupt(error)
+        pickler = Pickler(refer=self._refer)
+        self._stand_ins: dict[int, dict[str, Any]] = pickler.globals_ref
+        try:
+            self._pickled = pickler.dumps(given)
+            for key, (place, value) in pickler.memo.copy().items():
+                self._places[key], self._copied[key] = place, value
+        except Exception as error:  # Then a restart uses the factories as they are by then.
+            pass_on_interrupt(error)
+
+    def originals_for(self, old_envs: Iterable[Any]) -> list[EnvFn]:
+        """For successors of these envs of our own process, which share what those shared."""
+        roots = dict(
+            enumerate(attributes_of(layer) for env in old_envs for layer in layers_of(env))
+        )
+        found = walk(roots, LONGEST, _contents_outside_classes)
+        return self.originals({id(value): value for _, value, _ in found})
 
     def originals(self, kept: Container[int]) -> list[EnvFn]:
         """The factories as they were at construction. Their functions have private globals.
@@ -86,7 +83,7 @@ class Factories:
         copies: dict[int, Any] = {}
         factories = self._unpickled(into_globals=False, copies=copies)
         swaps = {id(copies[self._places[key]]): live[key] for key in live if copies}
-        return Factories(factories, keeps_copy=True, swaps=swaps).originals(())
+        return FactoryCopy(factories, swaps).originals(())
 
     def originals_in_fork(self) -> list[EnvFn]:
         """The same within a forked worker, in whose real globals a factory may set up its env."""
@@ -99,13 +96,13 @@ class Factories:
         }
         try:
             unpickler = Unpickler(self._pickled, referred.get)
-            factories: list[EnvFn] = unpickler.load() if self._pickled else self.given
+            factories: list[EnvFn] = unpickler.load() if self._pickled else self._given
             if copies is not None:
                 copies.update(unpickler.memo.copy())
             return factories
         except Exception as error:
             pass_on_interrupt(error)
-            return self.given
+            return self._given
 
     def _refer(self, value: Any) -> int | None:
         kind = type(value)
@@ -138,6 +135,10 @@ class Factories:
         return False
 
 
+def _contents_outside_classes(value: Any) -> Contents | None:
+    return None if isinstance(value, type) else contents_of(value)
+
+
 def _can_change(value: Any) -> bool:
     return not (is_value(value) or is_code(value) or type(value) in (tuple, types.CellType))
 
@@ -151,14 +152,14 @@ def _stays_shared(value: Any) -> bool:
     if (
         kind is object  # A sentinel.
         or global_source(value)
-        or package_of(kind) in _SHARED_ON_PURPOSE
+        or package_of(kind) in SHARED_ON_PURPOSE
         or hasattr(kind, "__del__")  # A copy would release what the original holds.
         or isinstance(value, (ctypes.Array, ctypes.Structure, ctypes._SimpleCData, EzPickle))
     ):
         return True
     try:
-        if hasattr(kind, "untyped_storage") and value.is_shared():
-            return True  # A tensor.
+        if is_tensor(value) and is_shared_on_purpose(value):
+            return True
         value.__reduce_ex__(4)
     except Exception as error:
         pass_on_interrupt(error)
