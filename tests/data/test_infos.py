@@ -1,5 +1,6 @@
-"""Info records, against Gymnasium's merging and against the values themselves."""
+"""Infos on their way to the caller, against Gymnasium's merging and the values themselves."""
 
+import ctypes
 import functools
 import itertools
 import pickle
@@ -12,7 +13,20 @@ from hypothesis import assume, example, given, reject, settings
 from hypothesis import strategies as st
 
 from tests.support import assert_identical
-from vecenv._data.infos import Ending, InfoSheet, InfoWriter, join_rows, split, table_widths
+from vecenv._data.infos import (
+    ENDING_INFO,
+    ENDING_OBS,
+    WAS_RESTARTED,
+    ColumnReader,
+    Ending,
+    EntryReader,
+    Infos,
+    InfoWriter,
+    Table,
+    join_rows,
+    split,
+    unpack,
+)
 from vecenv._data.values import snapshot_info
 
 pytestmark = pytest.mark.everywhere
@@ -38,40 +52,67 @@ _infos = st.lists(
 )
 
 
+SHARED, PACKED, IN_PROCESS = WAYS = "shared", "packed", "in the caller's process"
+_ROOM = 256
+
+
 class _Shards:
-    """Writers that end at these rows, and the caller's sheet. Their notes are pickled."""
+    """Writers that end at these rows, and the caller's reader."""
 
-    def __init__(self, count, cuts=(), is_shared=True, room=256):
-        def arrays(rows):
-            tables = [np.zeros((rows, width), np.uint8) for width in table_widths(room)]
-            return np.zeros(rows, np.int64), tables
+    def __init__(self, count, cuts=(), way=SHARED):
+        self._count, self._way = count, way
+        self._memory = np.zeros(Table.size(count, _ROOM), np.uint8)
+        self.table = Table(count, _ROOM, self._memory)
+        if way == SHARED:
+            self._reader = ColumnReader(self.table)
+        else:
+            self._reader = EntryReader(self.table, are_packed=way == PACKED)
+        bounds = sorted({0, *(cut for cut in cuts if cut < count), count})
+        self.writers = dict.fromkeys(itertools.starmap(range, itertools.pairwise(bounds)))
+        self.replace_workers()
 
-        whole, self._writers = arrays(count), {}
-        self.sheet, self._is_shared = InfoSheet(*whole), is_shared
-        for start, stop in itertools.pairwise(sorted({0, *(c for c in cuts if c < count), count})):
-            shared = whole[0][start:stop], [table[start:stop] for table in whole[1]]
-            own = shared if is_shared else arrays(stop - start)
-            self._writers[range(start, stop)] = InfoWriter(InfoSheet(*own), is_shared)
+    def replace_workers(self):
+        for rows in self.writers:
+            if self._way == PACKED:
+                table, span = Table(len(rows), _ROOM), slice(None)
+            else:
+                table, span = Table(self._count, _ROOM, self._memory), slice(rows.start, rows.stop)
+            where = self._way != PACKED, self._way != IN_PROCESS
+            self.writers[rows] = InfoWriter(table, span, rows.start, *where)
 
-    def step(self, infos, endings=None, index=slice(None)):
-        self.notes = {}
-        for rows, writer in self._writers.items():
-            writer.clear(None)
+    def step(self, infos, endings=(), order=None, hidden=(), restarted=(), is_lost=False):
+        self._reader.prepare()
+        self.carried = {}
+        for rows, writer in self.writers.items():
+            entries = {}
             for place, row in enumerate(rows):
-                if endings and row in endings:
-                    writer.write(place, infos[row], endings[row])
-                elif infos[row]:
-                    writer.write_all({place: snapshot_info(infos[row], f"env {row}")})
-            self.notes |= pickle.loads(pickle.dumps(writer.notes(rows.start, False)))
-        if not self._is_shared:
-            self.sheet.form_ids[:] = 0
-        self.sheet.absorb(self.notes)
-        return self.sheet.take(index)
+                entry = snapshot_info(infos[row], f"env {row}")
+                if row in endings:
+                    entry = {ENDING_OBS: endings[row][0], ENDING_INFO: endings[row][1], **entry}
+                if row in restarted:
+                    entry[WAS_RESTARTED] = True
+                if entry:
+                    entries[place] = entry
+            writer.clear(None)
+            carried = pickle.loads(pickle.dumps(writer.send(None, entries), 5))
+            if not is_lost:
+                self._reader.absorb(slice(rows.start, rows.stop), carried)
+            if carried and self._way == SHARED:
+                self.carried |= carried
+        if is_lost:
+            return None
+        rows, index = (order, np.array(order)) if order else (range(self._count), slice(None))
+        taken = self._reader.has_any and self._reader.take(rows, index, hidden)
+        return taken or Infos({}, len(rows))
 
 
-def _join(infos, cuts, is_shared=True):
-    taken = _Shards(len(infos), cuts, is_shared).step(infos)
-    return taken.joined() if taken else {}
+def _join(infos, cuts, way=SHARED):
+    """The first step has no columns yet, the second has, and the third is built in advance."""
+    shards = _Shards(len(infos), cuts, way)
+    first, *later = (shards.step(infos).joined() for _ in range(3))
+    for joined in later:
+        assert_identical(joined, first)
+    return later[-1]
 
 
 def _gymnasiums(infos):
@@ -107,7 +148,8 @@ def _by_row(joined, count):
 @given(_infos, st.sets(st.integers(1, 4)))
 def test_no_value_changes_and_the_split_does_not_matter(infos, cuts):
     joined = _join(infos, cuts)
-    assert_identical(joined, _join(infos, (), is_shared=False))
+    assert_identical(joined, _join(infos, (), PACKED))
+    assert_identical(joined, _join(infos, cuts, IN_PROCESS))
     assert_identical(joined, join_rows(infos))
     assert _keys(joined) == _keys(join_rows(infos))
     assert _by_row(joined, len(infos)) == [_plain(info) for info in infos]
@@ -150,41 +192,96 @@ _MAKERS = [
     lambda n: np.full(1000, n),
     lambda n: np.ones(0),
     lambda n: np.array([None, n]),
+    lambda n: np.ones(n % 5),
+    lambda n: [n, 0.5, np.float32(n), np.int8(1), {"x": n}][n % 5],
+    lambda n: OrderedDict(x=n) if n % 3 else {"y": n, "x": str(n)},
+    lambda n: {f"many {at}": n for at in range(100 + n % 50)},
+    lambda n: np.array([n, 2], ">i4"),
+    lambda n: np.ctypeslib.as_array((ctypes.c_double * 2)(n, 2)),
+    lambda n: np.array([(n, 2.0)], [("a", "i2"), ("b", "f4")]),
 ]
-_rows = st.lists(st.sets(st.integers(0, 3)), min_size=4, max_size=4)
+_KEYS = "a", "b", "final_obs", "restarted"
+_some_rows = st.sets(st.integers(0, 3))
+_steps = st.fixed_dictionaries(
+    {
+        "keys": st.lists(st.lists(st.integers(0, 3), unique=True), min_size=4, max_size=4),
+        "ended": _some_rows,
+        "restarted": st.just(set()) | _some_rows,
+        "order": st.none() | st.lists(st.integers(0, 3), unique=True, min_size=1),
+        "hidden": st.sampled_from([[], [], [0]]),
+        "trouble": st.sampled_from([None, None, None, "lost reply", "new workers"]),
+        "repeats": st.integers(1, 3),
+    }
+)
 
 
 @settings(max_examples=5 * settings().max_examples)
 @given(
     st.lists(st.sampled_from(_MAKERS), min_size=4, max_size=4),
-    st.lists(st.tuples(_rows, st.sets(st.integers(0, 3))), min_size=1, max_size=4),
-    st.booleans(),
-    st.permutations(range(4)),
+    st.lists(_steps, min_size=1, max_size=4),
+    st.sampled_from([SHARED, *WAYS]),
 )
-def test_each_step_gives_back_what_was_written_in_any_order_of_rows(makers, steps, shared, order):
-    shards, numbers, taken, written = _Shards(4, [2], shared), itertools.count(1), [], []
-    for present, ended in steps:
-        infos = [{"abcd"[at]: makers[at](next(numbers)) for at in row} for row in present]
-        infos[0]["always"] = 1
-        endings = {row: Ending(makers[0](row), infos[3 - row]) for row in ended}
-        taken.append(shards.step(infos, endings, np.array(order)))
-        written.append(([infos[row] for row in order], {order.index(r): endings[r] for r in ended}))
-    for result, (infos, endings) in zip(taken, written, strict=True):
-        assert_identical(result.own(), infos)
-        assert_identical(sorted(result.endings().items()), sorted(endings.items()))
-        assert_identical(result.joined(), join_rows(result.shown()))
-        assert _keys(result.joined()) == _keys(join_rows(result.shown()))
+def test_each_result_has_what_was_written_whatever_came_before_or_after(makers, steps, way):
+    shards, numbers, results = _Shards(4, [2], way), itertools.count(1), []
+    for step in (each for each in steps for _ in range(each["repeats"])):
+        infos = [{_KEYS[at]: makers[at](next(numbers)) for at in row} for row in step["keys"]]
+        endings = {row: Ending(makers[0](row), infos[3 - row]) for row in step["ended"]}
+        if step["trouble"] == "lost reply":
+            shards.step(infos[::-1], is_lost=True)
+        elif step["trouble"] == "new workers":
+            shards.replace_workers()
+        taken = shards.step(infos, endings, step["order"], step["hidden"], step["restarted"])
+        rows = dict(enumerate(step["order"] or range(4)))
+        shown = {place: row for place, row in rows.items() if place not in step["hidden"]}
+        expected = (
+            [infos[rows[place]] if place in shown else {} for place in rows],
+            [(place, endings[row]) for place, row in shown.items() if row in endings],
+            [place for place, row in shown.items() if row in step["restarted"]],
+        )
+        results.append((taken, taken.joined(), expected))
+    for taken, joined, expected in results:
+        found = taken.own(), sorted(taken.endings().items()), list(taken.restarted)
+        assert_identical(found, expected)
+        assert_identical(joined, join_rows(taken.shown()))
 
 
-def test_only_a_new_form_or_a_value_that_does_not_fit_travels_in_the_reply():
+@given(st.lists(st.sampled_from(_MAKERS), min_size=2, max_size=2))
+def test_packed_steps_give_back_each_shards_latest_infos(makers):
+    shards, steps = _Shards(4, [2]), []
+    for step in range(3):
+        infos = [{"a": makers[0](row + step), "b": makers[1](row)} for row in range(3)] + [{}]
+        shards.step(infos)
+        steps.append((infos, [writer.packed() for writer in shards.writers.values()]))
+    for infos, parts in pickle.loads(pickle.dumps(steps, 5)):
+        assert_identical(Infos(unpack(parts), 4).own(), infos)
+
+
+def test_only_a_new_key_or_a_value_that_does_not_fit_travels_in_the_reply():
     rich = {"x": 1.0, "ok": np.True_, "phase": "run", "parts": {"a": 1}, "pair": np.ones(2)}
     shards, ending = _Shards(2), Ending(np.ones(4, np.float32), rich)
     for _ in range(2):
         shards.step([rich, rich], {1: ending})
-    assert not shards.notes
+    assert not shards.carried
+    shards.step([{"phase": "walk", "x": 2.0}, {"ok": np.False_}], {0: ending})
+    assert not shards.carried
     for _ in range(2):
         shards.step([rich, {**rich, "list": [1, 2]}])
-    assert {row: note[1:] for row, note in shards.notes.items()} == {1: (None, [[1, 2]])}
+    assert {row: [each[2:] for each in values] for row, values in shards.carried.items()} == {
+        1: [("list", [1, 2])]
+    }
+
+
+def test_a_key_that_equals_a_string_keeps_its_own_type():
+    shards = _Shards(1)
+    for key in ("x", "x", np.str_("x"), "x"):
+        assert [type(each) for each in shards.step([{key: 1.0}]).own()[0]] == [type(key)]
+
+
+def test_an_array_keeps_the_metadata_of_its_dtype():
+    shards = _Shards(1)
+    for metadata in (None, None, {"unit": "m"}, {"unit": "m"}, None):
+        dtype = np.dtype(float, metadata=metadata) if metadata else np.dtype(float)
+        assert shards.step([{"x": np.ones(2, dtype)}]).joined()["x"].dtype.metadata == metadata
 
 
 def test_an_array_that_changes_its_dtype_or_shape_is_not_taken_for_the_last():
@@ -193,11 +290,11 @@ def test_an_array_that_changes_its_dtype_or_shape_is_not_taken_for_the_last():
         assert_identical(shards.step([{"x": array}]).own(), [{"x": array}])
 
 
-def test_keys_that_never_repeat_do_not_pile_up_forms():
+def test_keys_that_never_repeat_are_all_delivered_and_do_not_pile_up():
     shards = _Shards(1)
     for step in range(1000):
         assert shards.step([{f"key {step}": step}]).joined()[f"key {step}"].tolist() == [step]
-    assert len(shards.sheet.forms) < 300
+    assert len(shards.table.columns) < 300
 
 
 @pytest.mark.parametrize("nest", [lambda v: {"in": v}, lambda v: [v], lambda v: OrderedDict(a=v)])

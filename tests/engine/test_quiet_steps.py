@@ -1,9 +1,12 @@
 """What a step leaves out of its messages, and that the results are Gymnasium's all the same."""
 
+import ctypes
 import gc
+import io
 import os
 import signal
 import sys
+import threading
 
 import gymnasium
 import numpy as np
@@ -86,7 +89,7 @@ def test_the_keys_of_a_selection_are_in_the_order_of_its_rows(backend):
 
 
 @pytest.mark.parametrize("autoreset_mode", ["NextStep", "SameStep"])
-def test_once_the_forms_are_known_no_step_has_a_message(autoreset_mode, monkeypatch):
+def test_once_the_keys_are_known_no_step_has_a_message(autoreset_mode, monkeypatch):
     env_fns = [lambda env_fn=env_fn: RecordEpisodeStatistics(env_fn()) for env_fn in ENV_FNS]
     with vecenv.SharedMemoryVectorEnv(env_fns, 2, autoreset_mode=autoreset_mode) as envs:
         envs.reset()
@@ -98,6 +101,78 @@ def test_once_the_forms_are_known_no_step_has_a_message(autoreset_mode, monkeypa
             patch.setattr(mailbox, "decode_reply", messages.append)
             ended = [envs.step(envs.action_space.sample())[2].any() for _ in range(12)]
     assert any(ended) and not messages
+
+
+def from_ctypes():
+    return np.ctypeslib.as_array((ctypes.c_double * 2)(1, 2))
+
+
+def from_matlab():
+    import scipy.io
+
+    scipy.io.savemat(file := io.BytesIO(), {"x": np.array([1.0, 2.0])})
+    return scipy.io.loadmat(file)["x"][0]
+
+
+def big_endian():
+    return np.array([1, 2], ">f8")
+
+
+def with_metadata():
+    return np.array([1, 2], np.dtype(float, metadata={"source": object}))
+
+
+class Foreign(gymnasium.Env):
+    """Its observations and infos are arrays whose dtype is not NumPy's usual one."""
+
+    observation_space, action_space = spaces.Box(0, 9, (2,), np.float64), spaces.Discrete(2)
+
+    def __init__(self, make_array):
+        self._make_array = make_array
+
+    def reset(self, *, seed=None, options=None):
+        return self._make_array(), {}
+
+    def step(self, action):
+        return self._make_array(), 0.0, bool(action), False, {"x": self._make_array()}
+
+
+@pytest.mark.parametrize(
+    "make_array",
+    [from_ctypes, big_endian, with_metadata, pytest.param(from_matlab, marks=pytest.mark.peers)],
+)
+def test_an_info_or_a_final_observation_may_have_an_unusual_dtype(backend, make_array):
+    env_fns = [lambda: Foreign(make_array)] * 4
+    ours = backend(env_fns, autoreset_mode="SameStep")
+    theirs = gymnasium.vector.SyncVectorEnv(env_fns, autoreset_mode="SameStep")
+    assert_identical(ours.reset(), theirs.reset())
+    for actions in ([0, 1, 0, 1], [1, 0, 0, 1], [1, 0, 0, 1]):
+        assert_identical(ours.step(actions), theirs.step(actions))
+
+
+class Locking(gymnasium.Env):
+    """Action 1 adds a value that cannot be pickled to its info."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        info = {"speed": 2.0, "lock": threading.Lock()} if action else {"speed": 1.0}
+        return np.zeros(1, np.float32), 0.0, False, False, info
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_a_reply_that_cannot_be_pickled_spoils_no_infos_of_the_workers_other_envs(shared_memory):
+    with vecenv.SharedMemoryVectorEnv([Locking] * 3, 1, shared_memory=shared_memory) as envs:
+        envs.reset()
+        with pytest.raises(vecenv.errors.WorkerError, match=r"info\['lock'\] of env 1"):
+            envs.select([0, 1]).step([0, 1])
+        for _ in range(3):
+            infos = envs.select([2]).step([0])[4]
+            assert_identical(infos, {"speed": np.array([1.0]), "_speed": np.array([True])})
+        assert envs.select([0, 1]).reset()[1] == {}
 
 
 class Frames(gymnasium.Env):
@@ -127,7 +202,8 @@ def test_a_lost_env_shows_its_last_good_frame_whatever_became_of_the_batches(hab
                 envs.select([2, 3]).step([0, 0])
                 continue
             batch = envs.step([0] * 4)[0]
-            kept += [batch] * (habit == "keeps")
+            if habit == "keeps":
+                kept.append(batch)
             if habit == "edits":
                 batch[:] = 200
         batch = envs.step([0, 1, 0, 0])[0]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.infos import InfoSheet, table_widths
+from vecenv._data.infos import Table
 from vecenv._data.layout import Layout, Leaf
 from vecenv._data.values import Array, fit, object_array, snapshot
 
@@ -89,9 +89,10 @@ class Buffers:
             _padded(math.prod(form[0]) * form[1].itemsize) for form in self._forms if form
         )
         vector_shape = (num_rows, *(reward_shape or (0,)))
-        widths = table_widths(_ROOM_WITH_ENDING if keeps_endings else _ROOM_FOR_INFO)
-        per_row = [*action_bytes, 8, 3, 4 * math.prod(vector_shape[1:]), 8, *widths]
-        sizes = [8, *(num_rows * size for size in per_row)]
+        self._info_room = _ROOM_WITH_ENDING if keeps_endings else _ROOM_FOR_INFO
+        info_bytes = Table.size(num_rows, self._info_room)
+        per_row = [*action_bytes, 8, 3, 4 * math.prod(vector_shape[1:])]
+        sizes = [8, info_bytes, *(num_rows * size for size in per_row)]
         size = sum(map(_padded, sizes)) + self.observation_bytes
         carver = _Carver((memory or PrivateMemory())(size))
 
@@ -103,8 +104,7 @@ class Buffers:
         self.terminated, self.truncated, self.gives_vectors = carver.take((3, num_rows), np.bool_)
         self.reward_vectors = carver.take(vector_shape, np.float32)
         """The rewards of the rows that `gives_vectors` marks."""
-        self.form_ids = carver.take((num_rows,), np.int64)
-        self._tables = [carver.take((num_rows, width), np.uint8) for width in widths]
+        self._info_memory = carver.take((info_bytes,), np.uint8)
         self.observations: list[Array] = [
             carver.take(*form) if form else np.full(num_rows, None) for form in self._forms
         ]
@@ -115,8 +115,8 @@ class Buffers:
         columns = zip(self._forms, self.observations, strict=True)
         return [carver.take(*form) if form else column for form, column in columns]
 
-    def info_sheet(self, rows: slice) -> InfoSheet:
-        return InfoSheet(self.form_ids[rows], [table[rows] for table in self._tables])
+    def info_table(self) -> Table:
+        return Table(len(self.rewards), self._info_room, self._info_memory)
 
     def part(self, rows: slice) -> Buffers:
         """A view of these rows' results, which it numbers from 0."""

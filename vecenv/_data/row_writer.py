@@ -36,6 +36,9 @@ class RowWriter:
     def write(self, index: int, observation: Any) -> bool:
         """Returns False if it does not fit exactly. `Buffers.store` then checks and casts it."""
         try:
+            if self.vectors:
+                self.vectors[index][_WHOLE] = observation
+                return True
             for path, kind, target in self._targets:
                 value = observation
                 for key in path:

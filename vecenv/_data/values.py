@@ -76,10 +76,11 @@ def _copy_tree(value: Any, copier: Copier | None = None, levels: float = math.in
     if levels < 1 and isinstance(value, dict | list | tuple):
         raise RecursionError
     if kind is dict:
-        return {
-            key: item if type(item) in _IMMUTABLE else _copy_tree(item, copier, levels - 1)
-            for key, item in value.items()
-        }
+        copied = value.copy()
+        for key, item in value.items():
+            if type(item) not in _IMMUTABLE:
+                copied[key] = _copy_tree(item, copier, levels - 1)
+        return copied
     if kind in (list, tuple):
         if _IMMUTABLE.issuperset(map(type, value)):
             return value[:]

@@ -16,7 +16,6 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
 from vecenv._data.buffers import Buffers, Memory, Rows
-from vecenv._data.infos import Notes
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array
 
@@ -183,8 +182,6 @@ class Reset(Request):
     keywords: dict[int, Keywords]
     is_partial: bool
     """Whether it stands in for an autoreset, so that a failure deserves a restart."""
-    follows_loss: bool = False
-    """Whether the caller may have dropped a reply since the last reset."""
     runs_tasks: bool = False
     """As for `Step`."""
     reports_losses: bool = False
@@ -261,7 +258,7 @@ class SetNextReset(Request):
 class Reply(NamedTuple):
     """A shard's answer to one request: all that is not in the buffers."""
 
-    infos: Notes | None = None
+    infos: Any = None
     results: list[Any] | None = None
     rows: list[Any] | None = None
     """What the shard wrote to buffers that the caller cannot see."""

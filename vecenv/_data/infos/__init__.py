@@ -1,13 +1,14 @@
 """Infos on their way from the envs to the caller.
 
-    env's dict -> InfoWriter -> a record in the InfoSheet -> Infos -> arrays, or a dict per row
+    env's dict -> InfoWriter -> a column for each key -> ColumnReader -> Infos -> arrays, or dicts
 
-The sheet has a record for each row, in memory that workers may share. A record holds an info's
-values, and its `Form` says what they are. A value that does not fit is *loose*: it travels in the
-reply, as does a form when it is first used.
+The columns are in a `Table`, which worker processes share with the caller. A value that has no
+column is *loose*: it travels in the reply. With no shared memory, and in a rollout, a worker packs
+a table of its own into the reply. Envs in the caller's process need none, and hand over dicts.
 """
 
-from vecenv._data.infos.batch import Ending, Group, Infos
+from vecenv._data.infos.entries import ENDING_INFO, ENDING_OBS, WAS_RESTARTED, Ending, Infos
+from vecenv._data.infos.reader import ColumnReader, EntryReader, Packed, unpack
 from vecenv._data.infos.rows import (
     FINAL_KEYS,
     RESTARTED,
@@ -18,22 +19,28 @@ from vecenv._data.infos.rows import (
     split,
     spread,
 )
-from vecenv._data.infos.sheet import InfoSheet, InfoWriter, Notes, table_widths
+from vecenv._data.infos.table import Table
+from vecenv._data.infos.writer import Group, InfoWriter
 
 __all__ = [
+    "ENDING_INFO",
+    "ENDING_OBS",
     "FINAL_KEYS",
     "RESTARTED",
+    "WAS_RESTARTED",
+    "ColumnReader",
     "Ending",
+    "EntryReader",
     "Group",
     "Info",
-    "InfoSheet",
     "InfoWriter",
     "Infos",
-    "Notes",
+    "Packed",
+    "Table",
     "by_key",
     "join_rows",
     "merge",
     "split",
     "spread",
-    "table_widths",
+    "unpack",
 ]

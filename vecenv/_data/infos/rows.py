@@ -15,6 +15,7 @@ Info = dict[Any, Any]
 FINAL_OBS, FINAL_INFO = FINAL_KEYS = ("final_obs", "final_info")
 RESTARTED = "restarted"
 PYTHON_NUMBERS = (bool, int, float)
+NUMBER_TYPES = frozenset({*PYTHON_NUMBERS, *(np.dtype(code).type for code in "?bhilqBHILQfd")})
 
 
 def join_rows(infos: Sequence[Info]) -> Info:
@@ -23,10 +24,16 @@ def join_rows(infos: Sequence[Info]) -> Info:
 
 def _join(rows: Sequence[int], infos: Sequence[Info], num_rows: int) -> Info:
     joined: Info = {}
+    all_rows = np.frombuffer(b"\1" * num_rows, np.bool_)
     for key, (at, values) in by_key(rows, infos).items():
         joined[key] = join_values(key, at, values, num_rows)
+        if len(at) == num_rows:
+            mask = all_rows.copy()
+        else:
+            mask = np.zeros(num_rows, np.bool_)
+            mask.put(at, True)
         # An env's own `_key` is data, so the mask of its `key` must not replace it.
-        joined.setdefault(f"_{key}", spread(np.ones(len(at), np.bool_), at, num_rows))
+        joined.setdefault(f"_{key}", mask)
     return joined
 
 
@@ -35,24 +42,44 @@ def by_key(rows: Sequence[int], infos: Sequence[Info]) -> dict[Any, tuple[list[i
     gathered: dict[Any, tuple[list[int], list[Any]]] = {}
     for row, info in zip(rows, infos, strict=True):
         for key, value in info.items():
-            key_rows, values = gathered.setdefault(key, ([], []))
-            key_rows.append(row)
-            values.append(value)
+            if key in gathered:
+                key_rows, values = gathered[key]
+                key_rows.append(row)
+                values.append(value)
+            else:
+                gathered[key] = [row], [value]
     return gathered
 
 
 def join_values(key: Any, rows: list[int], values: Sequence[Any], num_rows: int) -> Any:
     """What one key holds in the dict of arrays. `rows` are ascending."""
     if key == FINAL_OBS:
-        return spread(object_array(values), rows, num_rows)
-    if all(isinstance(value, dict) for value in values):
+        dense = object_array(values)
+    elif isinstance(values[0], dict) and all(isinstance(value, dict) for value in values):
         return _join(rows, values, num_rows)
-    return spread(merge(values), rows, num_rows)
+    else:
+        dense = merge(values)
+    return dense if len(rows) == num_rows else spread(dense, rows, num_rows)
 
 
 def merge(values: Sequence[Any]) -> Array:
     """Stack values of any mix without changing one."""
     first = values[0]
+    kind, is_one_type = type(first), True
+    for value in values:
+        if type(value) is not kind:
+            is_one_type = False
+    try:
+        if kind in NUMBER_TYPES and kind is not np.bool_:
+            if is_one_type:
+                return np.array(values, kind)
+            if NUMBER_TYPES.issuperset(map(type, values)):
+                return _merge_numbers(values)
+    except OverflowError as error:  # An int is wider than NumPy's usual one.
+        pass_on_interrupt(error)
+    are_arrays = kind is np.ndarray and is_one_type and not first.dtype.hasobject
+    if are_arrays and len({(value.shape, value.dtype) for value in values}) == 1:
+        return np.array(values, first.dtype)
     if type(first) in PYTHON_NUMBERS or isinstance(first, np.number | np.ndarray):
         numeric = (*PYTHON_NUMBERS, np.number, np.bool_, np.ndarray)
         accepted = (*numeric, list, tuple) if isinstance(first, np.ndarray) else numeric
@@ -66,6 +93,13 @@ def merge(values: Sequence[Any]) -> Array:
             except (TypeError, ValueError, OverflowError) as error:
                 pass_on_interrupt(error)
     return object_array(values)
+
+
+def _merge_numbers(values: Sequence[Any]) -> Array:
+    """Of several types. One array for each type is much faster than one for each value."""
+    kinds = dict.fromkeys(map(type, values))
+    dtype = exact_dtype([np.array([v for v in values if type(v) is kind], kind) for kind in kinds])
+    return object_array(values) if dtype is None else np.array(values, dtype)
 
 
 def exact_dtype(arrays: Sequence[Array]) -> np.dtype[Any] | None:
@@ -99,7 +133,10 @@ def _survives(array: Array, dtype: np.dtype[Any]) -> bool:
 def spread(dense: Array, rows: list[int], num_rows: int) -> Array:
     """Place values at their rows, with zeros or None at the others."""
     full = blank(num_rows, dense.shape[1:], dense.dtype)
-    full[rows] = dense
+    if dense.ndim == 1:
+        full.put(rows, dense)  # Twice as fast as an assignment by a list.
+    else:
+        full[rows] = dense
     return full
 
 

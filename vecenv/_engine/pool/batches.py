@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vecenv._data.infos import ColumnReader, EntryReader
 from vecenv._data.last_good import LastGood
 from vecenv._data.lending import LEAST_BYTES_TO_LEND, Lender
 from vecenv._data.values import Array
@@ -23,9 +24,13 @@ class Batches:
     def __init__(self, plan: Plan, backend: Backend, restarts: bool) -> None:
         self._plan = plan
         self.buffers = plan.buffers(plan.row_starts[-1], backend.memory)
-        self.infos = self.buffers.info_sheet(slice(None))
+        self.infos: ColumnReader | EntryReader
+        if backend.isolates and backend.memory:
+            self.infos = ColumnReader(self.buffers.info_table())
+        else:
+            self.infos = EntryReader(self.buffers.info_table(), are_packed=backend.isolates)
         self.last_good = LastGood(self.buffers) if restarts else None
-        self._is_shared, self._has_own_block = bool(backend.memory), False
+        self._has_own_block = False
         self.lender = None
         if self.buffers.observation_bytes >= LEAST_BYTES_TO_LEND:
             is_shared = backend.isolates and backend.memory
@@ -46,30 +51,26 @@ class Batches:
 
     def absorb(self, members: Sequence[int], reply: Reply) -> None:
         """Take from a reply what its shard could not write to our buffers."""
+        rows = self._plan.rows_of(members)
         if reply.rows:
-            rows = self._plan.rows_of(members)
             self.buffers.absorb(rows, reply.rows)
-            if self.infos.forms and not self._is_shared:
-                self.infos.form_ids[rows] = 0
-        if reply.infos:
-            self.infos.absorb(reply.infos)
-
-    def hide_infos(self, members: Sequence[int]) -> None:
-        """Those of members that a result will show, though its call leaves them alone."""
-        self.infos.form_ids[self._plan.row_list(members)] = 0
+        self.infos.absorb(rows, reply.infos)
 
     def keep(self, chosen: Selection) -> None:
         """These rows are complete, and stand in for an env that is lost later."""
-        if self.last_good:
-            self.last_good.keep_block() if self._has_own_block else self.last_good.keep(
-                chosen.index
-            )
+        if self.last_good and self._has_own_block:
+            self.last_good.keep_block()
+        elif self.last_good:
+            self.last_good.keep(chosen.index)
 
-    def result(self, chosen: Selection, copy: bool) -> StepResult:
+    def result(self, chosen: Selection, copy: bool, hidden: Sequence[int] = ()) -> StepResult:
+        """The rows of `chosen`, in its order. Those at the places in `hidden` show no info."""
         buffers, result = self.buffers, StepResult()
         result.rows = chosen.rows
-        if self.infos.forms and (infos := self.infos.take(chosen.index)):
-            result.note_infos(infos)
+        if self.infos.has_any and (infos := self.infos.take(chosen.rows, chosen.index, hidden)):
+            result.records = infos
+            if infos.restarted:
+                result.restarted = [chosen.rows[place] for place in infos.restarted]
         rewards, terminated, truncated = buffers.rewards, buffers.terminated, buffers.truncated
         if self._may_have_vectors:
             rewards = self.choose_rewards(rewards, buffers.reward_vectors)

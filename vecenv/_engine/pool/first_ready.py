@@ -63,7 +63,7 @@ class FirstReady(Part):
     ) -> None:
         if not drops_all:
             self.core.require_not_underway(keywords)
-        orders = self.core.maker.reset_orders(keywords, not drops_all, self.machine, step_options)
+        orders = self.core.maker.reset_orders(keywords, not drops_all, step_options)
         if drops_all:
             self.core.abandon()
         self._send(AsyncState.WAITING_RESET, orders, list(keywords))

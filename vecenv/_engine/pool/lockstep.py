@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from vecenv._data.values import check_seconds
@@ -26,12 +26,14 @@ class LockStep(Part):
     def __init__(self, core: Core) -> None:
         super().__init__(core)
         self.step_options: StepOptions | None = None
+        self._hidden: Sequence[int] = ()
+        """The places of the rows that the pending call will show, though it leaves them alone."""
         self.lost_rows: Sequence[int] = ()
         """Those that the last call reported as restarted. An env's own info could fake that key."""
 
     @guarded
     def reset(self, /, keywords: Mapping[int, Keywords], **how: Any) -> StepResult:
-        return self._finish_rows(self._begin_reset(keywords, **how), None, True)
+        return self._finish_rows(self._begin_reset(keywords, **how), None, how.get("copy", True))
 
     @guarded
     def reset_async(self, /, keywords: Mapping[int, Keywords], **how: Any) -> None:
@@ -84,9 +86,7 @@ class LockStep(Part):
         if not (cancel or has_timed_out):
             machine.require_idle("reset_async")
         self.core.require_not_underway(keywords)
-        orders = self.core.maker.reset_orders(
-            keywords, masked or chosen is not None, machine, step_options
-        )
+        orders = self.core.maker.reset_orders(keywords, masked or chosen is not None, step_options)
         if machine.call:
             self.core.abandon()
         chosen = chosen or self.core.everyone
@@ -94,8 +94,7 @@ class LockStep(Part):
         self.core.recovery.copy_arguments(call := PendingCall(_RESET, orders, chosen))
         self.core.begin(call, lend)
         machine.note_reset(keywords)
-        if keeps_rows:
-            self.core.batches.hide_infos([m for m in chosen.members if m not in keywords])
+        self._hidden = self._places_outside(chosen, keywords) if keeps_rows else ()
         return call
 
     def _begin_step(self, actions: Any, chosen: Selection | None, copy: bool) -> PendingCall:
@@ -108,14 +107,20 @@ class LockStep(Part):
             machine.require_idle("step_async")
             core.require_steppable(stepping)
         orders = core.maker.step_orders(core.plan, core.buffers, actions, stepping, step_options)
-        if stepping is not chosen:
-            core.batches.hide_infos([*set(chosen.members).difference(stepping.members)])
-        return core.begin(PendingCall(_STEP, orders, chosen), copy and stepping.is_everyone)
+        self._hidden = () if stepping is chosen else self._places_outside(chosen, stepping.members)
+        call = core.begin(PendingCall(_STEP, orders, chosen), copy and stepping.is_everyone)
+        if core.batches.infos.has_any and stepping.is_everyone:
+            core.batches.infos.prepare()
+        return call
+
+    def _places_outside(self, chosen: Selection, members: Iterable[int]) -> list[int]:
+        rows = set(self.core.plan.row_list(list(members)))
+        return [place for place, row in enumerate(chosen.rows) if row not in rows]
 
     def _finish_rows(self, call: PendingCall, timeout: float | None, copy: bool) -> StepResult:
         core = self.core
         core.wait_for_rows(call, timeout)
-        result = core.batches.result(call.chosen or core.everyone, copy)
+        result = core.batches.result(call.chosen or core.everyone, copy, self._hidden)
         self.lost_rows = result.restarted
         if step_options := self.step_options:
             step_options.result = result

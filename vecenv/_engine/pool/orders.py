@@ -18,7 +18,6 @@ from vecenv._data.values import Array
 from vecenv._engine.messages import PLAIN_STEP, Keywords, Plan, Request, Reset, Step
 from vecenv._engine.pool.calls import Lane, Order, Volley
 from vecenv._engine.pool.selection import Selection
-from vecenv._engine.pool.state import StateMachine
 from vecenv._engine.pool.step_options import StepOptions
 from vecenv._engine.workers.base import Backend
 
@@ -34,6 +33,7 @@ class OrderMaker:
         self._restarts = restarts
         self._encode, self._lanes = backend.encode, lanes
         self._lane_of = [lane for lane in lanes for _ in lane.members]
+        self._all_by_lane: dict[Lane, Sequence[int]] = {lane: lane.members for lane in lanes}
         message = backend.encode(PLAIN_STEP)
         self._plain_steps = {lane: Order(lane, PLAIN_STEP, message) for lane in lanes}
 
@@ -43,7 +43,10 @@ class OrderMaker:
         """None stands for all members. Without `encode_now`, each is encoded as it is sent."""
         groups = self._by_lane(members).items()
         orders = [self._order(lane, some, make_request(some), encode_now) for lane, some in groups]
-        is_volley = encode_now and len(orders) == len(self._lanes)
+        return self._as_volley(orders) if encode_now else orders
+
+    def _as_volley(self, orders: list[Order]) -> list[Order]:
+        is_volley = len(orders) == len(self._lanes)
         # The pool does not look at a volley's quiet replies, and so could remember nothing of it.
         if is_volley and not (self._restarts and orders[0].request.is_remembered):
             return Volley(orders)
@@ -51,7 +54,7 @@ class OrderMaker:
 
     def _by_lane(self, members: Iterable[int] | None) -> dict[Lane, Sequence[int]]:
         if members is None:
-            return {lane: lane.members for lane in self._lanes}
+            return self._all_by_lane
         by_lane: dict[Lane, Any] = {}
         for member in sorted(members):
             by_lane.setdefault(self._lane_of[member], []).append(member)
@@ -67,18 +70,22 @@ class OrderMaker:
         self,
         keywords: Mapping[int, Keywords],
         is_partial: bool,
-        machine: StateMachine,
         step_options: StepOptions | None,
     ) -> list[Order]:
-        how: dict[str, Any] = {"is_partial": is_partial}
-        how["follows_loss"] = bool(machine.needs_reset or machine.call or not is_partial)
+        runs_tasks = reports_losses = False
         if step_options:
-            how |= {"runs_tasks": step_options.runs_tasks, "reports_losses": step_options.retries}
-
-        def request(members: Sequence[int]) -> Reset:
-            return Reset(keywords={member: keywords[member] for member in members}, **how)
-
-        return self.orders(keywords, request)
+            runs_tasks, reports_losses = step_options.runs_tasks, step_options.retries
+        is_for_all = len(keywords) == len(self._lane_of)
+        orders = []
+        for lane, some in self._by_lane(None if is_for_all else keywords).items():
+            request = Reset(
+                keywords={member: keywords[member] for member in some},
+                is_partial=is_partial,
+                runs_tasks=runs_tasks,
+                reports_losses=reports_losses,
+            )
+            orders.append(self._order(lane, some, request))
+        return self._as_volley(orders)
 
     def step_orders(
         self,

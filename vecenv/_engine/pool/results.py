@@ -23,11 +23,6 @@ class StepResult:
     records: Infos | None = None
     _endings: dict[int, Ending] | None = None
 
-    def note_infos(self, infos: Infos) -> None:
-        self.records = infos
-        if places := infos.restarted():
-            self.restarted = [self.rows[place] for place in places]
-
     @property
     def endings(self) -> dict[int, Ending]:
         """By row, under same-step autoreset. The row's own info is then that of its reset."""

@@ -17,6 +17,7 @@ from vecenv._engine.host import RUNNING
 from vecenv._engine.messages import QUIET, Keywords, Memo, Plan, Reply
 from vecenv._engine.normalisers import finite_statistics, frozen, set_statistics
 from vecenv._engine.shard.envs import ShardEnvs
+from vecenv._engine.shard.member import Member
 from vecenv._engine.shard.output import Output
 from vecenv._engine.shard.runner import EnvCoroutine
 from vecenv._engine.streams import Streams, derived_origin
@@ -64,7 +65,11 @@ class Episodes:
 
     def rows_of(self, indices: Sequence[int]) -> list[int] | None:
         """The shard's rows that these members fill. None stands for all of them."""
-        return None if indices is self.all else [row for i in indices for row in self._rows[i]]
+        if indices is self.all:
+            return None
+        if self.is_plain:
+            return list(indices)
+        return [row for index in indices for row in self._rows[index]]
 
     def with_options(
         self,
@@ -99,28 +104,42 @@ class Episodes:
     # Episodes
 
     def reset(self, indices: Sequence[int], request: messages.Reset) -> Reply:
-        self.output.clear_flags(self.rows_of(indices))
-        records = self.output.records
-        if request.follows_loss:
-            records.tell_forms_again()
+        output, runner, first, rows = (
+            self.output,
+            self.runner,
+            self.envs.first,
+            self.rows_of(indices),
+        )
+        output.clear_flags(rows)
+        output.clear_rewards(rows)
         for index in indices:
-            self.members[index].write_no_reward()
-            keywords = request.keywords[self.envs.first + index]
-            records.hide(self._rows[index])
-            records.clear(self.members[index].rows_to_reset(keywords))
-            self.runner.start(index, self._reset(index, keywords), RESETTING)
+            keywords = request.keywords[first + index]
+            if output.records.latest:
+                output.records.clear(self.members[index].rows_to_reset(keywords))
+            try:
+                if runner.shows_progress:
+                    runner.board[RUNNING] = index + 1
+                if self.hooks.before:
+                    self.hooks.before(index, RESETTING)
+                rest = self._reset(index, keywords)
+            except BaseException as error:
+                runner.fail(index, error)
+            else:
+                if rest:
+                    runner.go_on(index, rest)
         return self._reply(indices, exports=True)
 
     def step(self, indices: Sequence[int], actions: Iterable[Any], exports: bool = True) -> Reply:
         """The hot loop. For speed, the usual step of a single env is written out here in full.
 
-        Any other case, such as an async env or a same-step reset, goes to the coroutines below.
+        Any other case, such as an async env or a game, goes to the coroutines below.
         """
         output, upcoming, records = self.output, self.upcoming, self.output.records
+        rows = None if indices is self.all else self.rows_of(indices)
         if not output.flags_are_clear:
-            output.clear_flags(None if indices is self.all else self.rows_of(indices))
+            output.clear_flags(rows)
         if records.latest:
-            records.clear(self.rows_of(indices))
+            records.clear(rows)
         self._steps += 1
         if not self.is_plain:
             for index, action in zip(indices, actions, strict=True):
@@ -144,20 +163,15 @@ class Episodes:
                 try:
                     observation, reward, terminated, truncated, info = result
                 except (TypeError, ValueError, RuntimeError):  # Most likely a coroutine or future.
-                    has_news = self._finish_by_coroutine(index, result)
-                    before_env = self.hooks.before
+                    is_deferred = type(result) is _Deferred
+                    rest = result.coroutine if is_deferred else self._conclude(index, result)
+                    self.runner.go_on(index, rest)
+                    has_news, before_env = True, self.hooks.before
                     continue
                 if isinstance(reward, float) or type(reward) is int:
                     rewards[index] = reward
                 else:
                     rewards[index] = as_reward(reward, self.members[index].name)
-                if terminated or truncated:
-                    if not self._resets_next_step:
-                        has_news = self._finish_by_coroutine(index, result)
-                        before_env = self.hooks.before  # A seeded reset is watched.
-                        continue
-                    output.flag(index, bool(terminated), bool(truncated))
-                    upcoming[index] = AUTORESET
                 if vectors:
                     try:  # One C call, so this `except` can catch no signal handler's error.
                         vectors[index][_WHOLE] = observation
@@ -167,16 +181,31 @@ class Episodes:
                     output.cast(index, observation, self.members[index].name)
                 if info:  # Copied now: the next env may reuse what is in it.
                     infos[index] = snapshot_info(info, output.names[index])
+                if terminated or truncated:
+                    output.flag(index, bool(terminated), bool(truncated))
+                    if self._resets_next_step:
+                        upcoming[index] = AUTORESET
+                    else:
+                        self._end_otherwise(index, observation)
+                        has_news, before_env = True, self.hooks.before  # A reset may add a hook.
             except BaseException as error:
                 self.runner.fail(index, error)
                 has_news = True
-        if infos and not has_news:
-            output.write_infos()
-        if has_news or output.exports or records.unsent:
+        if has_news or output.exports or not exports:
             return self._reply(indices, exports)
         if board is not None:
             board[RUNNING] = 0
+        if infos or not records.is_blank:
+            output.infos = {}
+            if carried := records.send(rows, infos):
+                return Reply(carried)
         return QUIET
+
+    def _end_otherwise(self, index: int, observation: Any) -> None:
+        """For a single env whose episode has ended, in any mode but next-step autoreset."""
+        self.output.note_ending(index, observation)
+        if self._end(index) and (rest := self._reset(index, None)):
+            self.runner.go_on(index, rest)
 
     def _step_without_action(self, index: int) -> Any:
         """An autoreset, or the report of a lost env. Returns a step's result, or a `_Deferred`."""
@@ -192,12 +221,7 @@ class Episodes:
             self.output.mark_start(index)
             return result[0], 0.0, False, False, result[1]
         member.write_no_reward()
-        return _Deferred(self._finish_reset(index, result, {}))
-
-    def _finish_by_coroutine(self, index: int, result: Any) -> bool:
-        is_deferred = type(result) is _Deferred
-        self.runner.go_on(index, result.coroutine if is_deferred else self._conclude(index, result))
-        return True
+        return _Deferred(self._await_reset(index, result, None, {}))
 
     async def _advance(self, index: int, action: Any) -> None:
         member, upcoming = self.members[index], self.upcoming[index]
@@ -205,17 +229,17 @@ class Episodes:
             await self._conclude(index, member.step(action))
         elif upcoming == AUTORESET:
             member.write_no_reward()
-            await self._reset(index, None)
+            await self._autoreset(index)
         else:
             member.write_loss()
             if self._end(index):
-                await self._reset(index, None)
+                await self._autoreset(index)
 
     async def _conclude(self, index: int, result: Any) -> None:
         if type(result) is not tuple or self.is_revoked:
             result = await self.runner.result(result)
         if self.members[index].write_step(result) and self._end(index):
-            await self._reset(index, None)
+            await self._autoreset(index)
 
     def _end(self, index: int) -> bool:
         """Apply the autoreset mode. Returns whether it asks for a reset at once."""
@@ -227,8 +251,12 @@ class Episodes:
             self.output.halted.update(self._rows[index])
         return mode is _SAME_STEP
 
-    async def _reset(self, index: int, keywords: Keywords | None) -> None:
-        """With no `keywords`, an autoreset."""
+    async def _autoreset(self, index: int) -> None:
+        if rest := self._reset(index, None):
+            await rest
+
+    def _reset(self, index: int, keywords: Keywords | None) -> EnvCoroutine | None:
+        """With no `keywords`, an autoreset. For an async env, it returns what is left to do."""
         member = self.members[index]
         self.upcoming[index] = STEP
         given = member.autoreset_keywords() if keywords is None else keywords
@@ -239,7 +267,23 @@ class Episodes:
                 self._streams.start_env(index, derived_origin(seed))
             else:
                 self._streams.before_seeded_reset(index, seed)
-        await self._finish_reset(index, member.reset(given), given)
+        result = member.reset(given)
+        if type(result) is not tuple or self.is_revoked:
+            return self._await_reset(index, result, keywords, given)
+        self._finish_reset(member, result, keywords, given)
+        return None
+
+    async def _await_reset(
+        self, index: int, result: Any, keywords: Keywords | None, given: Keywords
+    ) -> None:
+        self._finish_reset(self.members[index], await self.runner.result(result), keywords, given)
+
+    def _finish_reset(
+        self, member: Member, result: Any, keywords: Keywords | None, given: Keywords
+    ) -> None:
+        member.write_reset(result, given)
+        if member.spare_info:
+            member.spare_info = {}
         if keywords is not None:
             member.remember_reset(keywords)
         elif member.next_autoreset and "seed" not in member.next_reset:
@@ -248,12 +292,6 @@ class Episodes:
             self.output.reseeded.append(member.number)
         if member.next_reset:
             member.next_reset = {}
-
-    async def _finish_reset(self, index: int, result: Any, keywords: Keywords) -> None:
-        if type(result) is not tuple or self.is_revoked:
-            result = await self.runner.result(result)
-        self.members[index].write_reset(result, keywords)
-        self.members[index].spare_info = {}
 
     def finish_held(self) -> Reply:
         """Make the same-step autoresets that `collect` has left undone."""

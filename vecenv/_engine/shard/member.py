@@ -108,7 +108,8 @@ class Member:
     def remember_reset(self, keywords: Keywords) -> None:
         if keywords.get("seed") is not None:
             self.seed = keywords["seed"]
-        self.options = lasting_options(keywords.get("options"), self.options)
+        options = keywords.get("options")
+        self.options = None if options is None else lasting_options(options, self.options)
 
     def rows_to_reset(self, keywords: Keywords) -> Sequence[int]:
         return self.rows
@@ -132,11 +133,7 @@ class Member:
     def write_reset(self, result: Any, keywords: Keywords) -> None:
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(f"The reset of {self.name} must return (observation, info). {_OLD_API}")
-        output, row = self.output, self.rows[0]
-        output.store(row, result[0], self.name)
-        output.note_info(row, result[1])
-        output.mark_start(row)
-        output.halted.discard(row)
+        self.output.write_start(self.rows[0], result[0], result[1])
 
     def write_step(self, result: Any) -> bool:
         """Returns whether the member's episode is over."""
@@ -165,11 +162,7 @@ class Member:
         return True
 
     def write_no_reward(self) -> None:
-        output = self.output
-        for row in self.rows:
-            output.rewards[row] = 0.0
-            if output.plan.reward_shape:
-                output.buffers.reward_vectors[row] = 0.0
+        self.output.clear_rewards(self.rows)
 
     def note_spare_reset(self, result: Any) -> None:
         """A rebuilt env is reset at once. No row shows that, but its info has the env's keys."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv._data.buffers import Rows
-from vecenv._data.infos import Ending, Info, InfoWriter
+from vecenv._data.infos import ENDING_INFO, ENDING_OBS, WAS_RESTARTED, Info, InfoWriter
 from vecenv._data.lending import Blocks
 from vecenv._data.row_writer import RowWriter
 from vecenv._data.values import Array, snapshot, snapshot_info
@@ -38,11 +39,14 @@ class Output:
         self.rewards: Any = self.buffers.rewards.data
         self._terminated: Any = self.buffers.terminated.data
         self._truncated: Any = self.buffers.truncated.data
+        self._no_rewards = np.zeros(self.num_rows).data
         self._no_flags = np.zeros(self.num_rows, np.bool_).data
         self.starts: Any = np.zeros(self.num_rows, np.bool_).data
         """Whether each row holds the first observation of an episode."""
         self.flags_are_clear = False
-        self.records = InfoWriter(self._whole.info_sheet(self._span), self._is_shared)
+        self.records = InfoWriter(
+            self._whole.info_table(), self._span, self.first_row, self._is_shared, host.isolated
+        )
         self.writer = RowWriter(self.buffers)
         self.blocks = Blocks(self._whole, host.spare) if plan.lends and host.spare else None
         self._views = {0: (self.buffers.observations, self.writer)}
@@ -54,8 +58,8 @@ class Output:
     def forget_news(self) -> None:
         """Clear all that was noted for the next reply."""
         self.infos: dict[int, Info] = {}
-        """They become records after the last env's turn, when that code stays in the cache."""
-        self._endings: dict[int, Ending] = {}
+        """They are sent after the last env's turn, when that code stays in the cache."""
+        self._endings: dict[int, Info] = {}
         self.restarted: list[int] = []
         self.reseeded: list[int] = []
 
@@ -95,6 +99,25 @@ class Output:
             for row in rows:
                 self._terminated[row] = self._truncated[row] = self.starts[row] = False
 
+    def clear_rewards(self, rows: Sequence[int] | None) -> None:
+        if rows is None:
+            self.rewards[:] = self._no_rewards
+        else:
+            for row in rows:
+                self.rewards[row] = 0.0
+        if self.plan.reward_shape:
+            self.buffers.reward_vectors[slice(None) if rows is None else rows] = 0.0
+
+    def write_start(self, row: int, observation: Any, info: Info | None) -> None:
+        """What a single env's reset has returned."""
+        if not self.writer.write(row, observation):
+            self.cast(row, observation, self.names[row])
+        if info or self.infos:
+            self.note_info(row, info)
+        self.starts[row], self.flags_are_clear = True, False
+        if self.halted:
+            self.halted.discard(row)
+
     def mark_start(self, row: int) -> None:
         self.starts[row], self.flags_are_clear = True, False
 
@@ -109,7 +132,7 @@ class Output:
         """Keep an episode's last observation and info, before a same-step reset replaces them."""
         if self.keeps_endings:
             info = dict(self.infos.get(row, ()))
-            self._endings[row] = Ending(snapshot(observation), info)
+            self._endings[row] = {ENDING_OBS: snapshot(observation), ENDING_INFO: info}
 
     def export(self, rows: Rows | None) -> list[Any] | None:
         if not self.exports:
@@ -122,13 +145,14 @@ class Output:
 
         Without `exports` it holds no part of the result, as for a step within a rollout.
         """
-        records, first = self.records, self.first_row
+        first, infos = self.first_row, None
         if self._endings or self.restarted:
-            self._write_endings()
-        if self.infos:
-            self.write_infos()
-        infos = records.notes(first, not self._is_isolated) if records.unsent and exports else None
-        records.unsent.clear()
+            self._add_reserved_keys()
+        entries, self.infos = self.infos, {}
+        if exports:
+            infos = self.records.send(rows, entries)
+        else:
+            self.records.keep(entries)
         exported = self.export(rows) if exports else None
         halted = self.halted if rows is None else self.halted.intersection(rows)
         if not (self.restarted or self.reseeded or halted):
@@ -140,11 +164,10 @@ class Output:
         self.forget_news()
         return reply
 
-    def write_infos(self) -> None:
-        infos, self.infos = self.infos, {}
-        self.records.write_all(infos)
-
-    def _write_endings(self) -> None:
-        endings, self._endings, restarted = self._endings, {}, set(self.restarted)
-        for row in restarted.union(endings):
-            self.records.write(row, self.infos.pop(row, {}), endings.get(row), row in restarted)
+    def _add_reserved_keys(self) -> None:
+        infos, endings, self._endings = self.infos, self._endings, {}
+        for row, entry in endings.items():
+            entry.update(infos.get(row, ()))
+            infos[row] = entry
+        for row in self.restarted:
+            infos[row] = {**infos.get(row, {}), WAS_RESTARTED: True}

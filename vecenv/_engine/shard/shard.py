@@ -9,7 +9,17 @@ from typing import Any
 from vecenv._engine import messages
 from vecenv._engine.call_requests import Call, SetAttribute
 from vecenv._engine.host import Host, new_board
-from vecenv._engine.messages import PLAIN_STEP, QUIET, EnvFn, Reply, Request
+from vecenv._engine.messages import (
+    PLAIN_STEP,
+    QUIET,
+    EnvFn,
+    Ping,
+    Rebuild,
+    Reply,
+    Request,
+    Reset,
+    Step,
+)
 from vecenv._engine.shard.envs import Dialect, ShardEnvs
 from vecenv._engine.shard.episodes import Episodes
 
@@ -55,28 +65,28 @@ class Shard:
         return reply
 
     def _dispatch(self, request: Request, indices: Sequence[int]) -> Reply:
-        match request:
-            case messages.Step():
-                episodes, actions = self.episodes, self.episodes.actions(indices, request)
-                if not (request.runs_tasks or request.holds):
-                    return episodes.step(indices, actions)
-                step = functools.partial(episodes.step, indices, actions)
-                return episodes.with_options(step, indices, request.runs_tasks, request.holds)
-            case messages.Rebuild():
-                return self.episodes.rebuild(indices, request)
-            case messages.Ping():
-                return QUIET
+        # The frequent requests come first, and by their type, which is much faster than `match`.
+        if type(request) is Step:
+            episodes, actions = self.episodes, self.episodes.actions(indices, request)
+            if not (request.runs_tasks or request.holds):
+                return episodes.step(indices, actions)
+            step = functools.partial(episodes.step, indices, actions)
+            return episodes.with_options(step, indices, request.runs_tasks, request.holds)
+        if type(request) is Rebuild:
+            return self.episodes.rebuild(indices, request)
+        if type(request) is Ping:
+            return QUIET
         unfinished, self.unfinished = self.unfinished, None
+        if type(request) is Call:
+            return self.envs.call(indices, request)
+        if type(request) is SetAttribute:
+            return self.envs.set_attribute(indices, request)
+        if type(request) is Reset:
+            if not request.runs_tasks:
+                return self.episodes.reset(indices, request)
+            reset = functools.partial(self.episodes.reset, indices, request)
+            return self.episodes.with_options(reset, indices, runs_tasks=True, holds=())
         match request:
-            case messages.Reset():
-                if not request.runs_tasks:
-                    return self.episodes.reset(indices, request)
-                reset = functools.partial(self.episodes.reset, indices, request)
-                return self.episodes.with_options(reset, indices, runs_tasks=True, holds=())
-            case Call():
-                return self.envs.call(indices, request)
-            case SetAttribute():
-                return self.envs.set_attribute(indices, request)
             case messages.SetAutoreset():
                 return self.episodes.set_autoreset(indices, request)
             case messages.SetNextReset():
