@@ -43,21 +43,32 @@ def is_shared_on_purpose(value: Any) -> bool:
     return package_of(kind) in SHARED_ON_PURPOSE or issubclass(kind, _CTYPES)
 
 
+def is_handle(value: Any) -> bool:
+    """Whether `reduce_shared` passes it on as a handle, which can be unpickled only once."""
+    return _reducer_of(value) is not None
+
+
 def reduce_shared(value: Any) -> Any:
     """How `multiprocessing` would pass it on, if it is a pipe, a socket or shared memory."""
+    reducer = _reducer_of(value)
+    return reducer(value) if reducer else None
+
+
+def _reducer_of(value: Any) -> Any:
     kind = type(value)
-    if package_of(kind) == "torch":
-        is_storage = kind is sys.modules["torch"].UntypedStorage
-        if not (is_tensor(value) or is_storage or kind.__name__ == "TypedStorage"):
-            return None
-        is_shared = (
-            is_shared_on_purpose(value)
-            if is_tensor(value)
-            else ((value if is_storage else value._untyped_storage).is_shared())
-        )
-        if not is_shared:
-            return None
-    elif not is_shared_on_purpose(value) or kind in copyreg.dispatch_table:
+    if kind in copyreg.dispatch_table:
         return None
-    reducer = ForkingPickler(io.BytesIO()).dispatch_table.get(kind)
-    return reducer and reducer(value)
+    if is_shared_on_purpose(value) or _is_shared_storage(value):
+        return ForkingPickler(io.BytesIO()).dispatch_table.get(kind)
+    return None
+
+
+def _is_shared_storage(value: Any) -> bool:
+    """A storage is the memory of a tensor, which is pickled as a part of it."""
+    if package_of(type(value)) != "torch":
+        return False
+    torch = sys.modules["torch"]
+    if type(value) is torch.TypedStorage:
+        value = value._untyped_storage
+    # Torch calls every CUDA storage shared, although no one has asked to share it.
+    return type(value) is torch.UntypedStorage and not value.is_cuda and bool(value.is_shared())

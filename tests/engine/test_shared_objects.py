@@ -9,6 +9,7 @@ import gymnasium
 import pytest
 
 import vecenv
+from tests.support import run_script
 from tests.toy_envs import Counter
 
 contexts = pytest.mark.parametrize(
@@ -20,6 +21,11 @@ class SelfPlay(Counter):
     def __init__(self, opponent=None):
         super().__init__()
         self.opponent = opponent
+
+    def reset(self, *, seed=None, options=None):
+        if options:
+            self.opponent = options["opponent"]
+        return super().reset(seed=seed)
 
     def face(self, opponent):
         self.opponent = opponent
@@ -124,3 +130,73 @@ def test_a_queue_in_the_factories_delivers(context, kind):
         e.reset()
         assert get() == 2
     queue.close()
+
+
+@pytest.mark.peers
+@pytest.mark.posix
+def test_more_shared_tensors_than_a_fork_server_passes_descriptors(tmp_path):
+    body = """
+        import resource, torch
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
+        vecenv.AsyncVectorEnv(counters(1), context="forkserver").close()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
+        tensors = [torch.zeros(1).share_memory_() for _ in range(600)]
+
+        def build():
+            env = Counter()
+            env.read = lambda: [int(tensor) for tensor in tensors]
+            return env
+
+        with vecenv.AsyncVectorEnv([build] * 2, context="forkserver") as envs:
+            for number, tensor in enumerate(tensors):
+                tensor.fill_(number)
+            print(envs.call("read") == (list(range(600)),) * 2)
+    """
+    result = run_script(tmp_path, body)
+    assert result.stdout == "True\n", result.stderr
+
+
+@pytest.fixture
+def on_gpu(monkeypatch):
+    """Makes a network look as one on a GPU does: torch calls every CUDA storage shared."""
+    import torch
+
+    addresses = set()
+
+    def is_cuda(storage):
+        return storage.data_ptr() in addresses
+
+    def move(network):
+        addresses.update(weight.data_ptr() for weight in network.parameters())
+        return network
+
+    monkeypatch.setattr(torch.UntypedStorage, "is_cuda", property(is_cuda))
+    monkeypatch.setattr(torch.UntypedStorage, "is_shared", is_cuda)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda tensor: not is_cuda(tensor)))
+    return move
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("how", ["set_attr", "call", "options"])
+def test_a_network_on_a_gpu_is_copied(on_gpu, how):
+    network = on_gpu(_network(is_shared=False))
+    with vecenv.AsyncVectorEnv([SelfPlay] * 2) as envs:
+        if how == "options":
+            envs.reset(options={"opponent": network})
+        else:
+            _hand_over(envs, network, how)
+        _learn(network, 2)
+        assert envs.call("strength") == (1, 1)
+
+
+@pytest.mark.peers
+def test_a_network_on_a_gpu_in_a_factory_is_copied_for_a_restart_too(on_gpu):
+    network = on_gpu(_network(is_shared=False))
+    env_fns = [functools.partial(SelfPlay, network)]
+    with vecenv.AsyncVectorEnv(env_fns, context="spawn", on_failure="restart") as envs:
+        _learn(network, 2)
+        assert envs.call("strength") == (1,)
+        envs.processes[0].kill()
+        envs.reset()
+        assert envs.call("strength") == (1,)

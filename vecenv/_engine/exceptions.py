@@ -6,16 +6,18 @@ import contextlib
 import pickle
 import re
 import traceback
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from gymnasium.error import ResetNeeded
 
+from vecenv._engine.pickling import dumps
 from vecenv._interrupts import pass_on_interrupt
-from vecenv._pickling import ClassKeeper
 from vecenv.errors import WorkerError
 
-_OUR_KEYWORDS = "autoreset_mode|context|daemon|max_restarts|num_workers|on_failure|step_timeout"
+_OUR_KEYWORDS = (
+    "autoreset_mode|context|daemon|max_restarts|num_workers|on_failure|recycle_after|spares"
+    "|step_timeout|worker_environ"
+)
 
 
 class ResetRequired(ResetNeeded, AssertionError):
@@ -30,7 +32,6 @@ class PackedException(NamedTuple):
     """An exception for the way to the caller: pickled if it can be, and as text in any case."""
 
     pickled: bytes | None
-    class_id: int
     type_name: str
     message: str
     traceback: str
@@ -56,10 +57,9 @@ def _worker_error(problem: str, type_name: str, message: str, trace: str) -> Wor
 
 def pack_exception(error: BaseException) -> PackedException:
     pickled = None
-    for dumps in (pickle.dumps, ClassKeeper().dumps):
-        with contextlib.suppress(Exception):
-            pickled = pickled or dumps((error, error.args))
-    return PackedException(pickled, id(type(error)), *_describe(error))
+    with contextlib.suppress(Exception):
+        pickled = dumps((error, error.args))
+    return PackedException(pickled, *_describe(error))
 
 
 def unpack_exception(packed: PackedException) -> BaseException:
@@ -68,31 +68,12 @@ def unpack_exception(packed: PackedException) -> BaseException:
         error, arguments = pickle.loads(packed.pickled or b"")
         # Unpickling calls the constructor, which may format an already formatted message.
         error.args = arguments
-        if "<locals>" in packed.type_name:
-            _restore_local_class(error, packed.class_id)
     except Exception as unloadable:
         pass_on_interrupt(unloadable)
         problem = "An env raised an exception that cannot be pickled or rebuilt"
         error = _worker_error(problem, packed.type_name, packed.message, packed.traceback)
     error.__cause__ = RemoteTraceback(f"in the worker:\n\n{packed.traceback}")
     return error
-
-
-def _restore_local_class(error: BaseException, class_id: int) -> None:
-    """A class defined in a function arrives as a clone, which no `except` would match.
-
-    A forked worker's class has the same address as the caller's, and that identifies it.
-    """
-    for candidate in _subclasses(BaseException):
-        if id(candidate) == class_id and candidate.__name__ == type(error).__name__:
-            error.__class__ = candidate
-
-
-def _subclasses(cls: type) -> Iterator[type]:
-    subclass: type
-    for subclass in type.__subclasses__(cls):
-        yield subclass
-        yield from _subclasses(subclass)
 
 
 def _remedy(error: BaseException) -> str:
@@ -121,7 +102,7 @@ def _remedy(error: BaseException) -> str:
 
 
 def copy_of_error(error: BaseException) -> BaseException:
-    """To raise again. Whoever caught the first may have added to it, as `collect` does."""
+    """An error is copied before it is raised again, because whoever catches it may add to it."""
     copied = type(error).__new__(type(error), *error.args)
     copied.args, copied.__cause__ = error.args, error.__cause__
     vars(copied).update(vars(error))

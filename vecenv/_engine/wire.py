@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
-import itertools
 import os
 import pickle
 import sys
@@ -25,6 +23,7 @@ from vecenv._engine.messages import (
     QUIET,
     Build,
     FeatureRequest,
+    Ping,
     Rebuild,
     Reply,
     Request,
@@ -32,26 +31,22 @@ from vecenv._engine.messages import (
     SetAutoreset,
     Step,
 )
+from vecenv._engine.pickling import dumps as dumps
+from vecenv._engine.pickling import pickle_for_workers as pickle_for_workers
 from vecenv._engine.shard.shard import Shard
 from vecenv._generators import reduce_global
-from vecenv._interrupts import pass_on_interrupt
-from vecenv._pickling import ClassKeeper, Pickler
+from vecenv._pickling import Pickler
 from vecenv._script import adopt_script
 from vecenv._sharing import is_shared_on_purpose, is_tensor, reduce_shared
 
 _SHORT_STEP = b"s"
 """Starts a step whose actions are in shared memory. A training loop repeats the same few."""
+_NUMBERED: tuple[type[Request], ...] = (Step, Reset, Call, SetAttribute, SetAutoreset, Ping, Build)
+_NUMBERS = {kind: number for number, kind in enumerate(_NUMBERED)}
+_WITH_USERS_OBJECTS = frozenset({Call, SetAttribute, Rebuild, Reset, SetAutoreset})
+"""The requests in which such things as shared tensors stay shared."""
 _PLAIN_TYPES = frozenset({bool, int, float, str})
 _new_tuple = tuple.__new__  # A named tuple's own constructor runs Python code.
-
-
-def dumps(value: Any) -> bytes:
-    """Pickle by name where that works, which is faster, and by value where it does not."""
-    try:
-        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    except Exception as error:
-        pass_on_interrupt(error)
-        return ClassKeeper().dumps(value)
 
 
 class _CannotShare(TypeError):
@@ -105,23 +100,19 @@ def unpickle_shard(pickled: bytes) -> tuple[Shard | None, bytes]:
 
 
 def encode_request(request: Request, forked: bool, is_local: bool) -> bytes:
-    """Only a forked worker has the caller's `__main__`; any other needs its classes by value."""
     if request is PLAIN_STEP:
         return b""
-    if type(request) is Step and request.columns is None:
-        return _SHORT_STEP + dumps(request)
+    kind = type(request)
+    # Pickle spends far longer on a class than on builtins, so the common ones go by their number.
+    content = (_NUMBERS[kind], vars(request)) if kind in _NUMBERS else request
     try:
-        if _is_plain_data(request):
-            return dumps(request)
+        if type(request) is Step:
+            if request.columns is None:
+                return _SHORT_STEP + dumps(content)
+            if _has_plain_actions(request):
+                return dumps(content)
         share = reduce_shared if is_local else _refuse_shared
-        if not isinstance(request, Call | SetAttribute | Rebuild | Reset | SetAutoreset):
-            share = _copy
-        if forked:
-            try:
-                return _ByName(share).dumps(request)
-            except Exception as error:
-                pass_on_interrupt(error)
-        return ClassKeeper(reduce=share).dumps(request)
+        return pickle_for_workers(content, forked, share if kind in _WITH_USERS_OBJECTS else _copy)
     except _CannotShare:
         raise
     except Exception as error:
@@ -132,32 +123,26 @@ def _copy(value: Any) -> None:
     """Nothing is shared: actions and states are the worker's own."""
 
 
-class _ByName(pickle.Pickler):
-    """Sends the script's classes and functions by name, which keeps them the worker's own."""
-
-    def __init__(self, reduce: Any) -> None:
-        self._file, self._reduce = io.BytesIO(), reduce
-        super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
-
-    def reducer_override(self, value: Any) -> Any:
-        return self._reduce(value) or NotImplemented
-
-    def dumps(self, value: Any) -> bytes:
-        self.dump(value)
-        return self._file.getvalue()
+def _has_plain_actions(request: Step) -> bool:
+    """Such actions skip cloudpickle, which is slower and swallows a signal handler's KeyError."""
+    for column in request.columns or ():
+        if column.dtype.hasobject and not _PLAIN_TYPES.issuperset(map(type, column.flat)):
+            return False
+    return True
 
 
-def _is_plain_data(request: Request) -> bool:
-    if isinstance(request, Step):
-        # cloudpickle is slower, and would swallow a signal handler's KeyError or TypeError.
-        objects = (column.flat for column in request.columns or () if column.dtype.hasobject)
-        return _PLAIN_TYPES.issuperset(map(type, itertools.chain.from_iterable(objects)))
-    return False
+def _decode_request(message: bytes) -> Any:
+    content = pickle.loads(message)
+    if type(content) is not tuple:
+        return content
+    request = object.__new__(_NUMBERED[content[0]])
+    request.__dict__ = content[1]
+    return request
 
 
 @functools.lru_cache(maxsize=64)
-def _short_step(message: bytes) -> Any:
-    return pickle.loads(message[1:])
+def _decode_short_step(message: bytes) -> Any:
+    return _decode_request(message[1:])
 
 
 def answer(shard: Shard, message: bytes, attachment: bytes | None = None) -> bytes:
@@ -165,8 +150,10 @@ def answer(shard: Shard, message: bytes, attachment: bytes | None = None) -> byt
     try:
         if not message:
             request = PLAIN_STEP
+        elif message[0] == _SHORT_STEP[0]:
+            request = _decode_short_step(message)
         else:
-            request = (_short_step if message[0] == _SHORT_STEP[0] else pickle.loads)(message)
+            request = _decode_request(message)
     except Exception as error:
         return _encode_failure(transfer_error("A worker cannot unpickle an argument", error))
     try:
@@ -196,7 +183,7 @@ def answer(shard: Shard, message: bytes, attachment: bytes | None = None) -> byt
 
 
 def _exit(shard: Shard, request: SystemExit) -> NoReturn:
-    """Within a second: an orderly exit would first wait for the env's threads, perhaps for ever."""
+    """End the worker within a second. An orderly exit might wait for ever for an env's threads."""
     status = request.code if isinstance(request.code, int) else int(request.code is not None)
     threading.Timer(1, os._exit, [status]).start()
     try:
