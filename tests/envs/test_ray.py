@@ -2,8 +2,11 @@
 
 import collections
 import multiprocessing
+import subprocess
+import sys
 
 import numpy as np
+import psutil
 import pytest
 
 import vecenv
@@ -194,3 +197,53 @@ def test_tianshous_front_joins_the_cluster_that_a_bare_init_would(tmp_path, monk
     """
     ours, theirs = (run_script(tmp_path, body.format(is_ours=flag)) for flag in (True, False))
     assert ours.stdout.splitlines()[-1] == theirs.stdout.splitlines()[-1], ours.stderr
+
+
+def test_no_env_is_rebuilt_on_a_node_that_hangs(ray, ray_cluster, monkeypatch, caplog):
+    monkeypatch.setattr("vecenv._engine.workers.ray_nodes._SECONDS_TO_ANSWER", 5)
+    node = ray_cluster.second
+    raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+    options = {"on_failure": "restart", "step_timeout": 2, "startup_timeout": 25, "max_restarts": 2}
+    with vecenv.RayVectorEnv(counters(4, length=99), 4, **options) as envs:
+        envs.reset(seed=0)
+        lost = np.array(_nodes(envs, ray)) == node.node_id
+        frozen = [raylet, *map(psutil.Process, np.array(envs.call("pid"))[lost].tolist())]
+        try:
+            for process in frozen:
+                process.suspend()
+            assert envs.step([1, 1, 1, 1])[3].tolist() == lost.tolist()
+            assert node.node_id not in _nodes(envs, ray)
+            assert "did not start the actor" not in caplog.text
+        finally:
+            for process in frozen:
+                process.resume()
+
+
+def test_a_step_through_the_ray_client_does_not_ask_who_we_are(tmp_path, ray_cluster):
+    body = """
+        import ray
+        from ray.util.client.worker import Worker
+
+        ray.init("ray://127.0.0.1:10001")
+        envs = vecenv.RayVectorEnv(counters(2), 2)
+        envs.reset()
+        questions, ask = [], Worker.get_cluster_info
+        Worker.get_cluster_info = lambda *arguments: questions.append(1) or ask(*arguments)
+        print(envs.step([1, 2])[1].tolist(), len(questions))
+        ray.shutdown()
+        ray.init("ray://127.0.0.1:10001")
+        try:
+            envs.step([1, 2])
+        except vecenv.WorkerDiedError as error:
+            print("shut down" in str(error))
+        envs.close()
+    """
+    server = [sys.executable, "-m", "ray.util.client.server", "--host=127.0.0.1", "--port=10001"]
+    with subprocess.Popen(
+        [*server, "--mode=legacy", f"--address={ray_cluster.cluster.address}"]
+    ) as process:
+        try:
+            result = run_script(tmp_path, body)
+        finally:
+            process.kill()
+    assert result.stdout.splitlines()[-2:] == ["[1.0, 2.0] 0", "True"], result.stderr

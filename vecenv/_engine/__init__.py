@@ -1,5 +1,8 @@
 """All that the rest of vecenv may import from the engine. See docs/architecture.rst."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from vecenv._engine.awaiting import awaited
 from vecenv._engine.exceptions import RemoteTraceback, ResetRequired
 from vecenv._engine.messages import Description, EnvFn, Keywords, Plan
@@ -15,12 +18,16 @@ from vecenv._engine.shard.envs import Dialect
 from vecenv._engine.shard.game import Game, GameWithDeaths
 from vecenv._engine.shard.inner import InnerVectorEnv
 from vecenv._engine.shard.member import is_async
-from vecenv._engine.workers.base import Backend
+from vecenv._engine.workers.base import DEFAULT_STARTUP_TIMEOUT, Backend
 from vecenv._engine.workers.local import LocalBackend
 from vecenv._engine.workers.process.backend import ProcessBackend
-from vecenv._engine.workers.ray import DEFAULT_STARTUP_TIMEOUT, RayBackend
 from vecenv._engine.workers.resources import has_gil, usable_cores, usable_memory
-from vecenv._engine.workers.thread import ThreadBackend
+
+if TYPE_CHECKING:
+    from vecenv._engine.workers.ray import RayBackend
+    from vecenv._engine.workers.thread import ThreadBackend
+
+_LOADED_ON_USE = {"RayBackend": "ray", "ThreadBackend": "thread"}
 
 __all__ = [
     "DEFAULT_MAX_RESTARTS",
@@ -56,3 +63,9 @@ __all__ = [
     "usable_cores",
     "usable_memory",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LOADED_ON_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.workers.{_LOADED_ON_USE[name]}"), name)

@@ -37,17 +37,29 @@ def handlers_deferred(hurry: Callable[[], Any] | None = None) -> Iterator[None]:
 
         return note
 
+    def raise_caught() -> None:
+        for number in caught:
+            signal.raise_signal(number)
+
     with contextlib.ExitStack() as stack:
-        stack.callback(lambda: [*map(signal.raise_signal, caught)])
-        is_main = threading.current_thread() is threading.main_thread()
+        stack.callback(raise_caught)
         try:
-            for number in SIGNALS if is_main else ():
-                handler = _signal.getsignal(number)
-                # asyncio's handler does nothing, and its loop would hear of the signal twice.
-                is_asyncios = "asyncio.unix" in str(getattr(handler, "__module__", ""))
-                if callable(handler) and not is_asyncios:
-                    stack.callback(system.swap_handler, number, handler)
-                    system.swap_handler(number, deferred(handler))
+            for number, handler in _handlers().items():
+                stack.callback(system.swap_handler, number, handler)
+                system.swap_handler(number, deferred(handler))
             yield
         finally:
             is_over = True
+
+
+def _handlers() -> dict[int, Callable[..., Any]]:
+    """By signal, the handlers that could interrupt this thread."""
+    if threading.current_thread() is not threading.main_thread():
+        return {}
+    handlers = {}
+    for number in SIGNALS:
+        handler = _signal.getsignal(number)
+        # asyncio's handler does nothing, and its loop would hear of the signal twice.
+        if callable(handler) and "asyncio.unix" not in str(getattr(handler, "__module__", "")):
+            handlers[number] = handler
+    return handlers

@@ -1,5 +1,6 @@
 """Machines that we cannot run: ARM, macOS, Slurm, large Windows servers and GPUs."""
 
+import ctypes
 import functools
 import importlib.util
 import math
@@ -12,7 +13,6 @@ import time
 import types
 
 import numpy as np
-import psutil
 import pytest
 
 import vecenv
@@ -123,6 +123,33 @@ def test_a_memory_limit_in_a_nested_cgroup(cgroups, own, files):
     assert resources.usable_memory() == 4000
 
 
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        (
+            _V2,
+            {
+                "memory.max": 5000,
+                "memory.current": 4900,
+                "memory.stat": "file 4300\nshmem 400\ninactive_file 900\nactive_file 3000",
+            },
+        ),
+        (
+            _V1,
+            {
+                "memory/memory.limit_in_bytes": 5000,
+                "memory/memory.usage_in_bytes": 4900,
+                "memory/memory.stat": "inactive_file 1\nactive_file 2\n"
+                "total_inactive_file 900\ntotal_active_file 3000",
+            },
+        ),
+    ],
+)
+def test_cached_files_do_not_count_as_used_memory(cgroups, own, files):
+    cgroups(own, files)
+    assert resources.usable_memory() == 4000
+
+
 @pytest.mark.parametrize(("quota", "spins"), [(1.5, False), (2, False), (3, True)])
 def test_nobody_spins_on_a_quota_that_it_would_spend(cgroups, monkeypatch, quota, spins):
     cgroups(_V2, {"slurm/job/cpu.max": f"{int(quota * 1000)} 1000"})
@@ -135,22 +162,50 @@ def test_nobody_spins_on_a_quota_that_it_would_spend(cgroups, monkeypatch, quota
     assert bool(yields) == spins
 
 
-def test_windows_can_report_an_empty_affinity(monkeypatch):
+@pytest.mark.parametrize(
+    ("process_mask", "system_mask", "cores"),
+    [(2**64 - 1, 2**64 - 1, 96), (2**48 - 1, 2**48 - 1, 96), (0, 0, 96), (0b1101, 2**48 - 1, 3)],
+    ids=["a full group", "a smaller group", "threads in several groups", "restricted"],
+)
+def test_windows_reports_the_affinity_of_one_group(monkeypatch, process_mask, system_mask, cores):
+    def get_masks(process, own, whole):
+        own._obj.value, whole._obj.value = process_mask, system_mask
+        return 1
+
     path = pathlib.Path(platform.__file__).with_name("windows.py")
     spec = importlib.util.spec_from_file_location("simulated_windows", path)
     windows = importlib.util.module_from_spec(spec)
     with monkeypatch.context() as patch:
-        for name in ("_winapi", "msvcrt"):
-            patch.setitem(sys.modules, name, types.ModuleType(name))
+        patch.setitem(sys.modules, "_winapi", types.SimpleNamespace(GetCurrentProcess=lambda: -1))
+        patch.setitem(sys.modules, "msvcrt", types.ModuleType("msvcrt"))
         patch.setattr(sys, "platform", "win32")
         spec.loader.exec_module(windows)
-    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda self: [])
+    kernel32 = types.SimpleNamespace(GetProcessAffinityMask=get_masks)
+    monkeypatch.setattr(ctypes, "WinDLL", lambda name: kernel32, raising=False)
     monkeypatch.setattr(os, "cpu_count", lambda: 96)
     monkeypatch.setattr(resources.system, "allowed_cores", windows.allowed_cores)
     monkeypatch.setattr(resources, "_quota", lambda: math.inf)
-    assert resources.usable_cores() == 96
-    with vecenv.SharedMemoryVectorEnv(counters(2)) as envs:
-        assert envs.num_workers == 2
+    assert resources.usable_cores() == cores
+
+
+_CUDA_AFTER_FORK = (
+    "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, you must "
+    "use the 'spawn' start method"
+)
+
+
+def _use_cuda():
+    raise RuntimeError(_CUDA_AFTER_FORK)
+
+
+def test_an_env_that_first_uses_cuda_in_a_step_spends_no_restart(caplog):
+    env_fns = [functools.partial(Faulty, 0, _use_cuda)]
+    with vecenv.AsyncVectorEnv(env_fns, context="fork", on_failure="restart") as envs:
+        envs.reset()
+        with pytest.raises(RuntimeError, match="CUDA") as caught:
+            envs.step([9])
+    assert 'context="spawn"' in caught.value.__notes__[-1]
+    assert "Restarting" not in caplog.text
 
 
 def test_a_rebuild_that_cuda_forbids_is_not_tried_again(tmp_path, caplog):
@@ -158,10 +213,7 @@ def test_a_rebuild_that_cuda_forbids_is_not_tried_again(tmp_path, caplog):
 
     def build():
         if cuda_has_started.exists():
-            raise RuntimeError(
-                "Cannot re-initialize CUDA in forked subprocess. To use CUDA with "
-                "multiprocessing, you must use the 'spawn' start method"
-            )
+            _use_cuda()
         return Faulty(0, toy_envs.kill)
 
     with vecenv.AsyncVectorEnv([build], context="fork", on_failure="restart") as envs:

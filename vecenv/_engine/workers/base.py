@@ -6,6 +6,7 @@ import contextlib
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from vecenv._data.buffers import Memory
@@ -14,6 +15,9 @@ from vecenv._engine.host import Board
 from vecenv._engine.messages import QUIET, Reply, Request
 from vecenv._engine.shard.shard import Shard
 from vecenv._engine.workers.platform import system
+
+DEFAULT_STARTUP_TIMEOUT = 60.0
+"""Seconds for Ray to start an actor."""
 
 
 class Worker(ABC):
@@ -84,6 +88,11 @@ class Backend(ABC):
         """Whether a worker that is lost can still be replaced."""
         return True
 
+    @property
+    def processes(self) -> list[BaseProcess]:
+        """The workers' processes, if they are children of the caller."""
+        return []
+
     @functools.cached_property
     def spare(self) -> system.Segment | _LazySegment:
         """Memory for the blocks of observations that are lent to the caller."""
@@ -124,7 +133,8 @@ class Backend(ABC):
         for index, worker in self.workers.items():
             if (reply := worker.receive(timeout)) is not QUIET:
                 others[index] = reply
-                timeout = timeout if reply else 0
+                if not reply:
+                    timeout = 0  # The time is up for the remaining workers too.
         return others
 
     def wait(self, workers: Iterable[Any], timeout: float) -> Iterable[Worker]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from time import monotonic
 
+from vecenv._engine.workers import resources
 from vecenv._engine.workers.platform import system
 
 _current_core = system.current_core
@@ -16,8 +17,8 @@ _SECONDS_BETWEEN_MOVES = 0.01
 
 
 def home_core(index: int, num_workers: int) -> int | None:
-    """None with cores to spare, where the kernel places workers well by itself."""
-    cores = system.allowed_cores()
+    """A worker has none if there are cores to spare, because the kernel then places it well."""
+    cores = resources.own_cores()
     return cores[index] if _current_core and len(cores) == num_workers > 1 else None
 
 

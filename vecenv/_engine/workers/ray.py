@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import copy
 import multiprocessing
 import os
@@ -15,11 +14,10 @@ from vecenv._engine.host import Host, new_board
 from vecenv._engine.messages import FeatureRequest, Reply, Request
 from vecenv._engine.shard.shard import Shard
 from vecenv._engine.streams import Origin, new_origin
-from vecenv._engine.workers.base import Backend, Worker
+from vecenv._engine.workers.base import DEFAULT_STARTUP_TIMEOUT, Backend, Worker
+from vecenv._engine.workers.ray_nodes import NodeDealer
 from vecenv._wording import import_extra, name_envs
 from vecenv.errors import WorkerDiedError
-
-DEFAULT_STARTUP_TIMEOUT = 60.0
 
 # An actor that reserves nothing at all is placed at random, whatever its strategy: hence one byte.
 _SPREAD = {"memory": 1, "scheduling_strategy": "SPREAD"}
@@ -44,11 +42,15 @@ class ShardActor:
         return reply
 
 
-def _session(ray: Any) -> tuple[str, str] | None:
+def _session(ray: Any) -> Any:
     """Tells the connections of one process apart: an actor's handle is good only in its own."""
     # After `ray.shutdown()`, almost any other call would quietly start a new Ray.
     if not ray.is_initialized():
         return None
+    if ray.util.client.ray.is_connected():
+        # On `ray://`, each of the two ids would cost a round trip. There is one such object for
+        # each connection.
+        return ray.util.client.ray.get_context().client_worker
     context = ray.get_runtime_context()
     return context.get_node_id(), context.get_job_id()
 
@@ -76,6 +78,7 @@ class RayWorker(Worker):
         return _session(self._ray) == self._session
 
     def send(self, message: tuple[Any, ...]) -> None:
+        # With no connection the worker only counts as busy, until `failure` reports why.
         self.pending = self.actor.answer.remote(*message) if self.connected else False
 
     def receive(self, timeout: float) -> Reply | None:
@@ -134,8 +137,7 @@ class RayBackend(Backend):
         self._per_core = per_core
         self.workers: dict[int, RayWorker] = {}
         self._started = 0
-        self._nodes: dict[int, str] = {}
-        """Where each worker was placed."""
+        self._dealer = NodeDealer(self._ray)
         self._attached: tuple[bytes | None, Any] = None, None
         """The last attachment, and where Ray's object store has it."""
         self._origin = new_origin()
@@ -180,20 +182,11 @@ class RayBackend(Backend):
         return self.workers[index]
 
     def _placed_actor_class(self, index: int) -> Any:
-        """SPREAD takes no account of a node's size when actors reserve no CPU, so deal them out."""
-        if not self._deals_out:
-            return self._actor_class
-        cpus = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in self._ray.nodes() if n["Alive"]}
-        loads = collections.Counter(node for other, node in self._nodes.items() if other != index)
-        shares = [(loads[node] / count, node) for node, count in cpus.items() if count >= 1]
-        if not shares:
-            return self._actor_class
-        _, node = min(shares)
-        self._nodes[index] = node
-        strategy = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-            node, soft=True
-        )
-        return self._actor_class.options(scheduling_strategy=strategy)
+        if self._deals_out and (
+            strategy := self._dealer.strategy_for(index, index in self.workers)
+        ):
+            return self._actor_class.options(scheduling_strategy=strategy)
+        return self._actor_class
 
     def encode(self, request: Request) -> tuple[Any, ...]:
         if not (isinstance(request, FeatureRequest) and request.attachment and self.can_start):

@@ -6,11 +6,9 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
-
-import threadpoolctl
 
 from vecenv._engine.workers.platform import system
 
@@ -52,15 +50,43 @@ def _quota() -> float:
     return min((quota / period for _, quota, period in _limits(_QUOTA_FILES)), default=math.inf)
 
 
+def _ranks() -> tuple[int | None, int]:
+    """This process's place among the ranks that share its cores, if known, and their number.
+
+    Launchers such as torchrun start several ranks on a node, and tell each by these variables.
+    """
+    rank, count = os.environ.get("LOCAL_RANK", ""), os.environ.get("LOCAL_WORLD_SIZE", "")
+    if not count.isdecimal() or int(count) <= 1:
+        return 0, 1
+    if system.allowed_cores() != system.allowed_cores(os.getppid()):
+        return 0, 1  # The launcher or the script has given this rank its cores already.
+    is_known = rank.isdecimal() and int(rank) < int(count)
+    return (int(rank) if is_known else None), int(count)
+
+
+def own_cores() -> list[int]:
+    """The cores that this process's workers may claim. Ranks get equal shares, or none."""
+    cores = system.allowed_cores()
+    rank, num_ranks = _ranks()
+    share = len(cores) // num_ranks
+    return [] if rank is None else cores[rank * share : (rank + 1) * share]
+
+
+def _share() -> tuple[int, float]:
+    """This rank's number of cores, and its part of a container's quota."""
+    _, num_ranks = _ranks()
+    return len(system.allowed_cores()) // num_ranks, _quota() / num_ranks
+
+
 def usable_cores() -> int:
-    """The cores that affinity and a container's quota leave to this process."""
-    return math.ceil(min(len(system.allowed_cores()), _quota()))
+    """The cores that affinity, a container's quota and other ranks leave to this process."""
+    return max(1, math.ceil(min(_share())))
 
 
 def may_spin(num_workers: int) -> bool:
     """Each worker needs a core for that, and a quota must be enough for all who spin."""
-    cores = len(system.allowed_cores())
-    return num_workers <= cores and min(num_workers + 1, cores) <= _quota()
+    cores, quota = _share()
+    return num_workers <= cores and min(num_workers + 1, cores) <= quota
 
 
 def usable_memory() -> int:
@@ -73,10 +99,14 @@ def usable_memory() -> int:
 
 def _reclaimable(folder: Path) -> int:
     """A container's use includes cached files, which the kernel drops when memory is short."""
-    with contextlib.suppress(FileNotFoundError):
+    try:
         lines = (folder / "memory.stat").read_text().splitlines()
-        return max((int(line.split()[1]) for line in lines if "inactive_file " in line), default=0)
-    return 0
+    except FileNotFoundError:
+        return 0
+    sizes = dict(line.split() for line in lines)
+    # In version 1, only the names with this prefix include the nested cgroups.
+    prefix = "total_" if "total_inactive_file" in sizes else ""
+    return sum(int(sizes.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
 
 
 def has_gil() -> bool:
@@ -99,6 +129,8 @@ class ThreadCap:
 
     def _caps(self) -> Iterator[tuple[Any, int]]:
         """Each loaded library that has too many threads, and how many it may have."""
+        import threadpoolctl
+
         for library in threadpoolctl.ThreadpoolController().lib_controllers:
             # In a forked child, GNU OpenMP would wait for ever for the parent's threads, whatever
             # number the user has chosen. A fork server has run the top of the main script too.
@@ -109,18 +141,25 @@ class ThreadCap:
 
     @contextlib.contextmanager
     def inherited(self) -> Iterator[None]:
-        """Around forks. Capped afterwards, each worker's OpenBLAS would start a busy thread."""
+        """Cap the caller while it forks. A worker that capped OpenBLAS would start its threads."""
         with contextlib.ExitStack() as stack:
-            for library, cap in self._caps() if self._start_method == "fork" else ():
-                stack.callback(library.set_num_threads, library.num_threads)
-                library.set_num_threads(cap)
+            if self._start_method == "fork":
+                for library, cap in self._caps():
+                    stack.callback(library.set_num_threads, library.num_threads)
+                    library.set_num_threads(cap)
             yield
 
-    def apply_in_worker(self) -> None:
-        if self._applies:  # For libraries yet to load.
-            os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(self._limit)))
-        for library, cap in () if self._start_method == "fork" else self._caps():
-            library.set_num_threads(cap)
+    def apply_in_worker(self, own_variables: Container[str]) -> None:
+        """`own_variables` are those that the user has given to this worker alone."""
+        for name in _THREAD_VARIABLES:
+            if name in own_variables:
+                return
+        if self._applies:  # These are for the libraries that are yet to load.
+            for name in _THREAD_VARIABLES:
+                os.environ[name] = str(self._limit)
+        if self._start_method != "fork":
+            for library, cap in self._caps():
+                library.set_num_threads(cap)
         # Torch remembers its own count, and would set OpenMP's back to that.
         if self._start_method != "spawn" and (torch := sys.modules.get("torch")):
             torch.set_num_threads(1)

@@ -18,14 +18,14 @@ import mmap
 import multiprocessing.connection
 import os
 import resource
+import select
 import signal
 import socket
 import sys
-import tempfile
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from multiprocessing import forkserver, reduction, resource_tracker
+from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -82,6 +82,8 @@ class Segment:
             if self.descriptor < 0:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         else:
+            import tempfile
+
             self.descriptor, path = tempfile.mkstemp(prefix="vecenv")
             os.unlink(path)
         self.close = weakref.finalize(self, os.close, self.descriptor)
@@ -120,13 +122,13 @@ class Segment:
 
 def offer(segment: Segment, notes: Connection) -> None:
     """Pass a segment to a worker that is running already, for `map_offered`."""
-    with contextlib.suppress(ConnectionError), _as_socket(notes) as channel:  # It may have died.
+    with contextlib.suppress(ConnectionError), as_socket(notes) as channel:  # It may have died.
         socket.send_fds(channel, [segment.name.encode()], [segment.descriptor])
 
 
 def map_offered(notes: Connection, name: str, size: int, start: int, stop: int) -> mmap.mmap:
     """The whole segment. Each worker makes a share of it ready, the bytes `start` to `stop`."""
-    with _as_socket(notes) as channel:
+    with as_socket(notes) as channel:
         while True:  # An interrupt in the caller can leave an earlier offer unused.
             offered, (descriptor,), *_ = socket.recv_fds(channel, len(name), 1)
             with contextlib.closing(Segment(descriptor)) as segment:
@@ -139,13 +141,15 @@ def map_offered(notes: Connection, name: str, size: int, start: int, stop: int) 
 
 def _use_huge_pages(memory: mmap.mmap, first: int, stop: int) -> None:
     """NumPy asks for these for its own large arrays. They are several times quicker to get."""
-    for offset in range(first * _HUGE_PAGE, stop * _HUGE_PAGE, _HUGE_PAGE) if _IS_LINUX else ():
+    if not _IS_LINUX:
+        return
+    for offset in range(first * _HUGE_PAGE, stop * _HUGE_PAGE, _HUGE_PAGE):
         with contextlib.suppress(OSError):  # The kernel is too old, or has none to spare.
             memory[offset]  # Linux passes over a range that has never been touched.
             memory.madvise(_MADV_COLLAPSE, offset, _HUGE_PAGE)
 
 
-def _as_socket(connection: Connection) -> socket.socket:
+def as_socket(connection: Connection) -> socket.socket:
     return socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
 
 
@@ -175,9 +179,10 @@ class EditCounter:
 # Cores and descriptors
 
 
-def allowed_cores() -> list[int]:
+def allowed_cores(pid: int = 0) -> list[int]:
+    """Those of this process by default, and all the machine's if the system does not tell."""
     mask = ctypes.create_string_buffer(_MOST_CORES // 8)
-    if not _IS_LINUX or _libc.sched_getaffinity(0, len(mask), mask):
+    if not _IS_LINUX or _libc.sched_getaffinity(pid, len(mask), mask):
         return list(range(os.cpu_count() or 1))
     bits = int.from_bytes(mask.raw, "little")
     return [core for core in range(bits.bit_length()) if bits >> core & 1]
@@ -189,23 +194,25 @@ def allow_cores(cores: Sequence[int]) -> None:
     _libc.sched_setaffinity(0, len(mask), mask)
 
 
-def reserve_descriptors(count: int) -> None:
-    """Raise the soft limit on open files if so many more need that, or fail."""
+def reserve_descriptors(count: int, may_fall_short: bool = False) -> None:
+    """Raise the soft limit on open files if so many more need that. Fails past the hard limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY:
-        return
-    import psutil
-
-    if (missing := psutil.Process().num_fds() + count - soft) <= 0:
+    needed = _num_descriptors() + count
+    if soft == resource.RLIM_INFINITY or needed <= soft:
         return
     most = sys.maxsize if hard == resource.RLIM_INFINITY else hard
-    if soft + missing > most:
+    if needed > most and not may_fall_short:
         raise OSError(
             errno.EMFILE,
-            f"The workers need about {soft + missing} file descriptors, but the limit is {hard}. "
+            f"The workers need about {needed} file descriptors, but the limit is {hard}. "
             "Raise it with `ulimit -n`, or pass a smaller `num_workers`.",
         )
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * soft + missing, most), hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + needed, most), hard))
+
+
+def _num_descriptors() -> int:
+    # Importing psutil for this would take as long as starting several workers.
+    return len(os.listdir("/proc/self/fd" if _IS_LINUX else "/dev/fd"))
 
 
 def wait_readable(sockets: Sequence[Any], timeout: float) -> list[Any]:
@@ -231,8 +238,11 @@ def swap_handler(number: int, handler: Any) -> None:
 
 def start_helpers(start_method: str) -> None:
     """Start multiprocessing's helper processes early: doing so changes the signal mask."""
-    if start_method != "fork":
-        resource_tracker.ensure_running()
+    if start_method == "fork":
+        return
+    from multiprocessing import forkserver, resource_tracker
+
+    resource_tracker.ensure_running()
     if start_method == "forkserver":
         forkserver.ensure_running()
 
@@ -253,6 +263,9 @@ def bind_to_caller(
     """In a new worker: leave signals to the caller, and die when its end of `lifeline` closes.
 
     The worker leads a process group, so that whatever its envs start ends with it.
+
+    A forked worker copies every page of memory on which it touches a Python object. So this calls
+    C functions directly, such as those of `_signal`, and not their wrappers in Python.
     """
     board[PARENT] = os.getppid()
     os.set_blocking(notes.fileno(), False)
@@ -260,8 +273,8 @@ def bind_to_caller(
     faulthandler.register(_SHOW_STACK, notes.fileno(), all_threads=False)
     os.setpgid(0, 0)
     # Outside the terminal's group, writing to it still works, and reading fails at once.
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-    signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+    _signal.signal(_signal.SIGTTOU, _signal.SIG_IGN)
+    _signal.signal(_signal.SIGTTIN, _signal.SIG_IGN)
     signal.set_wakeup_fd(-1)
     _leave_signals_to(caller, board)
     if _IS_LINUX:
@@ -270,7 +283,9 @@ def bind_to_caller(
         fcntl.fcntl(lifeline, _F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-        if lifeline.poll():
+        poller = select.poll()
+        poller.register(lifeline, select.POLLIN)
+        if poller.poll(0):  # The caller had gone before the kernel was told.
             os._exit(1)
     else:
         threading.Thread(target=_die_with, args=(lifeline,), daemon=True).start()
@@ -291,10 +306,10 @@ def _leave_signals_to(caller: int, board: Board) -> None:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
-    signal.signal(signal.SIGINT, lambda number, frame: None)
+    _signal.signal(_signal.SIGINT, lambda number, frame: None)
     for number in _JOB_SIGNALS:
-        signal.signal(number, end_unless_handled)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, *_JOB_SIGNALS})
+        _signal.signal(number, end_unless_handled)
+    _signal.pthread_sigmask(_signal.SIG_UNBLOCK, (_signal.SIGINT, *_JOB_SIGNALS))
 
 
 def _handled_signals(pid: int) -> int:

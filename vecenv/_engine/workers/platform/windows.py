@@ -10,6 +10,7 @@ assert sys.platform == "win32"  # Elsewhere, mypy skips the rest.
 import _signal
 import _winapi
 import contextlib
+import ctypes
 import faulthandler
 import mmap
 import msvcrt
@@ -83,11 +84,20 @@ class EditCounter:
         return 2
 
 
-def allowed_cores() -> list[int]:
-    import psutil
+def allowed_cores(pid: int = 0) -> list[int]:
+    """Windows reports an affinity only within one group of at most 64 processors.
 
-    # The list is empty for a process that spans groups of 64 processors.
-    return list(psutil.Process().cpu_affinity() or range(os.cpu_count() or 1))
+    A process that may use the whole of that group has not been restricted, so its workers may run
+    in the other groups too. Another process is taken to be unrestricted.
+    """
+    own, whole = ctypes.c_size_t(), ctypes.c_size_t()
+    if not pid:
+        process = ctypes.c_void_p(_winapi.GetCurrentProcess())
+        kernel32 = ctypes.WinDLL("kernel32")
+        kernel32.GetProcessAffinityMask(process, ctypes.byref(own), ctypes.byref(whole))
+    if own.value in (whole.value, 0):  # It is zero if our threads are in several groups.
+        return list(range(os.cpu_count() or 1))
+    return [core for core in range(64) if own.value >> core & 1]
 
 
 def reserve_descriptors(count: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -19,8 +20,8 @@ from vecenv._engine.workers import resources
 from vecenv._engine.workers.base import Backend, Worker
 from vecenv._engine.workers.placement import home_core
 from vecenv._engine.workers.platform import system
-from vecenv._engine.workers.process.serve import Setup, Shared, serve
-from vecenv._engine.workers.process.stream import stream_pair
+from vecenv._engine.workers.process import environ
+from vecenv._engine.workers.process.serve import Setup, ShardToFollow, Shared, serve
 from vecenv._engine.workers.process.worker import (
     MAIN_GUARD_HINT,
     TERMINATE_GRACE,
@@ -37,20 +38,39 @@ _DESCRIPTORS_PER_WORKER = 5
 _SPARE_DESCRIPTORS = 16
 
 
-class _Parcel:
-    """Pickles a shard while its process is being spawned, but keeps the bytes back.
+_start_lock = threading.RLock()
+"""Starting workers changes the caller for a moment, so only one thread at a time may do it."""
+
+
+def _renew_start_lock() -> None:
+    global _start_lock
+    _start_lock = threading.RLock()
+
+
+system.on_fork(after_in_child=_renew_start_lock)
+
+
+class _ShardPickler:
+    """As an argument of a process, it pickles the shard during the start, but keeps the bytes.
 
     Locks and events in a factory's closure pickle at no other time. Yet a long message sent then
     would block `Process.start` for good if the worker died before reading it.
     """
 
-    def __init__(self, shard: Shard) -> None:
-        self._shard = shard
+    def __init__(self, shard: Shard, start_method: str) -> None:
+        self._shard, self._start_method = shard, start_method
         self.pickled = b""
+        self.descriptors: list[int] = []
+        """Those in the pickle that the start method does not pass on."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self.pickled = wire.pickle_shard(self._shard, is_local=True)
-        return bytes, ()
+        with contextlib.ExitStack() as stack:
+            if self._start_method == "forkserver":
+                from vecenv._engine.workers.process import descriptors
+
+                stack.enter_context(descriptors.collected_in(self.descriptors))
+            self.pickled = wire.pickle_shard(self._shard, is_local=True)
+        return ShardToFollow, (len(self.descriptors),)
 
 
 class ProcessBackend(Backend):
@@ -63,7 +83,14 @@ class ProcessBackend(Backend):
         daemon: bool = True,
         first_ready: bool = False,
         per_core: bool = False,
+        worker_environ: environ.WorkerEnviron | None = None,
     ) -> None:
+        if worker_environ is not None:
+            environ.check_keyword(worker_environ, context)
+            context = "spawn"
+        self._worker_environ = worker_environ
+        self._first_variables: environ.Variables | None = None
+        """The caller's environment when the first workers started. Their successors get it too."""
         self._context: Any = multiprocessing.get_context(context)
         self._method: str = self._context.get_start_method()
         self.forks = self._method == "fork"
@@ -93,10 +120,16 @@ class ProcessBackend(Backend):
             )
         cores = resources.usable_cores()
         count = num_workers or (min(cores, num_members) if self._per_core else num_members)
+        self._own_variables: list[environ.Variables] = [{}] * count
+        if self._worker_environ is not None:
+            self._own_variables = [
+                environ.variables_of(self._worker_environ, index) for index in range(count)
+            ]
         system.reserve_descriptors(count * _DESCRIPTORS_PER_WORKER + _SPARE_DESCRIPTORS)
         self._spins = resources.may_spin(count)
-        batch, spare = (system.Segment(), system.Segment()) if self._shares_memory else (None, None)
-        if batch and spare:
+        batch = spare = None
+        if self._shares_memory:
+            batch, spare = system.Segment(), system.Segment()
             self.memory, self.spare = batch.map, spare
         threads = resources.ThreadCap(max(1, cores // count), self._method)
         self._shared = Shared(
@@ -114,6 +147,8 @@ class ProcessBackend(Backend):
 
     def _channel_pair(self, index: int) -> tuple[ProcessWorker, Any]:
         if not self._uses_mailboxes:
+            from vecenv._engine.workers.process.stream import stream_pair
+
             return stream_pair()
         core = home_core(index, self._shared.num_workers) if self._spins else None
         return self._mailboxes.new_pair(index, core)  # type: ignore[no-any-return]
@@ -121,16 +156,19 @@ class ProcessBackend(Backend):
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
         # An interrupt anywhere in here could leave a worker unrecorded, or the caller changed.
-        with handlers_deferred(), clear_mpi_env_vars(), _known_default(self._method):
+        with handlers_deferred(), _start_lock, clear_mpi_env_vars(), _known_default(self._method):
+            if self._first_variables is None:
+                self._first_variables = dict(os.environ)
             system.start_helpers(self._method)
             with system.signals_blocked(), self._shared.threads.inherited():
                 yield
 
     def start(self, index: int, shard: Shard) -> Worker:
+        is_restart = index in self.workers
+        if is_restart:
+            self.workers[index].kill()
+        worker, server = self._channel_pair(index)
         with contextlib.ExitStack() as stack:
-            if index in self.workers:
-                self.workers[index].kill()
-            worker, server = self._channel_pair(index)
             stack.callback(server.close_in_caller)
             lifeline, worker.lifeline = self._context.Pipe(duplex=False)
             worker.notes, notes = self._context.Pipe()
@@ -141,27 +179,40 @@ class ProcessBackend(Backend):
             self.workers[index] = worker
 
             self._started += 1
-            setup = Setup(index, self._started, server, lifeline, notes)
-            parcel = _Parcel(shard)
-            process = self._context.Process(
-                target=serve,
-                args=(self._shared, setup, shard if self.forks else parcel),
-                name=f"vecenv-worker-{index}",
-                daemon=self._daemon,
-            )
-            self._forking = worker
-            stack.callback(setattr, self, "_forking", None)
-            try:
-                process.start()
-            except (EOFError, ConnectionError) as error:
-                pass_on_interrupt(error)
-                # From Python 3.14 on, it is the fork server that dies of a missing guard.
-                raise WorkerDiedError(shard.member_ids, 1, MAIN_GUARD_HINT) from error
-            worker.adopt(process)
-            if self._on_offer:
-                system.offer(self._on_offer, worker.notes)
-            worker.send(parcel.pickled)
+            # A fork server still has the environment of its own start.
+            inherits_variables = not is_restart and self._method != "forkserver"
+            variables = None if inherits_variables else self._first_variables
+            own_variables = self._own_variables[index]
+            setup = Setup(index, self._started, server, lifeline, notes, variables, own_variables)
+            self._launch(worker, setup, shard)
         return worker
+
+    def _launch(self, worker: ProcessWorker, setup: Setup, shard: Shard) -> None:
+        pickler = _ShardPickler(shard, self._method)
+        process = self._context.Process(
+            target=serve,
+            args=(self._shared, setup, shard if self.forks else pickler),
+            name=f"vecenv-worker-{setup.index}",
+            daemon=self._daemon,
+        )
+        self._forking = worker
+        try:
+            with environ.exported(setup.own_variables):
+                process.start()
+        except (EOFError, ConnectionError) as error:
+            pass_on_interrupt(error)
+            # From Python 3.14 on, it is the fork server that dies of a missing guard.
+            raise WorkerDiedError(shard.member_ids, 1, MAIN_GUARD_HINT) from error
+        finally:
+            self._forking = None
+        worker.adopt(process)
+        if pickler.descriptors:
+            from vecenv._engine.workers.process import descriptors
+
+            descriptors.send(pickler.descriptors, worker.notes, self._shared.num_workers)
+        if self._on_offer:
+            system.offer(self._on_offer, worker.notes)
+        worker.send(pickler.pickled)
 
     @contextlib.contextmanager
     def sharing(self, segment: system.Segment) -> Iterator[None]:
@@ -208,8 +259,9 @@ class ProcessBackend(Backend):
             worker.forget()
         if self._on_offer:
             self._on_offer.close()
-        for segment in () if self._forking else self._segments:
-            segment.close()
+        if not self._forking:
+            for segment in self._segments:
+                segment.close()
 
 
 class _DaemonError(RuntimeError, AssertionError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import os
 from collections.abc import Iterable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from vecenv._engine.shard.shard import Shard
 from vecenv._engine.streams import Origin
 from vecenv._engine.workers import resources
 from vecenv._engine.workers.platform import system
+from vecenv._engine.workers.process import environ
 
 
 class Shared(NamedTuple):
@@ -42,27 +44,39 @@ class Setup(NamedTuple):
     channel: Any
     lifeline: Connection
     notes: Connection
+    all_variables: environ.Variables | None
+    """The whole environment that it must have, unless it starts with that."""
+    own_variables: environ.Variables
+    """Those from `worker_environ`."""
 
 
-def serve(shared: Shared, setup: Setup, shard: Shard | None) -> None:
-    """Answer requests until the shard closes. Unless forked, the first message is the shard."""
+class ShardToFollow(NamedTuple):
+    """Stands for the shard of a worker that is not forked. The first message has the real one."""
+
+    num_descriptors: int
+    """How many come with it over `notes`."""
+
+
+def serve(shared: Shared, setup: Setup, given: Shard | ShardToFollow) -> None:
+    """Answer requests until the shard closes."""
     gc.freeze()  # A collection would write to, and so copy, every page that came with a fork.
     (board,) = shared.map_boards([setup.index])
     terminal = system.bind_to_caller(
         shared.caller, setup.lifeline, setup.notes, board, shared.boards
     )
-    shared.threads.apply_in_worker()
-    channel = setup.channel
-    channel.open()
-    receive, send, answer = channel.receive, channel.send, wire.answer
+    if setup.all_variables is not None:
+        environ.replace_all(setup.all_variables)
+    if setup.own_variables:
+        os.environ.update(setup.own_variables)  # The top of the main script may have set some too.
+    shared.threads.apply_in_worker(setup.own_variables)
+    setup.channel.open()
+    receive, send, answer = setup.channel.receive, setup.channel.send, wire.answer
     with contextlib.suppress(ConnectionError):  # The caller has gone.
-        pickled = receive()
-        shard, greeting = (shard, b"") if shard else wire.unpickle_shard(pickled)
-        send(greeting)
-        if not shard:  # Answer the next request with the same error: an exit would hide it.
-            receive()
-            return send(greeting)  # type: ignore[no-any-return]
-        batch, spare = (each.map if each else None for each in (shared.batch, shared.spare))
+        shard = _greet(setup, given)
+        if not shard:
+            return
+        batch = shared.batch.map if shared.batch else None
+        spare = shared.spare.map if shared.spare else None
         map_shared = functools.partial(system.map_offered, setup.notes)
         key = setup.index, setup.serial
         shard.settle_in(
@@ -75,3 +89,23 @@ def serve(shared: Shared, setup: Setup, shard: Shard | None) -> None:
             if shard.envs.closed:
                 shard.envs.drop_envs()
             send(reply)
+            del reply  # It may be large, and the next request may be long in coming.
+
+
+def _greet(setup: Setup, given: Shard | ShardToFollow) -> Shard | None:
+    """Answer the first message. The pickled shard in it, which may be large, is freed on return."""
+    channel = setup.channel
+    pickled = channel.receive()
+    if not isinstance(given, ShardToFollow):
+        channel.send(b"")
+        return given
+    if given.num_descriptors:
+        from vecenv._engine.workers.process import descriptors
+
+        descriptors.receive(given.num_descriptors, setup.notes)
+    shard, greeting = wire.unpickle_shard(pickled)
+    channel.send(greeting)
+    if not shard:  # Answer the next request with the same error: an exit would hide it.
+        channel.receive()
+        channel.send(greeting)
+    return shard
