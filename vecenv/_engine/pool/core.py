@@ -64,6 +64,8 @@ class Config(NamedTuple):
     step_timeout: float | None = None
     max_restarts: int | None = DEFAULT_MAX_RESTARTS
     error_class: ErrorClass | None = None
+    plans_restarts: bool = False
+    """Whether envs may be rebuilt though they have not failed: see `RestartPlanner`."""
 
 
 class Part:
@@ -126,13 +128,18 @@ class Core:
         given = checked_factories(env_fns)
         self.num_members = len(given)
         _check_counts(config, self.num_members)
-        self.recovery = Recovery(config.on_failure, config.step_timeout, config.max_restarts)
+        self.recovery = Recovery(
+            config.on_failure, config.step_timeout, config.max_restarts, config.plans_restarts
+        )
         self.owner, self.backend, self.config = owner, backend, config
         self.machine = StateMachine(owner, self.num_members, config.error_class)
         self.supervisor = Supervisor(backend, given, config.dialect, self.recovery, self.machine)
         self.lifetime = Lifetime(backend, self.machine, self.supervisor)
         self.has_one_factory = all(factory is given[0] for factory in given)
+        self.factories = given
         self.hooks = HookSlot()
+        self.refusals: dict[str, str] = {}
+        """The features that these envs cannot serve, by the user's name for each, and why."""
         self.draw_watch = None if backend.isolates else DrawWatch(self.hooks)
         try:
             if backend.forks:
@@ -197,6 +204,10 @@ class Core:
         if self.backend.isolates:
             raise AttributeError("The envs live in worker processes, so there is no `envs`.")
         return [worker.shard for worker in self.backend.workers.values()]
+
+    def require_support(self, feature: str) -> None:
+        if reason := self.refusals.get(feature):
+            raise ValueError(f"This {self.owner} cannot be used with `{feature}`: {reason}")
 
     # Which envs may be asked
 

@@ -45,6 +45,7 @@ class Recovery:
         on_failure: str = "raise",
         step_timeout: float | None = None,
         max_restarts: int | None = DEFAULT_MAX_RESTARTS,
+        plans_restarts: bool = False,
     ) -> None:
         if on_failure not in ("raise", "restart"):
             raise ValueError(f"`on_failure` must be 'raise' or 'restart', got {on_failure!r}.")
@@ -56,7 +57,9 @@ class Recovery:
             )
         if max_restarts is not None and not is_count(max_restarts, least=0):
             raise ValueError(f"`max_restarts` must be a count or None, got {max_restarts!r}.")
-        self.restarts = on_failure == "restart"
+        self.survives_failures = on_failure == "restart"
+        self.restarts = self.survives_failures or plans_restarts
+        """Whether an env may be rebuilt, after a failure or as planned."""
         self.step_timeout: float | None = step_timeout
         self.memos: dict[int, Memo] = collections.defaultdict(Memo)
         self._max_restarts = max_restarts
@@ -71,7 +74,7 @@ class Recovery:
         self, who: str, cause: BaseException, in_a_row: int, call_number: int | None, is_free: bool
     ) -> bool:
         """Workers that are lost in one call, as with a node, pass its number and count once."""
-        if not self.restarts:
+        if not self.survives_failures:
             return False
         is_counted = not is_free and (call_number is None or call_number != self._last_counted_call)
         if self._max_restarts is None and in_a_row > _MOST_RESTARTS_IN_A_ROW:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import multiprocessing
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from vecenv._engine.call_requests import Call
 from vecenv._engine.exceptions import blame, is_cuda_after_fork
@@ -43,6 +43,21 @@ class Decision(NamedTuple):
     error: BaseException | None = None
     """To raise to the caller at once."""
     restarts_clock: bool = False
+    postpones: bool = False
+    """The reply is kept, and the lane does nothing more, until `Scheduler.resume` judges it."""
+
+
+class RestartPlanner(Protocol):
+    """Lets a feature restart workers that have not failed. The supervisor asks it first."""
+
+    def judge(self, order: Order, error: BaseException) -> Decision | None:
+        """For an env's exception, a death or an overrun. None leaves it to the supervisor."""
+
+    def repairs(self, lane: Lane) -> list[Request] | None:
+        """The requests that carry out its last decision for this lane, if it has made one."""
+
+    def allowance(self, order: Order) -> float | None:
+        """The seconds for one of its own requests."""
 
 
 class Supervisor:
@@ -67,6 +82,9 @@ class Supervisor:
             from vecenv._engine.pool.factory_copy import FactoryCopy
 
             self._factory_copy = FactoryCopy(factories)
+        self.planner: RestartPlanner | None = None
+        self.in_background: set[Lane] = set()
+        """Nobody waits for these lanes yet, so their failures are not judged yet either."""
         self._is_open = False
         self._startup_seconds = self._cancelling_grace = 0.0
         self._warned_of: set[str] = set()
@@ -98,6 +116,8 @@ class Supervisor:
         return self._factory_copy.originals_for(env for env in envs if env is not None)
 
     def repairs(self, lane: Lane, members: Sequence[int], is_new_worker: bool) -> list[Request]:
+        if self.planner and (planned := self.planner.repairs(lane)):
+            return planned
         # A thread's own factories are the caller's, whose data may have changed since.
         has_own = is_new_worker or self._backend.isolates
         env_fns = None if has_own else self._originals(lane)
@@ -119,6 +139,10 @@ class Supervisor:
     def judge_failures(self, order: Order, reply: Reply) -> Decision:
         """No decision means that the failures go to the caller."""
         failures, request = reply.failures, order.request
+        if planned := self._planned(order, next(iter(failures.values()))):
+            return planned
+        if order.lane in self.in_background:
+            return Decision(postpones=True)
         is_repair = order.role is Role.REPAIR
         for member, error in failures.items():
             if is_cuda_after_fork(error):  # A rebuilt env would be forked too, and fail again.
@@ -135,11 +159,16 @@ class Supervisor:
             self._give_up(self.blamed(*next(iter(failures.items())))) if is_repair else Decision()
         )
 
+    def _planned(self, order: Order, error: BaseException) -> Decision | None:
+        return self.planner.judge(order, error) if self.planner else None
+
     # Workers that have not replied
 
     def allowance(self, order: Order) -> float:
         """The seconds that a worker may take over this order."""
         step_timeout = self.recovery.step_timeout
+        if self.planner and (seconds := self.planner.allowance(order)):
+            return seconds
         if order.role is Role.ABANDONED:
             return step_timeout or ABANDONED_GRACE
         if step_timeout and order.role is Role.REPAIR:
@@ -149,6 +178,8 @@ class Supervisor:
         return order.request.seconds_allowed(step_timeout) + self._cancelling_grace
 
     def death(self, lane: Lane) -> BaseException | None:
+        if lane in self.in_background:
+            return None
         return lane.worker.failure(self._env_ids(lane.members))
 
     def judge_silence(
@@ -156,13 +187,16 @@ class Supervisor:
     ) -> Decision:
         lane, is_abandoned = order.lane, order.role is Role.ABANDONED
         if death:
-            return self._judge_death(order, death)
-        if lane.worker.board[PAUSED] or (is_abandoned and not lane.queue):
+            return self._planned(order, death) or self._judge_death(order, death)
+        is_awaited = lane not in self.in_background and not (is_abandoned and not lane.queue)
+        if lane.worker.board[PAUSED] or not is_awaited:
             return Decision(restarts_clock=True)
         if is_overdue and is_abandoned:
             return self._judge_abandoned(lane)
         if is_overdue:
             error = self._overrun(order)
+            if planned := self._planned(order, error):
+                return planned
             if self._grant(order, lane.members, error):
                 return Decision(lane.members, replaces_worker=True)
             return Decision(error=error, restarts_clock=True)
@@ -185,7 +219,7 @@ class Supervisor:
     def _judge_abandoned(self, lane: Lane) -> Decision:
         who = self._name(lane.members)
         is_reset = any(isinstance(order.request, Reset) for order, _ in lane.queue)
-        if not (is_reset and self.recovery.restarts):
+        if not (is_reset and self.recovery.survives_failures):
             problem = (
                 f"An interrupted call is still running in {who}. Call `reset()` to wait for it "
                 'again, or `close()`. With on_failure="restart", a reset rebuilds such envs.'
