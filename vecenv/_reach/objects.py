@@ -25,6 +25,7 @@ import numpy as np
 
 from vecenv import _generators as generators
 from vecenv._data.values import Array, owner_of
+from vecenv._interrupts import pass_on_interrupt
 from vecenv._reach.modules import Variables, globals_used, is_own
 from vecenv._script import is_inline_function
 from vecenv._sharing import is_shared_on_purpose as is_shared_on_purpose
@@ -41,8 +42,8 @@ _VALUES = (
 )
 CACHED = type(functools.cache(len))
 """Of a function under `functools.cache` or `lru_cache`."""
-_METHODS_IN_C = (types.BuiltinMethodType, types.MethodWrapperType)
-_CODE = (types.ModuleType, types.CodeType, *_METHODS_IN_C, np.ufunc)
+METHODS_IN_C = (types.BuiltinMethodType, types.MethodWrapperType)
+_CODE = (types.ModuleType, types.CodeType, *METHODS_IN_C, np.ufunc)
 _PLAIN_RECORDS = ("Namespace", "SimpleNamespace", "UserDict", "UserList", "ChainMap")
 _NARROW, _PARTS_OF_WIDE_CONTAINERS = 32, 512
 LONGEST = 4096
@@ -72,6 +73,13 @@ def is_code(value: Any) -> bool:
     return is_cythons or issubclass(kind, (type, types.FunctionType, *_CODE))
 
 
+def name_of_code(code: Any) -> str:
+    """Not its qualified name, of which a copy in another process may have lost the start."""
+    if issubclass(type(code), types.ModuleType):  # Asking a lazy module would import it.
+        return str(object.__getattribute__(code, "__dict__").get("__name__"))
+    return str(getattr(code, "__name__", type(code).__name__))
+
+
 def contents_of(value: Any) -> Contents | None:
     """None for a value, for a library's code, and for an object that we cannot see into."""
     kind = type(value)
@@ -79,7 +87,7 @@ def contents_of(value: Any) -> Contents | None:
         return Contents(items=_flat(value))
     if kind in (list, tuple, set, frozenset):
         return Contents(items=list(value))
-    if kind in _METHODS_IN_C and not is_code(value.__self__) and value.__self__ is not None:
+    if kind in METHODS_IN_C and not is_code(value.__self__) and value.__self__ is not None:
         return Contents(fixed={"__self__": value.__self__})
     if issubclass(kind, (*_VALUES, *_CODE)) or is_shared_on_purpose(value):
         return None
@@ -163,6 +171,8 @@ def _of_tensor(tensor: Any) -> Contents | None:
 
 def _of_instance(value: Any) -> Contents | None:
     kind: Any = type(value)
+    if is_omegaconf(kind):
+        return _of_omegaconf(value)
     if issubclass(kind, dict):
         items = _flat(value)
     elif base := _sequence_base(kind):
@@ -172,6 +182,35 @@ def _of_instance(value: Any) -> Contents | None:
     else:
         items = []
     return Contents(attributes_of(value), items)
+
+
+def is_omegaconf(kind: type) -> bool:
+    return kind.__name__ in ("DictConfig", "ListConfig") and package_of(kind) == "omegaconf"
+
+
+def _of_omegaconf(config: Any) -> Contents:
+    """Hydra's configs hold their values deep inside, and a value may be a reference to another."""
+    content, values = vars(config)["_content"], {}
+    if not isinstance(content, (dict, list)):
+        return Contents(fixed={"content": content})
+    for key in content if isinstance(content, dict) else range(len(content)):
+        try:
+            values[key] = config[key]
+        except Exception as error:  # It is missing, or its resolver is.
+            pass_on_interrupt(error)
+            values[key] = str(content[key])
+    if isinstance(content, list):
+        return Contents(items=list(values.values()))
+    return Contents({str(key): value for key, value in values.items()})
+
+
+@functools.lru_cache(maxsize=1024)
+def has_only_a_dict(kind: type) -> bool:
+    """Whether the `__dict__` of such an object is all its contents, as for most dataclasses."""
+    is_special = issubclass(kind, (dict, functools.partial, types.FunctionType, staticmethod))
+    is_special = is_special or issubclass(kind, (classmethod, type)) or is_omegaconf(kind)
+    is_container = _sequence_base(kind) or hasattr(kind, "__array__")
+    return bool(kind.__dictoffset__) and not (is_special or is_container or _slots(kind))
 
 
 def _sequence_base(kind: type) -> Any:
@@ -346,7 +385,13 @@ def assign(owner: Any, attributes: Mapping[str, Any], deleted: Any = ()) -> None
             elif name in vars(owner):
                 type.__delattr__(owner, name)
         elif slot := _slots(kind).get(name):
-            slot.__set__(owner, attributes[name]) if is_set else slot.__delete__(owner)
+            if is_set:
+                slot.__set__(owner, attributes[name])
+            else:
+                slot.__delete__(owner)
         else:
             namespace = owner.namespace if kind is Variables else vars(owner)
-            namespace.update({name: attributes[name]}) if is_set else namespace.pop(name, None)
+            if is_set:
+                namespace[name] = attributes[name]
+            else:
+                namespace.pop(name, None)

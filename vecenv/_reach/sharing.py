@@ -7,14 +7,14 @@ from typing import Any
 
 from vecenv._data.values import is_plain, snapshot
 from vecenv._interrupts import pass_on_interrupt
-from vecenv._reach import objects
-from vecenv._reach.reach import MOST_OBJECTS
+from vecenv._reach.inventory import held_by
+from vecenv._sharing import is_shared_on_purpose
 
 
 def shared_parts(value: Any) -> dict[int, Any]:
     """By `id`, all in it that connects threads or processes."""
-    found = (part for _, part, _ in objects.survey({"": value}, MOST_OBJECTS))
-    return {id(part): part for part in found if objects.is_shared_on_purpose(part)}
+    others = (part for part in held_by(value) if type(part) not in (dict, list, tuple))
+    return {id(part): part for part in others if is_shared_on_purpose(part)}
 
 
 def copy_of(value: Any) -> Any:

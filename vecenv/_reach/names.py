@@ -1,0 +1,166 @@
+"""What a function's code names. It is read from the instructions, so none of it is run."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import importlib.util
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from vecenv._reach.modules import namespace_of
+from vecenv._reach.users_code import UsersCode, module_of
+from vecenv._script import Namespace, with_nested_code
+
+Steps = tuple[str, ...]
+"""The attributes or keys that follow a name: `("a", "b")` for `args.a.b` and `args["a"].b`."""
+
+_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_IN_CELL = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_SUBSCRIPTS = ("BINARY_SUBSCR", "STORE_SUBSCR", "DELETE_SUBSCR")
+
+
+class Variable(NamedTuple):
+    """A variable of a module. It need not be set."""
+
+    namespace: Namespace
+    name: str
+    steps: Steps
+    """The only part of its value that this use needs. None of them means all of it."""
+
+
+class _Uses(NamedTuple):
+    globals: list[tuple[str, Steps]]
+    locals: dict[str, list[Steps]]
+    imports: list[tuple[str, Steps]]
+    """A relative import keeps its leading dots."""
+
+
+def variables_named_by(function: types.FunctionType, users_code: UsersCode) -> Iterator[Variable]:
+    """The variables that a function can read or write, in its module and in the user's others.
+
+    `helpers.greedy` gives `helpers`, with that step, and then the variable `greedy` of `helpers`.
+    Only a module that is used as a whole, as by `getattr(helpers, name)`, gives all its variables.
+    """
+    uses, namespace = _uses_in(function.__code__), function.__globals__
+    pending = [Variable(namespace, name, steps) for name, steps in uses.globals]
+    for module, steps in uses.imports:
+        if not module.startswith(".") or namespace.get("__package__"):
+            module = importlib.util.resolve_name(module, namespace.get("__package__"))
+            pending += variables_in(module, steps, users_code)
+    seen = set()
+    for variable in pending:
+        key = id(variable.namespace), variable.name, variable.steps
+        is_builtin = variable.name not in variable.namespace and variable.name in _builtins()
+        if key in seen or is_builtin:
+            continue
+        seen.add(key)
+        yield variable
+        value = variable.namespace.get(variable.name)
+        if issubclass(type(value), types.ModuleType):
+            pending += variables_in(module_of(value), variable.steps, users_code)
+
+
+def variables_in(module: str, steps: Steps, users_code: UsersCode) -> list[Variable]:
+    """Those that such a use of a module needs. There are none in a library."""
+    if not users_code.has_module(module):
+        return []
+    namespace = namespace_of(module)
+    if steps and steps[0] != "__dict__":
+        return [Variable(namespace, steps[0], steps[1:])]
+    return [Variable(namespace, name, ()) for name in list(namespace) if not name.startswith("__")]
+
+
+def uses_of_local(function: types.FunctionType, name: str) -> list[Steps]:
+    """The parts of a parameter, or of a variable of its closure, that a function needs."""
+    uses = _uses_in(function.__code__)
+    if any(name == "locals" for name, _ in uses.globals):
+        return [()]
+    return uses.locals.get(name, [])
+
+
+def _builtins() -> Namespace:
+    return namespace_of("builtins")
+
+
+@functools.lru_cache(maxsize=8192)
+def _uses_in(outermost: types.CodeType) -> _Uses:
+    uses, imported = _Uses([], {}, []), {}
+    for code in with_nested_code(outermost):
+        instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+        for at, instruction in enumerate(instructions):
+            if instruction.opname == "IMPORT_NAME":
+                imported.update(_names_bound_by_import(instructions, at))
+            elif instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+                uses.globals.append((instruction.argval, ()))
+            elif instruction.opname in _GLOBAL:
+                uses.globals.append((instruction.argval, _steps_from(instructions, at + 1)))
+            elif names := _locals_loaded_by(instruction, code):
+                for name in names[:-1]:
+                    uses.locals.setdefault(name, []).append(())
+                uses.locals.setdefault(names[-1], []).append(_steps_from(instructions, at + 1))
+    for name, (module, first_steps) in imported.items():
+        for steps in uses.locals.get(name, ()):
+            uses.imports.append((module, first_steps + steps))
+    distinct = {name: list(dict.fromkeys(steps)) for name, steps in uses.locals.items()}
+    return _Uses(list(dict.fromkeys(uses.globals)), distinct, list(dict.fromkeys(uses.imports)))
+
+
+def _locals_loaded_by(instruction: dis.Instruction, code: types.CodeType) -> list[str]:
+    if instruction.opname in _IN_CELL:
+        return [instruction.argval]
+    if "LOAD_FAST" not in instruction.opname:
+        return []
+    # From Python 3.13 on, one instruction may load two variables, or store one and load another.
+    names = instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
+    if instruction.opname.startswith("STORE"):
+        names = names[1:]
+    # Loading a cell only hands it to a nested function, whose instructions show what is used.
+    return [name for name in names if name not in code.co_cellvars + code.co_freevars]
+
+
+def _steps_from(instructions: list[dis.Instruction], at: int) -> Steps:
+    """The attributes and constant keys that are taken from the value which was just loaded."""
+    steps = []
+    while at + 1 < len(instructions):
+        this, following = instructions[at], instructions[at + 1]
+        is_subscript = following.opname in _SUBSCRIPTS or (
+            following.opname == "BINARY_OP" and following.argrepr == "[]"
+        )
+        is_duplicated = this.opname == "DUP_TOP" or (this.opname, this.arg) == ("COPY", 1)
+        if this.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            steps.append(this.argval)
+            at += 1
+        elif this.opname in ("STORE_ATTR", "DELETE_ATTR"):
+            return (*steps, this.argval)
+        elif is_duplicated and following.opname == "LOAD_ATTR":  # This is `value.name += 1`.
+            return (*steps, following.argval)
+        elif this.opname == "LOAD_CONST" and type(this.argval) is str and is_subscript:
+            steps.append(this.argval)
+            if following.opname in _SUBSCRIPTS[1:]:
+                break
+            at += 2
+        else:
+            break
+    return tuple(steps)
+
+
+def _names_bound_by_import(instructions: list[dis.Instruction], at: int) -> dict[str, Any]:
+    """For each name that this `import` statement binds, the module and the steps that it means."""
+    level, from_names, module = (each.argval for each in instructions[at - 2 : at + 1])
+    first, *submodules = module.split(".")
+    bound, taken = {}, None
+    for instruction in instructions[at + 1 :]:
+        if instruction.opname == "IMPORT_FROM":
+            taken = instruction.argval
+        elif instruction.opname.startswith("STORE"):
+            name = (
+                instruction.argval[0] if type(instruction.argval) is tuple else instruction.argval
+            )
+            if not from_names:  # `import a.b` binds the package, and `import a.b as c` the module.
+                return {name: (first, tuple(submodules) if taken else ())}
+            bound[name] = "." * level + module, (taken,)
+        elif from_names:
+            break
+    return bound
