@@ -5,6 +5,7 @@ import sys
 SUITES = [
     "peers",
     "every_call",
+    "startup",
     "wrapped",
     "stepping",
     "advice",

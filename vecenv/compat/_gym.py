@@ -149,9 +149,10 @@ class GymSync(GymVectorEnv):
         observation_space: Any = None,
         action_space: Any = None,
         copy: bool = True,
+        **options: Any,
     ) -> None:
         self.copy = copy
-        self._open(_pools.local(), env_fns, observation_space, action_space)
+        self._open(_pools.local(options), env_fns, observation_space, action_space)
 
     envs = _pools.LIVE_ENVS
 

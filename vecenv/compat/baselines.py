@@ -189,8 +189,8 @@ class _PoolVecEnv(VecEnv):
 class DummyVecEnv(_PoolVecEnv):
     """Steps its envs in the caller's process. They are in `envs`."""
 
-    def __init__(self, env_fns: _EnvFns) -> None:
-        super().__init__(_pools.local(), env_fns)
+    def __init__(self, env_fns: _EnvFns, **options: Any) -> None:
+        super().__init__(_pools.local(options), env_fns)
 
     envs = _pools.LIVE_ENVS
 

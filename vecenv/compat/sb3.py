@@ -130,8 +130,8 @@ def _sb3_error(error_class: type[Exception]) -> type[Exception]:
 class DummyVecEnv(_PoolVecEnv):
     """Steps its envs in the caller's process. As with SB3's, it can be used after `close`."""
 
-    def __init__(self, env_fns: _EnvFns) -> None:
-        self.metadata = self._open(_pools.local(), env_fns).metadata
+    def __init__(self, env_fns: _EnvFns, **options: Any) -> None:
+        self.metadata = self._open(_pools.local(options), env_fns).metadata
 
     envs = _pools.LIVE_ENVS
 
@@ -159,7 +159,8 @@ class DummyVecEnv(_PoolVecEnv):
 class SubprocVecEnv(_PoolVecEnv):
     """Steps its envs in worker processes: one each, unless `num_workers` packs them into fewer.
 
-    `options` are the process keywords of `vecenv.AsyncVectorEnv`.
+    `options` are the process keywords of `vecenv.AsyncVectorEnv`, such as `on_failure`,
+    `worker_environ`, `spares` and `recycle_after`.
     """
 
     def __init__(
@@ -170,11 +171,13 @@ class SubprocVecEnv(_PoolVecEnv):
         num_workers: int | None = None,
         **options: Any,
     ) -> None:
-        has_forkserver = "forkserver" in multiprocessing.get_all_start_methods()
         if start_method and options.get("context"):
             raise ValueError("`start_method` and `context` mean the same. Pass only one.")
-        default = "forkserver" if has_forkserver else "spawn"
-        options["context"] = start_method or options.get("context") or default
+        options["context"] = start_method or options.get("context")
+        # SB3's default start method gives way to `worker_environ`, which needs "spawn".
+        if not options["context"] and options.get("worker_environ") is None:
+            has_forkserver = "forkserver" in multiprocessing.get_all_start_methods()
+            options["context"] = "forkserver" if has_forkserver else "spawn"
         self.waiting = False
         self._open(_pools.processes(num_workers, options), env_fns)
 

@@ -109,10 +109,10 @@ class BaseVectorEnv:
             workers = _pools.processes(num_workers, options, first_ready=self.is_async)
         elif self.worker_class is RayEnvWorker:
             workers = _pools.actors(num_workers, options, per_core=False, joins_any_cluster=True)
-        elif options or num_workers:
+        elif num_workers:
             raise TypeError("Envs in the caller's process take no options for workers.")
         else:
-            workers = _pools.local()
+            workers = _pools.local(options)
         if share_memory:
             adapter = envs.Typed
         elif workers.backend.isolates and options.get("on_failure") != "restart":
@@ -256,9 +256,13 @@ class DummyVectorEnv(BaseVectorEnv):
     """Steps its envs in the caller's process."""
 
     def __init__(
-        self, env_fns: _EnvFns, wait_num: int | None = None, timeout: float | None = None
+        self,
+        env_fns: _EnvFns,
+        wait_num: int | None = None,
+        timeout: float | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(env_fns, DummyEnvWorker, wait_num, timeout)
+        super().__init__(env_fns, DummyEnvWorker, wait_num, timeout, **options)
 
 
 class SubprocVectorEnv(BaseVectorEnv):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium.vector
@@ -44,6 +44,19 @@ class AsyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
             dies or overruns. That step then reports it as truncated, with `infos["restarted"]`.
         step_timeout: Seconds that a worker may take over its share of a step or a reset.
         max_restarts: Over the vector env's life. None means no limit.
+        worker_environ: A function from a worker's index to a dict of environment variables, such as
+            `lambda worker: {"MUJOCO_EGL_DEVICE_ID": str(worker % 4)}`. They are set before the
+            worker imports anything, after a restart too, and win over our thread caps. Your own
+            process's variables stay as they are. A library that came with a fork would ignore them,
+            so this keyword means `context="spawn"`, and any other start method raises ValueError.
+        spares: How many of the envs stand by, so that `num_envs` is `len(env_fns) - spares`. When
+            an env has ended, a spare whose episode has already begun takes its row, and it resets
+            in the background. The envs must be interchangeable, and must not run in real time while
+            they wait.
+        recycle_after: After every so many episodes, close an env, end its process and children, and
+            build it again. As after a restart, it keeps what `set_attr` and `call` have set, and
+            its first reset gets a derived seed. All else starts afresh: counters, curricula, and a
+            seed given to the constructor, as Crafter's is.
 
     An env's exception reaches you as it is, and a worker's death as `WorkerDiedError`. After a
     failed or interrupted step, call `reset`.
@@ -79,6 +92,9 @@ class AsyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
         on_failure: str = "raise",
         step_timeout: float | None = None,
         max_restarts: int | None = DEFAULT_MAX_RESTARTS,
+        worker_environ: Callable[[int], Mapping[str, str]] | None = None,
+        spares: int = 0,
+        recycle_after: int | None = None,
     ) -> None:
         if worker is not None:
             raise ValueError(
@@ -97,6 +113,9 @@ class AsyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
             "on_failure": on_failure,
             "step_timeout": step_timeout,
             "max_restarts": max_restarts,
+            "worker_environ": worker_environ,
+            "spares": spares,
+            "recycle_after": recycle_after,
         }
         workers = _pools.processes(num_workers, options, per_core=self._per_core)
         self._open_single_envs(workers, env_fns, copy, observation_mode, autoreset_mode)

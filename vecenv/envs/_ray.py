@@ -36,8 +36,9 @@ class RayVectorEnv(PoolVectorEnv[ObsType, ActType]):
         on_failure: str = "raise",
         step_timeout: float | None = None,
         max_restarts: int | None = DEFAULT_MAX_RESTARTS,
+        **options: Any,
     ) -> None:
-        options = {
+        options |= {
             "actor_options": actor_options,
             "startup_timeout": startup_timeout,
             "max_concurrency": max_concurrency,

@@ -28,8 +28,10 @@ class SyncVectorEnv(PoolVectorEnv[ObsType, ActType]):
         copy: bool = True,
         observation_mode: ObservationMode = "same",
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        **options: Any,
     ) -> None:
-        self._open_single_envs(_pools.local(), env_fns, copy, observation_mode, autoreset_mode)
+        workers = _pools.local(options)
+        self._open_single_envs(workers, env_fns, copy, observation_mode, autoreset_mode)
 
     def close_extras(self, *args: Any, **kwargs: Any) -> None:
         """Takes any keyword, as Gymnasium's class does."""

@@ -36,8 +36,9 @@ class ThreadVectorEnv(PoolVectorEnv[ObsType, ActType]):
         on_failure: str = "raise",
         step_timeout: float | None = None,
         max_restarts: int | None = DEFAULT_MAX_RESTARTS,
+        **options: Any,
     ) -> None:
-        options = {
+        options |= {
             "max_concurrency": max_concurrency,
             "on_failure": on_failure,
             "step_timeout": step_timeout,
