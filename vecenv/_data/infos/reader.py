@@ -9,40 +9,31 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.infos.columns import ColumnInfos, Outline, columns_in_use
+from vecenv._data.infos.columns import ColumnInfos
 from vecenv._data.infos.entries import Entries, Infos
-from vecenv._data.infos.table import ROOT, Column, Loose, Table
+from vecenv._data.infos.patterns import Pattern, Patterns
+from vecenv._data.infos.table import ROOT, Loose, Table
+from vecenv._data.values import Array
 
 Packed = tuple[int, int, bytes, bytes, bytes, dict[int, list[Loose]]]
 """A shard's entries: its first row, the number of rows, the columns, ranks, cells, loose values."""
-
-_MOST_OUTLINES = 256
 
 
 def unpack(parts: Iterable[Packed]) -> Entries:
     """The entries that these shards have packed, by row of the pool."""
     entries: Entries = {}
     for first_row, count, columns, ranks, cells, loose in parts:
-        if loose:
-            outline = Outline(_unpickled(columns), columns_in_use(ranks, count), loose)
-        else:
-            outline = _packed_outline(columns, ranks, count)
-        infos = ColumnInfos(outline, count, 0)
-        infos.cells[:] = cells[outline.start * count : outline.stop * count]
-        infos.ranks, infos.loose = ranks, loose
-        for place, entry in infos.entries().items():
+        pattern = _patterns_of(columns).find(ranks, count, loose)
+        used = (column for column in pattern.outline.columns if column.kind is not dict)
+        arrays = {column.number: column.cells(cells, count) for column in used}
+        for place, entry in ColumnInfos(pattern, arrays).entries().items():
             entries[first_row + place] = entry
     return entries
 
 
-@functools.lru_cache(maxsize=_MOST_OUTLINES)
-def _unpickled(columns: bytes) -> list[Column]:
-    return pickle.loads(columns)  # type: ignore[no-any-return]
-
-
-@functools.lru_cache(maxsize=_MOST_OUTLINES)
-def _packed_outline(columns: bytes, ranks: bytes, count: int) -> Outline:
-    return Outline(_unpickled(columns), columns_in_use(ranks, count), {})
+@functools.lru_cache(maxsize=256)
+def _patterns_of(columns: bytes) -> Patterns:
+    return Patterns(pickle.loads(columns))
 
 
 class EntryReader:
@@ -91,11 +82,12 @@ class ColumnReader:
     def __init__(self, table: Table) -> None:
         self._table = table
         self._loose: dict[int, list[Loose]] = {}
-        self._outlines: dict[tuple[int, ...], Outline] = {}
-        self._usual: tuple[bytes, Outline | None] = b"", None
-        """The ranks and the outline of the last result that had all rows and no loose value."""
-        self._draft: ColumnInfos | None = None
-        self._cells, self._ranks = table.cells.data, table.ranks.reshape(-1).data
+        self._patterns = Patterns(table.columns)
+        self._cells: list[Array] = []
+        self._ranks = table.ranks[:1]
+        """The cells and the ranks of the columns that there are."""
+        self._last: tuple[bytes, Pattern] | None = None
+        """The ranks and the pattern of the last result, if it had all rows and no loose value."""
         self.has_any = False
 
     def absorb(self, rows: Any, carried: dict[int, list[Loose]] | None) -> None:
@@ -106,77 +98,51 @@ class ColumnReader:
             for values in carried.values():
                 for _, parent, key, value in values:
                     table.make_room(parent, key, value)
+            for column in table.columns[len(self._cells) :]:
+                self._cells.append(column.cells(table.cells, table.num_rows))
+            self._ranks = table.ranks[: len(table.columns)]
             table.offered[rows] = len(table.columns) - 1
 
     def prepare(self) -> None:
-        """While all envs step, make their result on the guess that it is like the last one."""
-        ranks, outline = self._usual
-        if outline and outline.is_joined:
-            draft = ColumnInfos(outline, self._table.num_rows, len(ranks))
-            draft.lay_out()
-            self._draft = draft
+        """While the envs step, build their result's dict, on the guess that it is as before."""
+        if self._last:
+            pattern = self._last[1]
+            if pattern.times_joined > 1 and not pattern.spare_frame:
+                pattern.spare_frame = pattern.new_frame()
 
     def take(self, rows: Sequence[int], index: Any, hidden: Sequence[int]) -> Infos | None:
         """A copy of those of `rows`, which `index` picks. The places in `hidden` show none."""
-        table, count = self._table, len(rows)
         if hidden or type(rows) is not range:
             return self._take_some(rows, index, hidden)
-        ranks = self._ranks[: len(table.columns) * count].tobytes()
-        usual_ranks, outline = self._usual
-        loose = None
-        if ranks != usual_ranks:
-            loose = self._loose_of(rows, ranks)
-            outline = self._outline_of(ranks, count, loose)
-            self._usual = (b"", None) if loose else (ranks, outline)
-        if not outline:
+        ranks = self._ranks.tobytes()
+        if self._last and self._last[0] == ranks:
+            pattern = self._last[1]
+        else:
+            pattern = self._pattern_of(rows, ranks)
+            self._last = None if pattern.outline.loose else (ranks, pattern)
+        if not pattern.outline.keys:
             return None
-        infos, self._draft = self._draft, None
-        if not infos or infos.outline is not outline or len(infos.masks) != len(ranks):
-            infos = ColumnInfos(outline, count, len(ranks))
-        infos.cells[:] = self._cells[outline.start * count : outline.stop * count]
-        infos.ranks = ranks
-        if loose:
-            infos.loose = loose
-        if outline.has_restarts:
-            infos.note_restarts()
-        return infos
+        cells = {}
+        for number in pattern.outline.with_cells:
+            cells[number] = self._cells[number].copy()
+        return ColumnInfos(pattern, cells)
 
     def _take_some(self, rows: Sequence[int], index: Any, hidden: Sequence[int]) -> Infos | None:
-        table, count = self._table, len(rows)
-        picked = np.array(table.ranks[: len(table.columns), index], order="C")
+        if not rows:
+            return None
+        ranks = self._ranks[:, index].copy()
         if hidden:
-            picked[:, hidden] = 0
-        ranks = picked.tobytes()
-        loose = self._loose_of(rows, ranks)
-        if not count or not (outline := self._outline_of(ranks, count, loose)):
-            return None
-        infos = ColumnInfos(outline, count, len(ranks))
-        for column in outline.columns:
-            cells = infos.cells_of(column)
-            cells[...] = column.cells(table.cells, table.num_rows)[index]
+            ranks[:, hidden] = 0
+        pattern = self._pattern_of(rows, ranks.tobytes())
+        cells = {}
+        for number in pattern.outline.with_cells:
+            cells[number] = self._cells[number][index].copy()
             if hidden:
-                cells[hidden] = np.zeros((), cells.dtype)
-        infos.ranks, infos.loose = ranks, loose
-        if outline.has_restarts:
-            infos.note_restarts()
-        return infos
+                cells[number][hidden] = np.zeros((), cells[number].dtype)
+        return ColumnInfos(pattern, cells) if pattern.outline.keys else None
 
-    def _loose_of(self, rows: Sequence[int], ranks: bytes) -> dict[int, list[Loose]]:
-        """By place. The root's ranks come first."""
-        marks = ranks[: len(rows)]
-        if marks.count(0) == len(rows):
-            return {}
-        return {place: self._loose[rows[place]] for place, mark in enumerate(marks) if mark}
-
-    def _outline_of(self, ranks: bytes, count: int, loose: Any) -> Outline | None:
-        in_use = columns_in_use(ranks, count)
-        if loose:
-            return Outline(self._table.columns, in_use, loose)
-        if not in_use:
-            return None
-        numbers = tuple([number for _, _, number in in_use])
-        if numbers not in self._outlines:
-            if len(self._outlines) >= _MOST_OUTLINES:
-                self._outlines.clear()
-            self._outlines[numbers] = Outline(self._table.columns, in_use, {})
-        return self._outlines[numbers]
+    def _pattern_of(self, rows: Sequence[int], ranks: bytes) -> Pattern:
+        marks, loose = ranks[: len(rows)], {}  # The root's ranks come first.
+        if marks.count(0) < len(rows):
+            loose = {place: self._loose[rows[place]] for place, mark in enumerate(marks) if mark}
+        return self._patterns.find(ranks, len(rows), loose)

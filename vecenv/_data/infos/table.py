@@ -44,10 +44,8 @@ class Column(NamedTuple):
     stop: int
     """Its cells lie between these offsets, each multiplied by the number of rows."""
 
-    def cells(self, memory: Any, num_rows: int, origin: int = 0) -> Array:
-        """The array of its cells, in memory that begins at the offset `origin`."""
-        offset = (self.start - origin) * num_rows
-        return np.ndarray((num_rows, *self.shape), self.dtype, memory, offset)
+    def cells(self, memory: Any, num_rows: int) -> Array:
+        return np.ndarray((num_rows, *self.shape), self.dtype, memory, self.start * num_rows)
 
 
 def column_of(description: tuple[Any, ...]) -> Column:
