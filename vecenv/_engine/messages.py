@@ -172,6 +172,8 @@ class Rebuild(Request):
     """The last observations that the old envs finished writing, by leaf."""
     env_fns: list[EnvFn] | None
     """The factories as they first were, for a thread: the caller may have changed its own."""
+    is_planned: bool = False
+    """Whether the old env lost no episode. The new one is then not reset until its next step."""
     name = "restart"
 
 

@@ -86,10 +86,13 @@ class ColumnInfos(Infos):
         """Those of this column, at places that have one."""
         dicts: dict[int, Info] = {place: {} for place in places}
         for _, key, column, own_places, loose in self._pattern.runs.get(parent, ()):
+            if parent != ROOT:
+                own_places = [place for place in own_places if place in dicts]
+            if not own_places:
+                continue
             values = self._values(column, own_places) if column else [loose]
             for place, value in zip(own_places, values):  # noqa: B905 - a keyword makes `zip` slow
-                if place in dicts:
-                    dicts[place][key] = value
+                dicts[place][key] = value
         return dicts
 
     def _values(self, column: Column, places: Sequence[int]) -> Iterable[Any]:

@@ -35,6 +35,8 @@ class Lane:
         self.needs_repair = False
         """Whether an env is missing, from its failure until its replacement is built."""
         self.failures_in_a_row = 0
+        self.postponed: tuple[Reply, PendingCall | None] | None = None
+        """A reply to `order` whose failures are still to be judged, and the call that wants it."""
 
 
 class Role(enum.Enum):

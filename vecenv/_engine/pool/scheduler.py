@@ -50,6 +50,7 @@ class Scheduler:
         self._lane_of: dict[Worker, Lane] = {}
         self._volley: PendingCall | None = None
         """The call whose orders all the workers have, though no lane says so."""
+        self._has_postponed = False
         self._next_check = 0.0
 
     def launch(self) -> PendingCall:
@@ -77,7 +78,7 @@ class Scheduler:
             self.on_submit()
         if self._volley:
             self._enter_volley()
-        is_free = not (self._busy or self._backlog or self._max_concurrency)
+        is_free = not (self._busy or self._backlog or self._max_concurrency or self._has_postponed)
         if type(orders) is Volley and is_free and call:
             self._volley = call
             return self._backend.send_all(orders.messages)
@@ -138,7 +139,8 @@ class Scheduler:
         one_by_one = timeout is None and not self._max_concurrency
         for order in call.orders:
             lane = order.lane
-            if one_by_one and lane.order is order and (reply := lane.worker.receive(SLICE)):
+            is_running = lane.order is order and not lane.postponed
+            if one_by_one and is_running and (reply := lane.worker.receive(SLICE)):
                 self._machine.require_open()  # A handler's `close` would have got this reply.
                 self._finish(order, reply)
             while lane not in replies:
@@ -229,6 +231,10 @@ class Scheduler:
             lane.failures_in_a_row = 0
         if reply.failures:
             decision = self._supervisor.judge_failures(order, reply)
+            if decision.postpones:
+                lane.order, lane.postponed = order, (reply, call)
+                self._has_postponed = True
+                return
             if decision.rebuild or decision.error:
                 _set_aside(lane, reply, call)
                 return self._carry_out(decision, order, call)
@@ -242,6 +248,15 @@ class Scheduler:
             return self._queue_first(lane, [rest], Role.RETRY, call)
         if call:
             self._deliver(order, reply, call)
+
+    def resume(self, lane: Lane) -> None:
+        """Judge the reply that was postponed for this lane, if there is one."""
+        if lane.postponed and lane.order:
+            order, (reply, call) = lane.order, lane.postponed
+            lane.order = lane.postponed = None
+            self._has_postponed = any(other.postponed for other in self.lanes)
+            self._finish_after_trouble(order, reply, call)
+            self._send_backlog()
 
     def _check_health(self, lane: Lane, now: float) -> None:
         if not (order := lane.order):
@@ -299,11 +314,12 @@ class Scheduler:
 
     def abandon(self) -> None:
         """Forget every order. An interrupt may have left anything half done but the workers."""
-        self._volley = None
+        self._volley, self._has_postponed = None, False
         self._backlog.clear()
         self._busy.clear()
         for lane in self.lanes:
             lane.queue.clear()
+            lane.postponed = None
             lane.order, lane.waiting_since, lane.failures_in_a_row = None, None, 0
             if lane.needs_repair:
                 self._repair(lane, lane.members, new_worker=True)

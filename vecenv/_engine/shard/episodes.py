@@ -368,6 +368,12 @@ class Episodes:
                 recorder.name_prefix += f"-restart-{memo.rebuilds}"  # It numbers its films anew.
 
         async def start_one(index: int, memo: Memo, seed: int, rows: slice) -> None:
+            if request.is_planned:
+                member = self._hand_over(index, memo)
+                if "seed" not in member.next_autoreset:
+                    member.next_reset["seed"] = seed
+                self.upcoming[index] = AUTORESET
+                return
             await self.start_afresh(index, memo, seed)
             saved = request.observations
             self.members[index].stand_in(saved and [column[rows] for column in saved])
@@ -391,9 +397,15 @@ class Episodes:
 
     async def start_afresh(self, index: int, memo: Memo, seed: int | None) -> None:
         """Give a member its predecessor's task, and reset it so that it can render."""
+        member = self._hand_over(index, memo)
+        keywords = {"seed": seed, **snapshot(member.autoreset_keywords())}
+        member.note_spare_reset(await self.runner.result(member.reset(keywords)))
+        self.upcoming[index] = REPORT_LOSS
+
+    def _hand_over(self, index: int, memo: Memo) -> Member:
         from vecenv._engine.shard.assignments import replay_settings
 
-        member = self.members[index]
+        member: Member = self.members[index]
         replay_settings(self.envs, index, memo)
         set_statistics(member.normalisers, member.statistics or [])
         member.next_autoreset, member.next_reset = snapshot(memo.next_autoreset), {}
@@ -401,6 +413,4 @@ class Episodes:
             member.set_autoreset({}, snapshot(memo.autoreset_options))
         elif memo.options is not None:
             member.next_reset = {"options": memo.options}
-        keywords = {"seed": seed, **snapshot(member.autoreset_keywords())}
-        member.note_spare_reset(await self.runner.result(member.reset(keywords)))
-        self.upcoming[index] = REPORT_LOSS
+        return member
