@@ -11,7 +11,7 @@ from tests.engine.scripted import DIE, HANG, scripted_pool
 from tests.toy_envs import counters
 from vecenv import AsyncState
 from vecenv._policy.rollout_in_caller import Rollouts
-from vecenv._policy.rollout_in_worker import Begin
+from vecenv._policy.rollout_requests import Begin
 from vecenv._policy.signature import Signature
 
 pytestmark = pytest.mark.everywhere

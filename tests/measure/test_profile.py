@@ -194,6 +194,27 @@ def test_advice_for_envs_that_compute(build, advice, monkeypatch):
     assert advice in str(found)
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        baselines.SubprocVecEnv,
+        gym26.SyncVectorEnv,
+        tianshou.SubprocVectorEnv,
+        lambda env_fns: Shared(env_fns, autoreset_mode="Disabled"),
+        lambda env_fns: gymnasium.wrappers.vector.ClipReward(Shared(env_fns), 0, 1),
+    ],
+)
+def test_rollout_is_not_advised_for_envs_that_it_refuses(build):
+    envs = build(slow() * 2)
+    with contextlib.closing(envs), vecenv.profile(envs) as found:
+        with pytest.raises((TypeError, ValueError), match="`rollout`"):
+            vecenv.rollout(envs, print, 1)
+        envs.reset()
+        time.sleep(0.2)
+    advice = str(found).splitlines()[-1]
+    assert "Your own code takes" in advice and "rollout" not in advice
+
+
 def test_advice_when_the_messages_cost_more_than_the_steps():
     found = profiled(vecenv.AsyncVectorEnv(slow(), shared_memory=False), 300)
     found._any_busy = found._while_inside[:] = found._any_busy / 100  # As on a quiet machine.

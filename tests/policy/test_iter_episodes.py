@@ -51,7 +51,7 @@ def front(request):
         yield lambda fns, **more: stack.enter_context(cls(fns, num_workers=len(fns), **more))
 
 
-def _assert_usable(envs):
+def assert_usable(envs):
     if isinstance(envs, vecenv.AsyncPool):
         envs.async_reset()
         envs.send([4], envs.recv()[4]["env_id"])
@@ -104,13 +104,13 @@ def test_leaving_early_leaves_the_envs_usable(front, mode):
     async def main():
         async for _ in iter_episodes(envs, _ones_later, episode_seeds=range(9)):
             break
-        _assert_usable(envs)
+        assert_usable(envs)
         await asyncio.sleep(0.01)
         assert len(asyncio.all_tasks()) == 1
 
     for policy in (_ones, _ones_later):
         next(kept := iter_episodes(envs, policy, episode_seeds=range(9)))
-        _assert_usable(envs)
+        assert_usable(envs)
         del kept
     asyncio.run(main())
 
@@ -142,7 +142,7 @@ class Waits(Counter):
         return super().step(action)
 
 
-async def _until(condition):
+async def until(condition):
     while not condition():
         await asyncio.sleep(0.005)
 
@@ -156,7 +156,7 @@ def test_the_policy_runs_on_the_callers_loop_which_goes_on_while_envs_step(front
 
     async def main():
         task = asyncio.create_task(_gathered(iter_episodes(envs, policy, n_episode=2)))
-        await _until((tmp_path / "stepping").exists)
+        await until((tmp_path / "stepping").exists)
         toy_envs.touch(tmp_path / "go")
         assert len(await task) == 2
         assert places == {(asyncio.get_running_loop(), threading.current_thread())}
@@ -169,12 +169,12 @@ def test_cancelling_while_envs_step_does_not_wait_for_them(front, tmp_path):
 
     async def main():
         task = asyncio.create_task(_gathered(iter_episodes(envs, _ones_later, n_episode=2)))
-        await _until((tmp_path / "stepping").exists)
+        await until((tmp_path / "stepping").exists)
         task.cancel()
         with within(20), pytest.raises(asyncio.CancelledError):
             await task
         toy_envs.touch(tmp_path / "go")
-        _assert_usable(envs)
+        assert_usable(envs)
 
     asyncio.run(main())
 
@@ -196,14 +196,14 @@ def test_cancelling_or_an_error_stops_the_policys_calls(front, how):
     async def main():
         task = asyncio.create_task(_gathered(iter_episodes(envs, policy, n_episode=3)))
         if how == "cancel":
-            await _until(lambda: len(running) == expected)
+            await until(lambda: len(running) == expected)
             task.cancel()
         with pytest.raises(KeyError if how == "error" else asyncio.CancelledError):
             await task
         assert not running
 
     asyncio.run(main())
-    _assert_usable(envs)
+    assert_usable(envs)
 
 
 @pytest.mark.parametrize("kind", ["thread", "process"])
@@ -216,7 +216,7 @@ def test_on_a_pool_a_slow_call_holds_up_no_other(kind, mode, is_async):
         if env_ids[0]:
             others.append(env_ids[0])
         else:
-            await asyncio.wait_for(_until(lambda: len(others) == 12), 30)
+            await asyncio.wait_for(until(lambda: len(others) == 12), 30)
         memory[starts] = 0
         return memory + 1, memory + 1
 

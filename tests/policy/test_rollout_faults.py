@@ -1,6 +1,7 @@
 """What `rollout` does when an env, a worker or the policy's result is at fault."""
 
 import functools
+import itertools
 import multiprocessing
 import os
 
@@ -230,3 +231,38 @@ def test_an_extra_that_cannot_travel_is_named(workers):
 def test_a_view_is_refused_as_one():
     with pytest.raises(TypeError, match=r"envs.select\(ids\).*episode_env_ids"):
         collect(SyncVectorEnv(counters(2)).select([0]), _ones, n_episode=1)
+
+
+def test_an_error_in_the_first_call_of_any_rollout_needs_no_reset(backend):
+    fails = np.zeros(3)  # Only an array changes, so the policy is not tried again.
+
+    def policy(rows, env_ids):
+        if fails[env_ids].any():
+            raise KeyError("no action")
+        return _ones(rows)
+
+    envs = backend(counters(3, length=99))
+    envs.reset()
+    rollout(envs, policy, 2, inputs=["env_ids"])
+    fails[2] = 1
+    with pytest.raises(KeyError, match="no action"):
+        rollout(envs, policy, 2, inputs=["env_ids"])
+    assert envs.step([1, 1, 1])[0][:, 2].tolist() == [3, 3, 3]
+
+
+@pytest.mark.parametrize("function", [rollout, collect])
+@pytest.mark.parametrize(
+    ("answer", "keywords", "text"),
+    [
+        ([1, 1], {"inputs": range(10**12)}, "too many `inputs`"),
+        ([1, 1], {"inputs": itertools.repeat("starts")}, "too many `inputs`"),
+        ([1, 1], {"inputs": [np.zeros(2)]}, "`inputs` may name"),
+        (([1, 1], {"a": range(10**12)}), {"extras": True}, "extra 'a' must have a row"),
+        (([1, 1], range(10**12)), {"memory": np.zeros(2)}, "new memory must be like"),
+        (([1, 1], range(10**12)), {"memory": ["a", "b"]}, "new memory must be like"),
+    ],
+)
+def test_a_huge_or_endless_value_is_refused_at_once(function, answer, keywords, text):
+    amount = {"num_steps" if function is rollout else "n_episode": 4}
+    with pytest.raises(ValueError, match=text):
+        function(SyncVectorEnv(counters(2)), lambda rows, **_: answer, **amount, **keywords)

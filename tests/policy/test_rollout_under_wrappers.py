@@ -11,7 +11,7 @@ from gymnasium.wrappers import vector
 
 import vecenv
 from tests.support import MODES, assert_identical
-from tests.toy_envs import counters, one_faulty, throw
+from tests.toy_envs import Skirmish, counters, one_faulty, throw
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*autoreset")
 
@@ -161,3 +161,23 @@ def test_a_rollout_and_an_episode_print_as_one_line():
     envs.reset()
     steps = vecenv.rollout(envs, lambda _: [1, 1], 4)
     assert repr(steps) == "<Rollout of 4 steps of 2 envs, with 2 endings>"
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("mode", MODES[:2])
+@pytest.mark.parametrize("num_workers", [None, 1])
+def test_a_dead_agents_steps_are_not_counted_in_its_episodes_length(mode, num_workers):
+    def recorded(turns):
+        game = functools.partial(vecenv.MarkovVectorEnv, Skirmish((2, 10)), True, mode)
+        with vecenv.ConcatVectorEnv([game], 1) if num_workers else game() as bare:
+            envs = vector.RecordEpisodeStatistics(bare)
+            envs.reset(seed=0)
+            for num_steps in turns:
+                if num_steps == 1:
+                    envs.step([0, 0])
+                else:
+                    vecenv.rollout(envs, lambda rows: [0] * len(rows), num_steps)
+        return list(envs.length_queue), list(envs.return_queue)
+
+    assert recorded([1] * 22)[0][:4] == [2, 10, 2, 10]
+    assert recorded([22]) == recorded([3, 1, 1, 8, 1, 8]) == recorded([1] * 22)

@@ -12,6 +12,7 @@ from tests.data.test_lending import Screen
 from tests.support import assert_identical, assert_resumes, run_script
 from tests.toy_envs import Counter, Fixed, Sampler, Watched, counters, uneven_counters
 from vecenv.testing import assert_venvs_equal
+from vecenv._engine.streams import uncounted
 from vecenv.wrappers import ActionLimit, TorchWrapper
 
 pytestmark = pytest.mark.peers
@@ -173,7 +174,7 @@ def test_infos_at_the_edge_of_what_torch_holds():
 def test_each_worker_has_its_own_torch_stream(context):
     def draws():
         torch.manual_seed(1)
-        with vecenv.AsyncVectorEnv(counters(2), context=context) as envs:
+        with uncounted(), vecenv.AsyncVectorEnv(counters(2), context=context) as envs:
             values = envs.call("run", lambda: torch.rand(()).item())
         assert torch.equal(torch.get_rng_state(), torch.manual_seed(1).get_state())
         return values
@@ -303,3 +304,12 @@ def test_forked_workers_run_a_network_that_the_caller_has_run(tmp_path, monkeypa
     """
     result = run_script(tmp_path, body)
     assert result.stdout == "(512,)\n", result.stderr
+
+
+def test_cuda_means_the_gpu_that_is_current_at_construction(monkeypatch):
+    """With no GPU at hand, only torch's answer about the current one is simulated."""
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    envs = vecenv.SyncVectorEnv([Counter])
+    wrappers = [TorchWrapper(envs, name) for name in ("cuda", torch.device("cuda"), "cuda:1")]
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)  # As in a new thread or a worker.
+    assert [str(each._converter.device) for each in wrappers] == ["cuda:3", "cuda:3", "cuda:1"]

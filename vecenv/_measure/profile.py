@@ -17,6 +17,7 @@ from vecenv._interrupts import pass_on_interrupt
 from vecenv._measure.report import Report
 from vecenv._measure.stopwatch import ReadStopwatch
 from vecenv._wording import not_a
+from vecenv.wrappers._rollout_support import why_rollout_refuses
 
 _SECONDS_BETWEEN_READINGS = 1.0
 """That bounds the timings that a worker holds, and that are lost if it dies."""
@@ -39,7 +40,7 @@ def profile(envs: Any) -> Iterator[Report]:
     core.machine.require_open()
     if any(isinstance(hook, Profiler) for hook in core.hooks.added):
         raise ValueError(f"This {core.owner} is being profiled already.")
-    profiler = Profiler(core)
+    profiler = Profiler(core, can_roll_out=why_rollout_refuses(envs) is None)
     try:
         profiler.start()
         yield profiler.report
@@ -60,9 +61,9 @@ def _pool_of(envs: Any) -> Pool:
 class Profiler(Part, CallHook):
     """The pool tells it when a call comes in and returns, and when orders have been sent."""
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, can_roll_out: bool) -> None:
         super().__init__(core)
-        self.report = Report(core)
+        self.report = Report(core, can_roll_out)
         self._asked: list[tuple[PendingCall, float, int]] = []
         """Each call for readings that is under way, with its time and the pool's abandonments."""
         self._due = 0.0
@@ -91,12 +92,12 @@ class Profiler(Part, CallHook):
         self.stop_timing(may_ask_workers)
 
     def before_call(self, steps_envs: bool) -> None:
-        if not len(moments := self.report.moments) % 2:
-            moments.append(perf_counter())
+        if not self.report.is_inside:
+            self.report.moments.append(perf_counter())
 
     def after_call(self, result: Any) -> None:
-        if len(moments := self.report.moments) % 2:
-            moments.append(perf_counter())
+        if self.report.is_inside:
+            self.report.moments.append(perf_counter())
         if type(result) is StepResult and result.records:
             result.records = _Timed(result.records, self)  # type: ignore[assignment]
 

@@ -26,14 +26,15 @@ class Report:
     share of an idle worker is waiting for the slowest, unless all are idle: then it is vecenv's.
     """
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, can_roll_out: bool) -> None:
+        self._can_roll_out = can_roll_out
         self._owner, self._row_starts, backend = core.owner, core.plan.row_starts, core.backend
         self._lanes = [lane.members for lane in core.scheduler.lanes]
         self._in_caller = not backend.isolates
         self._has_workers, self._machine = backend.has_workers, core.machine
         self._is_first_ready = False
         self.moments: list[float] = []
-        """The latest times at which the caller came in and left, in turns."""
+        """The latest times at which the caller entered a call of ours and left it, in turns."""
         self._started = self._stopped = self._earlier_inside = 0.0
         self._by_member = np.zeros((core.num_members, IDLE))
         self._while_inside = np.zeros(IDLE)
@@ -45,17 +46,23 @@ class Report:
 
     # Adding up
 
+    @property
+    def is_inside(self) -> bool:
+        """Whether the caller is in a call of ours now."""
+        return len(self.moments) % 2 == 1
+
     def start(self) -> None:
         self._started = perf_counter()
 
     def stop(self) -> None:
         self._stopped = perf_counter()
-        self.moments += [self._stopped] * (len(self.moments) % 2)
+        if self.is_inside:
+            self.moments.append(self._stopped)
         self._is_first_ready |= bool(self._machine.underway)
 
     def add(self, readings: dict[int, Reading], asked_at: float) -> None:
         now = perf_counter()
-        moments = np.array([*self.moments, now] if len(self.moments) % 2 else self.moments)
+        moments = np.array([*self.moments, now] if self.is_inside else self.moments)
         spent = np.zeros(len(moments))
         spent[1::2] = moments[1::2] - moments[::2]
         inside = np.cumsum(spent)
@@ -129,7 +136,7 @@ class Report:
         }
 
     def __repr__(self) -> str:
-        workers = f" on {len(self._lanes)} workers" * (len(self._lanes) > 1)
+        workers = f" on {len(self._lanes)} workers" if len(self._lanes) > 1 else ""
         lines = [f"{self._owner}, {self._row_starts[-1]} envs{workers}: {self._wall:.2f} s", ""]
         for part, seconds in self._split().items():
             if seconds or part != "other":
@@ -165,7 +172,9 @@ class Report:
             size, grown = self._memory.get(worker, 0) / 1e6, growth.get(worker, 0) / 1e6
             busy = self._busy[worker] / self._wall
             lines.append(f"{worker:<20}{busy:8.0%}{size:9.0f} MB{grown:+9.0f} MB")
-        return lines + [f"and {len(by_load) - len(shown)} more"] * (len(shown) < len(by_load))
+        if len(shown) < len(by_load):
+            lines.append(f"and {len(by_load) - len(shown)} more")
+        return lines
 
     def _advice(self) -> str:
         split, workers, members = self._split(), len(self._lanes), len(self._by_member)
@@ -173,6 +182,13 @@ class Report:
             return "No env was called."
         in_envs = split["stepping"] + split["resetting"] + split["other"] + split["waiting"]
         if split["caller"] > max(in_envs, split["vecenv"]):
+            if not self._can_roll_out:
+                return "Your own code takes most of the time: faster envs would gain you little."
+            if self._in_caller:
+                return (
+                    "Your own code takes most of the time: if that is the policy, `rollout` on a "
+                    "`SharedMemoryVectorEnv` runs it on every core."
+                )
             return (
                 "Your own code takes most of the time: if that is the policy, `rollout` runs it "
                 "on every worker's core."

@@ -11,11 +11,14 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from vecenv._data.values import as_numpy, itself
 from vecenv._engine import Pool
 from vecenv._policy.actor import Actor
-from vecenv._policy.drivers import EpisodeStream
+from vecenv._policy.claims import Claim
+from vecenv._policy.episode_stream import EpisodeStream
 from vecenv._policy.episodes import Episode
+from vecenv._policy.first_ready_loop import FirstReadyLoop
 from vecenv._policy.goals import Finished, Quotas, Tasks
-from vecenv._policy.loops import FirstReadyLoop, LockStepLoop
-from vecenv._policy.signature import checked_memory, signature_of
+from vecenv._policy.lockstep_loop import LockStepLoop
+from vecenv._policy.memory import checked_memory
+from vecenv._policy.signature import signature_of
 from vecenv._wording import not_a
 from vecenv.envs._arguments import Options
 from vecenv.envs._async_pool import AsyncPool
@@ -75,10 +78,24 @@ def collect(
             It is then returned as far as it got, with `restarted` true. By default it is run
             again ten times, and then `RuntimeError` is raised.
     """
-    keywords = {name: value for name, value in locals().items() if name not in ("envs", "policy")}
     finished: list[Finished] = []
     try:
-        stream = iter_episodes(envs, policy, **keywords)
+        stream = iter_episodes(
+            envs,
+            policy,
+            n_episode=n_episode,
+            n_step=n_step,
+            seed=seed,
+            progress=progress,
+            episode_seeds=episode_seeds,
+            options=options,
+            infos=infos,
+            episode_env_ids=episode_env_ids,
+            memory=memory,
+            inputs=inputs,
+            extras=extras,
+            retries=retries,
+        )
         while one := stream.next_finished():
             finished.append(one)
     except BaseException as error:
@@ -112,13 +129,14 @@ def iter_episodes(
 
     Use it with `for` or `async for`. The latter awaits the policy on your own event loop, which
     goes on while workers step the envs. If you leave the loop early, reset the envs before you
-    step them again.
+    step them again. Only one loop at a time can use the same envs.
     """
     if sum(amount is not None for amount in (n_episode, n_step, episode_seeds)) != 1:
         raise ValueError("Pass exactly one of `n_episode`, `n_step` and `episode_seeds`.")
-    if (options if episode_seeds is None else seed) is not None:
-        raise ValueError("`options` goes only with `episode_seeds`, and `seed` only without.")
-    for name, value in {"episode_env_ids": episode_env_ids, "retries": retries}.items():
+    if episode_seeds is not None and seed is not None:
+        raise ValueError("Pass `seed` only without `episode_seeds`, which seeds every episode.")
+    for_tasks = {"options": options, "episode_env_ids": episode_env_ids, "retries": retries}
+    for name, value in for_tasks.items():
         if episode_seeds is None and value is not None:
             raise ValueError(f"`{name}` goes only with `episode_seeds`.")
     signature = signature_of(policy, inputs, memory, extras)
@@ -142,8 +160,9 @@ def iter_episodes(
     converter = converter_of(vector)
     memory = checked_memory(memory, count)
     actor = Actor(policy, signature, memory, converter.infos if converter else itself)
-    loop = FirstReadyLoop if isinstance(vector, AsyncPool) else LockStepLoop
-    return EpisodeStream(loop(vector, pool, actor, goal, infos), seed, progress)
+    loop_class = FirstReadyLoop if isinstance(vector, AsyncPool) else LockStepLoop
+    loop = loop_class(vector, pool, actor, goal, infos)
+    return EpisodeStream(loop, Claim(envs), seed, progress)
 
 
 def _require_single_envs(envs: Any, pool: Pool | None) -> None:
@@ -171,10 +190,10 @@ def _as_vector(env: Any) -> Any:
         raise TypeError(
             f"`collect` needs an env or a vector env with Gymnasium's API, {not_a(env)}"
         )
-    torch = converter_of(env)
-    member = _WithoutTensors(env) if torch else env
+    converter = converter_of(env)
+    member = _WithoutTensors(env) if converter else env
     envs = SyncVectorEnv[Any, Any]([lambda: member], autoreset_mode=AutoresetMode.DISABLED)
-    return TorchWrapper(envs, torch.device, torch.reward_dtype) if torch else envs
+    return TorchWrapper(envs, converter.device, converter.reward_dtype) if converter else envs
 
 
 class _WithoutTensors(Wrapper[Any, Any, Any, Any]):

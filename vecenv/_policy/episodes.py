@@ -46,7 +46,7 @@ class Episode:
     env_id: int
     observation_space: Space[Any] = dataclasses.field(repr=False)
     action_space: Space[Any] = dataclasses.field(repr=False)
-    # With defaults, which also serve episodes that were stored without them.
+    # Earlier releases stored episodes without these fields, which then have their defaults.
     seed: int | None = None
     infos: list[Info] | None = dataclasses.field(default=None, repr=False)
     extras: dict[Any, Array] = dataclasses.field(default_factory=dict, repr=False)
@@ -96,7 +96,8 @@ Episode.__module__ = Transitions.__module__ = "vecenv"
 
 def join_episodes(episodes: Sequence[Episode]) -> Transitions:
     """The steps of these episodes, in order, as one flat batch. Extras are left out."""
-    if not (episodes := [episode for episode in episodes if len(episode)]):
+    episodes = [episode for episode in episodes if len(episode)]
+    if not episodes:
         raise ValueError("There are no episodes to join.")
     observation_layout = Layout(episodes[0].observation_space)
     action_layout = Layout(episodes[0].action_space)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ class Finished(NamedTuple):
     rank: int
     """Its place in the list that `collect` returns."""
     amount: int
-    """Of the goal's unit."""
+    """How many episodes or steps it adds to the progress bar."""
 
 
 class Quotas:
@@ -34,11 +34,14 @@ class Quotas:
             raise ValueError(f"`n_{unit}` must be a positive integer, got {total!r}.")
         self.unit, self.total = unit, int(total)
         share, rest = divmod(self.total, num_envs)
-        self._left = share + (np.arange(num_envs, dtype=np.int64) < rest).astype(np.int64)
+        self._left = np.full(num_envs, share, np.int64)
+        """How many episodes or steps each env still owes."""
+        self._left[:rest] += 1
         self.wanted: Array = self._left > 0
         """The envs that have work to do."""
-        self._unmet, self._count = min(self.total, num_envs), 0
-        self._empty_ones = [0] * num_envs
+        self._unmet = min(self.total, num_envs)
+        self._num_accepted = 0
+        self._losses_in_a_row = [0] * num_envs
 
     @property
     def is_met(self) -> bool:
@@ -51,27 +54,30 @@ class Quotas:
         return {}
 
     def on_last_episode(self, lengths: Array) -> Array:
-        """The envs that are done if their episode, so long now, ends in the next step."""
-        return self.wanted & (self._left <= (lengths + 1 if self.unit == "step" else 1))
+        """The envs that are done if the next step ends their episodes, now of these `lengths`."""
+        amounts = lengths + 1 if self.unit == "step" else 1
+        return self.wanted & (self._left <= amounts)
 
     def accept(self, episode: Episode, is_bystander: bool) -> Finished | None:
+        """Count an episode that has ended. Returns None if it does not count."""
         env_id = episode.env_id
         if not len(episode):
-            self._empty_ones[env_id] += 1
-            if self._empty_ones[env_id] > _MOST_LOSSES_IN_A_ROW:
+            self._losses_in_a_row[env_id] += 1
+            losses = self._losses_in_a_row[env_id]
+            if losses > _MOST_LOSSES_IN_A_ROW:
                 raise RuntimeError(
-                    f"Env {env_id} has been lost {self._empty_ones[env_id]} times in a row before "
+                    f"Env {env_id} has been lost {losses} times in a row before "
                     "it finished a step. The log of the restarts has the cause."
                 )
             return None
         left = int(self._left[env_id])
         amount = min(left, len(episode) if self.unit == "step" else 1)
-        self._left[env_id], self._empty_ones[env_id] = left - amount, 0
+        self._left[env_id], self._losses_in_a_row[env_id] = left - amount, 0
         if amount == left:
             self.wanted[env_id] = False
             self._unmet -= 1
-        self._count += 1
-        return Finished(episode, self._count, amount)
+        self._num_accepted += 1
+        return Finished(episode, self._num_accepted, amount)
 
 
 class Tasks:
@@ -94,13 +100,17 @@ class Tasks:
         if isinstance(options, list | tuple) and len(options) != self.total:
             raise ValueError(f"`options` has {len(options)} entries for {self.total} seeds.")
         self._options = expand_options(options, self.total)
-        self._env_of: list[Any] = [None if are_alike else k % num_envs for k in range(self.total)]
+        self._env_of: Sequence[int | None]
+        """For each task, the env that must run it, or None if any env may."""
         if env_ids is not None:
             self._env_of = _checked_env_ids(env_ids, self.total, num_envs)
-        self._waiting = collections.defaultdict[int | None, collections.deque[int]](
-            collections.deque
-        )
-        """The tasks that are not begun, by the env that must run them. None is for any env."""
+        elif are_alike:
+            self._env_of = [None] * self.total
+        else:
+            self._env_of = [task % num_envs for task in range(self.total)]
+        self._waiting: dict[int | None, collections.deque[int]]
+        """The tasks that are not begun, by their entry of `_env_of`."""
+        self._waiting = collections.defaultdict(collections.deque)
         for task, env_id in enumerate(self._env_of):
             self._waiting[env_id].append(task)
         self._task_of: dict[int, int] = {}
@@ -127,17 +137,22 @@ class Tasks:
         return given
 
     def on_last_episode(self, lengths: Array) -> Array:
-        """No autoreset is of use, as the next episode must have the next task's seed."""
+        """All envs: the next episode needs the next task's seed, which an autoreset lacks."""
         return np.ones_like(self.wanted)
 
     def accept(self, episode: Episode, is_bystander: bool) -> Finished | None:
-        """A task that was lost through another's fault is run again at no charge."""
+        """Count an episode that has ended. Returns None if its task is to be run again.
+
+        A bystander was lost because another env crashed their worker, so it spends no retry.
+        """
         task = self._task_of.pop(episode.env_id)
         self.wanted[episode.env_id] = False
         if episode.restarted:
-            self._losses[task] += not is_bystander
+            if not is_bystander:
+                self._losses[task] += 1
             losses = self._losses[task]
-            if losses <= (_MOST_LOSSES_IN_A_ROW if self.retries is None else self.retries):
+            allowed = _MOST_LOSSES_IN_A_ROW if self.retries is None else self.retries
+            if losses <= allowed:
                 self._waiting[self._env_of[task]].appendleft(task)
                 return None
             if self.retries is None:

@@ -19,54 +19,68 @@ class History:
     def __init__(self, num_envs: int) -> None:
         self._buffers: list[Array] = []
         """For each column, an array whose first two axes are the env and the step."""
-        self._form: list[Any] = []
-        self._room = 0
+        self._row_types: list[tuple[Any, Any]] = []
+        """For each column, the shape and the dtype of a row in its buffer."""
+        self._capacity = 0
         self._counts = np.zeros(num_envs, np.intp)
-        self._earlier: dict[int, list[list[Array]]] = {}
+        """How many rows each env has in the buffers."""
+        self._set_aside_rows: dict[int, list[list[Array]]] = {}
 
     def add(self, env_ids: Array, columns: list[Array]) -> None:
-        """One more row for each of these envs."""
-        if (form := [(column.shape[1:], column.dtype) for column in columns]) != self._form:
-            self._set_aside(self._counts.nonzero()[0])
-            row_bytes = sum(column[:1].nbytes for column in columns)
-            self._room = max(1, min(_MOST_ROWS, _MOST_BYTES // max(row_bytes, 1)))
-            start = len(self._counts), self._room
-            self._buffers = [np.empty((*start, *shape), dtype) for shape, dtype in form]
-            self._form = form
+        """Add one row for each of these envs."""
+        row_types = [(column.shape[1:], column.dtype) for column in columns]
+        if row_types != self._row_types:
+            self._make_buffers(row_types, sum(column[:1].nbytes for column in columns))
         counts = self._counts[env_ids]
         for buffer, column in zip(self._buffers, columns, strict=True):
             buffer[env_ids, counts] = column
-        self._counts[env_ids] = counts = counts + 1
-        self._set_aside(env_ids[counts == self._room])
+        counts += 1
+        self._counts[env_ids] = counts
+        self._set_aside(env_ids[counts == self._capacity])
+
+    def _make_buffers(self, row_types: list[tuple[Any, Any]], row_bytes: int) -> None:
+        """At the first step, and again if a policy or a wrapper changes its dtype."""
+        self._set_aside(self._counts.nonzero()[0])
+        self._capacity = max(1, min(_MOST_ROWS, _MOST_BYTES // max(row_bytes, 1)))
+        self._buffers = [
+            np.empty((len(self._counts), self._capacity, *shape), dtype)
+            for shape, dtype in row_types
+        ]
+        self._row_types = row_types
 
     def _set_aside(self, env_ids: Array) -> None:
         for env_id in env_ids.tolist():
-            self._earlier.setdefault(env_id, []).append(self._take_latest(env_id))
-
-    def _take_latest(self, env_id: int) -> list[Array]:
-        count, self._counts[env_id] = self._counts[env_id], 0
-        return [buffer[env_id, :count].copy() for buffer in self._buffers]
+            rows = [buffer[env_id, : self._counts[env_id]].copy() for buffer in self._buffers]
+            self._set_aside_rows.setdefault(env_id, []).append(rows)
+            self._counts[env_id] = 0
 
     def take(self, env_id: int, first: Sequence[Array] = ()) -> list[Array]:
-        """Remove all of an env's rows, and return them by column. `first` go before some."""
-        parts = self._earlier.pop(env_id, None)
-        count, self._counts[env_id] = self._counts[env_id], 0
-        by_column = [[buffer[env_id, :count]] for buffer in self._buffers]
-        for at, column in enumerate(by_column):
-            column[:0] = [*first[at : at + 1], *(part[at] for part in parts or ())]
-        del parts
-        return [_join_rows(column) for column in by_column]
+        """Remove all of an env's rows, and return them by column.
+
+        `first` has a row to put in front of each of the first few columns.
+        """
+        pieces: list[list[Array]] = [[] for _ in self._buffers]
+        for column, row in zip(pieces, first, strict=False):
+            column.append(row)
+        for rows in self._set_aside_rows.pop(env_id, ()):
+            for column, piece in zip(pieces, rows, strict=True):
+                column.append(piece)
+        for column, buffer in zip(pieces, self._buffers, strict=True):
+            column.append(buffer[env_id, : self._counts[env_id]])
+        self._counts[env_id] = 0
+        return [_join_rows(column) for column in pieces]
 
 
-def _join_rows(parts: list[Array]) -> Array:
-    """Empties `parts` as it goes, so that a long episode is never held twice."""
-    if len(parts) <= 2 and parts[0].dtype == parts[-1].dtype:
-        return np.concatenate(parts)
-    parts[:] = [part for part in parts if len(part)]
-    dtype = np.result_type(*{part.dtype for part in parts})
-    joined = np.empty((stop := sum(map(len, parts)), *parts[0].shape[1:]), dtype)
-    while parts:
-        part = parts.pop()
-        joined[stop - len(part) : stop] = part
-        stop -= len(part)
+def _join_rows(pieces: list[Array]) -> Array:
+    """Empties `pieces` as it goes, so that a long episode is never held twice."""
+    if len(pieces) <= 2 and pieces[0].dtype == pieces[-1].dtype:
+        return np.concatenate(pieces)
+    pieces[:] = [piece for piece in pieces if len(piece)]
+    dtype = np.result_type(*{piece.dtype for piece in pieces})
+    stop = sum(map(len, pieces))
+    joined = np.empty((stop, *pieces[0].shape[1:]), dtype)
+    while pieces:
+        piece = pieces.pop()
+        joined[stop - len(piece) : stop] = piece
+        stop -= len(piece)
     return joined

@@ -9,23 +9,23 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
 from vecenv._data.infos import FINAL_KEYS, RESTARTED, Info, Infos
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array, is_count
 from vecenv._engine import Pool, usable_memory
+from vecenv._policy.memory import checked_memory
 from vecenv._policy.rollout_in_caller import Rollouts
-from vecenv._policy.rollout_in_worker import Begin
-from vecenv._policy.signature import checked_memory, is_async_policy, signature_of
+from vecenv._policy.rollout_requests import Begin
+from vecenv._policy.signature import is_async_policy, signature_of
 from vecenv._policy.wrapped import Wrappers
-from vecenv._wording import not_a
-from vecenv.envs._base import PoolVectorEnv, overridden_methods
-from vecenv.envs._rows import pool_of
+from vecenv.wrappers._rollout_support import why_rollout_refuses
 
 _BYTES_PER_OUTCOME = 64
 """A reward, the flags and a little info, for one step of one env."""
 _COPIES_IN_TRANSIT = 3
+_LEAST_BYTES_TO_CHECK = 1 << 26
+"""For a smaller rollout, asking the system about its free memory is not worth the time."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ class Rollout:
     truncated: Array
     extras: dict[Any, Array]
     infos: Sequence[Info]
-    # With defaults, which also serve rollouts that were stored without them.
+    # Earlier releases stored rollouts without these fields, which then have their defaults.
     memory: Any = None
     starts: Any = None
 
@@ -69,6 +69,7 @@ class Rollout:
         return f"<Rollout of {num_steps} steps of {num_envs} envs, with {endings} endings>"
 
 
+# Users pickle it, and their files must not name a private module.
 Rollout.__module__ = "vecenv"
 
 
@@ -102,22 +103,10 @@ def rollout(
             `(actions, memory, extras)`. It must clear the rows that `starts` marks itself.
         inputs: What else the policy gets by keyword: any of "starts", "infos" and "env_ids".
     """
+    if refusal := why_rollout_refuses(envs):
+        raise refusal
     wrappers = Wrappers(envs)
-    envs, pool = wrappers.core, pool_of(wrappers.core)
-    if not (isinstance(envs, PoolVectorEnv) and pool):
-        raise TypeError(
-            f"`rollout` needs one of vecenv's Gymnasium-style vector envs, {not_a(envs)}"
-        )
-    if methods := overridden_methods(envs, "step"):
-        raise TypeError(
-            f"`rollout` runs inside the workers, so it would skip `{type(envs).__name__}."
-            f"{methods[0]}`. Move that code into a wrapper of each env, or loop over `step`."
-        )
-    if envs.autoreset_mode is AutoresetMode.DISABLED:
-        raise ValueError(
-            "`rollout` cannot run with autoreset disabled, as nobody could reset an env that ends. "
-            'Use autoreset_mode="NextStep" or "SameStep".'
-        )
+    pool: Pool = wrappers.unwrapped._pool
     signature = signature_of(policy, inputs, memory, extras)
     if is_async_policy(policy):
         raise TypeError("`rollout` cannot await an `async def` policy. Use `collect`, which can.")
@@ -126,17 +115,20 @@ def rollout(
     if seed is not None and not is_count(seed, least=0):
         raise ValueError(f"`seed` must be a non-negative integer or None, got {seed!r}.")
     _require_room(pool, int(num_steps))
+    hidden_keys = tuple(FINAL_KEYS)
+    if not pool.has_single_envs:  # An inner vector env reports its own restarts in its infos.
+        hidden_keys += (RESTARTED,)
     request = Begin(
         policy=wrappers.around(policy),
         signature=signature,
-        hidden_keys=(*FINAL_KEYS, *[RESTARTED] * (not pool.has_single_envs)),
+        hidden_keys=hidden_keys,
         num_steps=int(num_steps),
-        seed=seed and int(seed),
+        seed=None if seed is None else int(seed),
         memory=checked_memory(memory, pool.num_rows),
     )
     began = time.perf_counter()
     steps = Rollouts(pool.core).rollout(request)
-    bare = Rollout(
+    unwrapped = Rollout(
         _time_first(pool.plan.observations, steps.observations),
         _time_first(pool.plan.actions, steps.actions),
         steps.rewards,
@@ -147,7 +139,7 @@ def rollout(
         steps.memory,
         steps.starts,
     )
-    return dataclasses.replace(bare, **wrappers.replay(bare, time.perf_counter() - began))
+    return wrappers.replay(unwrapped, time.perf_counter() - began)
 
 
 def _require_room(pool: Pool, num_steps: int) -> None:
@@ -159,7 +151,7 @@ def _require_room(pool: Pool, num_steps: int) -> None:
     )
     copies = 1 if pool.backend.memory else _COPIES_IN_TRANSIT
     needed = (num_steps + 1) * pool.num_rows * row * copies
-    if needed > 1 << 26 and needed > (available := usable_memory()):
+    if needed > _LEAST_BYTES_TO_CHECK and needed > (available := usable_memory()):
         raise ValueError(
             f"A rollout of {num_steps:,} steps of {pool.num_rows} envs needs about "
             f"{needed / 1e9:,.1f} GB of memory, but {available / 1e9:,.1f} GB are available. "

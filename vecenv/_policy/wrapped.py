@@ -7,18 +7,20 @@ back through the wrappers themselves, so that rewards, infos and statistics are 
 from __future__ import annotations
 
 import copy
+import dataclasses
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium.vector import VectorWrapper
-from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward, RecordEpisodeStatistics
+from gymnasium.wrappers.vector import NormalizeObservation, RecordEpisodeStatistics
 
 from vecenv._engine import frozen
-from vecenv.wrappers._torch import Converter, TorchWrapper, converter_of
+from vecenv._layers import wrapped_layers
+from vecenv.wrappers._torch import Converter, converter_of
 
-_KNOWN = (NormalizeObservation, NormalizeReward, RecordEpisodeStatistics)
+if TYPE_CHECKING:
+    from vecenv._policy.rollout import Rollout
 
 
 class WrappedPolicy:
@@ -44,93 +46,103 @@ class WrappedPolicy:
 
 
 def _is_without_grad() -> bool:
-    """Torch keeps that for each thread."""
-    return (torch := sys.modules.get("torch")) is not None and not torch.is_grad_enabled()
+    """Torch keeps this setting for each thread, so no worker would have the caller's."""
+    torch = sys.modules.get("torch")
+    return torch is not None and not torch.is_grad_enabled()
 
 
 class _Playback:
-    """Stands in for the vector env beneath the wrappers."""
+    """Stands in for the vector env beneath the wrappers, and gives a rollout's steps in turn."""
 
-    def __init__(self, envs: Any, steps: Any, batch_at: Callable[[int], Any]) -> None:
-        self._envs, self._steps, self._batch_at, self._step = envs, steps, batch_at, -1
+    def __init__(self, envs: Any, steps: Rollout, gives_observations: bool) -> None:
+        self._envs, self._steps, self._gives_observations = envs, steps, gives_observations
+        self._step = 0
+        self._absences = envs._absences  # They find their counters by this attribute.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._envs, name)
 
     def step(self, actions: Any) -> tuple[Any, ...]:
-        steps, at = self._steps, self._step + 1
-        self._step = at
-        outcomes = (each[at].copy() for each in (steps.rewards, steps.terminated, steps.truncated))
-        return self._batch_at(at + 1), *outcomes, steps.infos[at]
+        steps, at = self._steps, self._step
+        self._step += 1
+        observations = steps.observations[at + 1] if self._gives_observations else None
+        terminated, truncated = steps.terminated[at].copy(), steps.truncated[at].copy()
+        if self._absences:  # Just as the vector env's own `step` does.
+            self._absences.note_step(terminated, truncated, steps.infos[at])
+        return observations, steps.rewards[at].copy(), terminated, truncated, steps.infos[at]
 
 
 class Wrappers:
-    """Those around `core`. Any that `rollout` would skip is refused."""
+    """The wrappers around a vector env that `rollout` has accepted."""
 
     def __init__(self, envs: Any) -> None:
-        self._converter: Converter | None = None
-        if isinstance(envs, TorchWrapper) and type(envs).step is TorchWrapper.step:
-            self._converter, envs = converter_of(envs), envs.env
-        self._layers: list[Any] = []
-        """The innermost first."""
-        while isinstance(envs, VectorWrapper):
-            if type(envs) not in _KNOWN:
-                names = ", ".join(kind.__name__ for kind in _KNOWN)
-                raise TypeError(
-                    f"`rollout` runs inside the workers, so it would skip the vector wrapper "
-                    f"{type(envs).__name__}. Wrap each env in its factory instead. It takes only "
-                    f"Gymnasium's {names}, and TorchWrapper outermost."
-                )
-            self._layers.insert(0, envs)
-            envs = envs.env
-        self.core = envs
+        self._converter = converter_of(envs)
+        *layers, self.unwrapped = wrapped_layers(envs.env if self._converter else envs)
+        self._layers = layers[::-1]
+        """Gymnasium's wrappers, the innermost first."""
         self._normalisers: list[Any] = [
-            each for each in self._layers if type(each) is NormalizeObservation
+            layer for layer in self._layers if type(layer) is NormalizeObservation
         ]
 
     def around(self, policy: Callable[..., Any]) -> Callable[..., Any]:
+        """The policy as a function of the unwrapped observations."""
         copies = [copy.copy(normaliser) for normaliser in self._normalisers]
         for each in copies:
             each.env, each.update_running_mean = None, False
-        is_needed = copies or self._converter or _is_without_grad()
-        return WrappedPolicy(policy, copies, self._converter) if is_needed else policy
+        if copies or self._converter or _is_without_grad():
+            return WrappedPolicy(policy, copies, self._converter)
+        return policy
 
-    def replay(self, steps: Any, seconds: float) -> dict[str, Any]:
-        """The fields of this rollout that the wrappers change. It has taken these `seconds`."""
-        fields = self._through_gymnasiums(steps, seconds) if self._layers else {}
+    def replay(self, steps: Rollout, seconds: float) -> Rollout:
+        """The rollout as the wrappers give it. The workers took these `seconds` for it."""
+        if self._layers:
+            steps = self._through_gymnasiums(steps, seconds)
+        elif absences := self.unwrapped._absences:  # It must know who is in the game now.
+            absences.after_step(steps.terminated[-1] | steps.truncated[-1], steps.infos[-1])
         if converter := self._converter:
-            fields = vars(steps) | fields
-            fields["observations"] = converter.observations(fields["observations"])
-            fields["rewards"] = converter.rewards(fields["rewards"])
-            fields["infos"] = [converter.infos(infos) for infos in fields["infos"]]
-            for name in ("actions", "terminated", "truncated", "extras", "starts"):
-                fields[name] = converter.convert(fields[name])
-        return fields
+            names = "actions", "terminated", "truncated", "extras", "starts"
+            steps = dataclasses.replace(
+                steps,
+                observations=converter.observations(steps.observations),
+                rewards=converter.rewards(steps.rewards),
+                infos=[converter.infos(infos) for infos in steps.infos],
+                **{name: converter.convert(getattr(steps, name)) for name in names},
+            )
+        return steps
 
-    def _through_gymnasiums(self, steps: Any, seconds: float) -> dict[str, Any]:
-        innermost, outermost, seen = self._layers[0], self._layers[-1], steps.observations
-        batch_at = seen.__getitem__ if self._normalisers else lambda _: None
-        lessons, results, count = [], [], len(steps.rewards)
-        self._turn_clocks(-seconds)
+    def _through_gymnasiums(self, steps: Rollout, seconds: float) -> Rollout:
         with frozen(self._normalisers):
-            try:
-                innermost.env = _Playback(self.core, steps, batch_at)
-                for _ in range(count):
-                    self._turn_clocks(seconds / count)
-                    results.append(outermost.step(None)[1::3])
-            finally:
-                innermost.env = self.core
+            rewards, infos = self._play_back(steps, seconds)
+            observations, inputs = steps.observations, []
             for normaliser in self._normalisers:
-                lessons.append(seen[1:])  # It has learnt from the first batch already.
-                seen = normaliser.observations(seen)
-        for normaliser, batches in zip(self._normalisers, lessons, strict=True):
-            for batch in batches if normaliser.update_running_mean else ():
-                normaliser.obs_rms.update(batch)
-        rewards, infos = zip(*results, strict=True)
-        return {"observations": seen, "rewards": np.array(rewards), "infos": list(infos)}
+                inputs.append(observations)
+                observations = normaliser.observations(observations)
+        for normaliser, batches in zip(self._normalisers, inputs, strict=True):
+            if normaliser.update_running_mean:
+                for batch in batches[1:]:  # It has learnt from the first batch already.
+                    normaliser.obs_rms.update(batch)
+        return dataclasses.replace(
+            steps, observations=observations, rewards=np.array(rewards), infos=infos
+        )
 
-    def _turn_clocks(self, seconds: float) -> None:
-        """So that an episode's recorded time is its share of the rollout's, not the playback's."""
+    def _play_back(self, steps: Rollout, seconds: float) -> tuple[list[Any], list[Any]]:
+        """Returns the outermost wrapper's rewards and infos of each step."""
+        innermost, outermost, num_steps = self._layers[0], self._layers[-1], len(steps.rewards)
+        all_rewards, all_infos = [], []
+        self._age_episodes(-seconds)
+        try:
+            innermost.env = _Playback(self.unwrapped, steps, bool(self._normalisers))
+            for _ in range(num_steps):
+                self._age_episodes(seconds / num_steps)
+                _, rewards, _, _, infos = outermost.step(None)
+                all_rewards.append(rewards)
+                all_infos.append(infos)
+        finally:
+            innermost.env = self.unwrapped
+        return all_rewards, all_infos
+
+    def _age_episodes(self, seconds: float) -> None:
+        """An episode's recorded time must be its share of the rollout, not of the playback."""
         for layer in self._layers:
             if type(layer) is RecordEpisodeStatistics:
                 layer.episode_start_times -= seconds

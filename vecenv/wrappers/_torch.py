@@ -26,6 +26,8 @@ class TorchWrapper(EitherWrapper):
 
     Each array is copied once, and not at all directly over one of our classes with `copy=True`.
     For a CUDA device that copy goes to pinned memory. On MPS, float64 becomes float32.
+
+    `device="cuda"` means the GPU that is current when the wrapper is made.
     """
 
     device: Any
@@ -35,6 +37,10 @@ class TorchWrapper(EitherWrapper):
         torch = import_extra("torch", "torch")
         super().__init__(env, device=device, reward_dtype=reward_dtype)
         self.device = torch.device("cpu" if device is None else device)
+        if self.device.type in ("cuda", "xpu") and self.device.index is None:
+            # Without an index it would mean each thread's current GPU, which in a worker is 0.
+            index = getattr(torch, self.device.type).current_device()
+            self.device = torch.device(self.device.type, index)
         self.reward_dtype = reward_dtype or torch.float32
 
     @property
