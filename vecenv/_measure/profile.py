@@ -40,7 +40,8 @@ def profile(envs: Any) -> Iterator[Report]:
     core.machine.require_open()
     if any(isinstance(hook, Profiler) for hook in core.hooks.added):
         raise ValueError(f"This {core.owner} is being profiled already.")
-    profiler = Profiler(core, can_roll_out=why_rollout_refuses(envs) is None)
+    can_roll_out = not why_rollout_refuses(envs) and "rollout" not in core.refusals
+    profiler = Profiler(core, can_roll_out)
     try:
         profiler.start()
         yield profiler.report

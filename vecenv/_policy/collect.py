@@ -142,13 +142,15 @@ def iter_episodes(
     signature = signature_of(policy, inputs, memory, extras)
     vector = envs if isinstance(envs, AsyncPool) else _as_vector(envs)
     pool, count = pool_of(vector), vector.num_envs
+    if pool:
+        pool.core.require_support("collect")
     goal: Quotas | Tasks
     if episode_seeds is not None:
         are_alike = bool(pool and pool.core.has_one_factory)
         goal = Tasks(episode_seeds, options, episode_env_ids, retries, count, are_alike)
         if not goal.is_met:
             _require_single_envs(vector, pool)
-        if retries is not None and pool and not pool.core.recovery.restarts:
+        if retries is not None and pool and not pool.core.recovery.survives_failures:
             raise ValueError(
                 "`retries` needs envs that are rebuilt when they fail. Use a class with workers, "
                 'and pass it `on_failure="restart"`.'

@@ -10,7 +10,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from vecenv._data.infos import FINAL_KEYS, RESTARTED, Info, Infos
+from vecenv._data.infos import FINAL_KEYS, RESTARTED, Info, Infos, unpack
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array, is_count
 from vecenv._engine import Pool, usable_memory
@@ -107,6 +107,7 @@ def rollout(
         raise refusal
     wrappers = Wrappers(envs)
     pool: Pool = wrappers.unwrapped._pool
+    pool.core.require_support("rollout")
     signature = signature_of(policy, inputs, memory, extras)
     if is_async_policy(policy):
         raise TypeError("`rollout` cannot await an `async def` policy. Use `collect`, which can.")
@@ -185,7 +186,7 @@ class _Infos(Sequence[Info]):
         if isinstance(step, slice):
             return [self[one] for one in range(len(self))[step]]
         if isinstance(self._steps[step], tuple):
-            self._steps[step] = Infos.of_shards(self._steps[step], self._num_rows).joined()
+            self._steps[step] = Infos(unpack(self._steps[step]), self._num_rows).joined()
         return self._steps[step]
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv._data.infos import Group
+from vecenv._data.infos import Packed
 from vecenv._data.values import Array
 from vecenv._policy.extras import Extras, join_extras
 from vecenv._policy.memory import join_memories
@@ -29,8 +29,8 @@ class RolloutPart(NamedTuple):
     terminated: Array
     truncated: Array
     extras: Extras
-    infos: list[tuple[Group, ...]]
-    """For each step. Their places are rows of the whole pool."""
+    infos: list[tuple[Packed, ...]]
+    """For each step, those of each shard that had any."""
     memory: Any
     """The policy's, after the last step."""
 

@@ -15,7 +15,7 @@ import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from vecenv._data.infos import Infos
+from vecenv._data.infos import Infos, unpack
 from vecenv._data.values import Array
 from vecenv._engine.messages import QUIET, FeatureRequest, Reply, Request
 from vecenv._engine.pool.draw_watch import DrawWatch
@@ -121,6 +121,5 @@ class Proceed(FeatureRequest):
                 yield f"The policy's extra {key!r}", rows
             yield "The policy's memory", part.memory
             yield "An action", part.actions
-            for groups in filter(None, part.infos):
-                count = 1 + max(group.places[-1] for group in groups)
-                yield from Infos([*groups], count).named_values()
+            for entries in map(unpack, part.infos):
+                yield from Infos(entries, 1 + max(entries, default=0)).named_values()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.infos import Group
+from vecenv._data.infos import Packed
 from vecenv._data.values import Array, snapshot
 from vecenv._engine.shard.episodes import Episodes
 from vecenv._policy.extras import Extras, join_extras
@@ -42,7 +42,7 @@ class StepLog:
             self._reward_vectors = np.empty((*self._rewards.shape, 0))
         self._actions: list[list[Array]] = []
         self._extras: list[Extras] = []
-        self._infos: list[tuple[Group, ...]] = [()] * capacity
+        self._infos: list[tuple[Packed, ...]] = [()] * capacity
 
     def _log_after_steps(self, buffer: Array) -> Array:
         array = np.empty((self.capacity, *buffer.shape), buffer.dtype)
@@ -66,7 +66,7 @@ class StepLog:
         """Call this once every env has finished the step."""
         step, records = self.num_steps, self._output.records
         if records.latest:
-            self._infos[step] = records.groups(self._output.first_row)
+            self._infos[step] = (records.packed(),)
         for array, buffer in self._copies:
             array[step] = buffer
         self.num_steps = step + 1
