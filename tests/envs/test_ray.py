@@ -228,7 +228,12 @@ def test_a_step_through_the_ray_client_does_not_ask_who_we_are(tmp_path, ray_clu
         envs = vecenv.RayVectorEnv(counters(2), 2)
         envs.reset()
         questions, ask = [], Worker.get_cluster_info
-        Worker.get_cluster_info = lambda *arguments: questions.append(1) or ask(*arguments)
+
+        def noting(*arguments, **keywords):
+            questions.append(arguments)
+            return ask(*arguments, **keywords)
+
+        Worker.get_cluster_info = noting
         print(envs.step([1, 2])[1].tolist(), len(questions))
         ray.shutdown()
         ray.init("ray://127.0.0.1:10001")
