@@ -1,9 +1,13 @@
 """Launchers, schedulers and hyperparameter searches, with real signals."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
+import socket
+import subprocess
+import sys
 import time
 
 import psutil
@@ -183,3 +187,33 @@ def test_inside_a_daemonic_process_the_error_has_a_remedy():
         pytest.raises(AssertionError, match="daemon=False"),
     ):
         envs.call("run", lambda: vecenv.AsyncVectorEnv(counters(1)))
+
+
+_SERVER = """import socket, sys, time
+memory = bytearray(b"x") * (400 << 20)  # The kernel frees this first, and the port only then.
+server = socket.create_server(("127.0.0.1", int(sys.argv[1])))
+print(flush=True)
+time.sleep(60)
+"""
+
+
+def _with_server(port):
+    socket.create_server(("127.0.0.1", port)).close()  # This raises if the port is taken.
+    env = toy_envs.Counter()
+    env.server = subprocess.Popen(
+        [sys.executable, "-c", _SERVER, str(port)], stdout=subprocess.PIPE
+    )
+    env.server.stdout.readline()
+    return env
+
+
+def test_a_rebuilt_env_finds_the_port_of_the_old_ones_child_free(caplog):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    envs = vecenv.AsyncVectorEnv([functools.partial(_with_server, port)], on_failure="restart")
+    try:
+        envs.processes[0].kill()
+        envs.reset()
+        assert caplog.text.count("Restarting") == 1
+    finally:
+        envs.close(terminate=True)

@@ -34,7 +34,7 @@ class ProcessWorker(Worker):
     lifeline: Connection
     """A pipe that carries nothing. The worker dies when this end closes."""
     notes: Connection
-    """Where the worker's `faulthandler` writes. The other way, it carries shared memory."""
+    """Where the worker's `faulthandler` writes. To the worker, it carries descriptors."""
     process: BaseProcess | None = None
     imports_main = False
 
@@ -58,7 +58,8 @@ class ProcessWorker(Worker):
             return None
         parent = self.board[PARENT]
         exitcode = system.exit_status(self.process, parent) if self.process else None
-        if exitcode == 1 and self.imports_main and not parent:
+        was_up = bool(parent)
+        if exitcode == 1 and self.imports_main and not was_up:
             return WorkerDiedError(env_ids, exitcode, MAIN_GUARD_HINT)
         crash = self._read_notes(0)
         return WorkerDiedError(env_ids, exitcode, crash and f"Its last words:\n\n{crash}")
@@ -73,10 +74,9 @@ class ProcessWorker(Worker):
     def _read_notes(self, timeout: float) -> str:
         text = b""
         try:
-            while self.notes.poll(_SECONDS_BETWEEN_NOTES if text else timeout) and (
-                more := system.read_notes(self.notes)
-            ):
+            while self.notes.poll(timeout) and (more := system.read_notes(self.notes)):
                 text += more
+                timeout = _SECONDS_BETWEEN_NOTES
         except (OSError, EOFError) as error:
             pass_on_interrupt(error)
         return text.decode(errors="replace").strip()
@@ -93,6 +93,8 @@ class ProcessWorker(Worker):
             if self.has_ended():
                 self._is_released = True
                 _release_sentinel(self.process)
+                # Its successor may need what an env's child still holds, such as a port.
+                await_children([self], TERMINATE_GRACE)
         self.close_descriptors()
 
     def close_descriptors(self) -> None:
@@ -131,4 +133,4 @@ def await_children(workers: Sequence[ProcessWorker], timeout: float) -> None:
     deadline = time.monotonic() + min(timeout, _CHILDREN_GRACE)
     for worker in workers:
         while worker.process and system.has_group(worker.process) and time.monotonic() < deadline:
-            time.sleep(0.02)
+            time.sleep(0.005)
