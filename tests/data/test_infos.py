@@ -17,12 +17,14 @@ from vecenv._data.infos import (
     ENDING_INFO,
     ENDING_OBS,
     WAS_RESTARTED,
-    ColumnReader,
     Ending,
-    EntryReader,
     Infos,
     InfoWriter,
+    ListReader,
+    ListWriter,
     Table,
+    TableReader,
+    TableWriter,
     join_rows,
     split,
     unpack,
@@ -63,25 +65,24 @@ class _Shards:
         self._count, self._way = count, way
         self._memory = np.zeros(Table.size(count, _ROOM), np.uint8)
         self.table = Table(count, _ROOM, self._memory)
-        if way == SHARED:
-            self._reader = ColumnReader(self.table)
-        else:
-            self._reader = EntryReader(self.table, are_packed=way == PACKED)
+        self._shown = [None] * count if way == IN_PROCESS else None
+        self._reader = TableReader(self.table) if way == SHARED else ListReader(count, self._shown)
         bounds = sorted({0, *(cut for cut in cuts if cut < count), count})
         self.writers = dict.fromkeys(itertools.starmap(range, itertools.pairwise(bounds)))
         self.replace_workers()
 
     def replace_workers(self):
         for rows in self.writers:
-            if self._way == PACKED:
-                table, span = Table(len(rows), _ROOM), slice(None)
+            if self._way == SHARED:
+                self.writers[rows] = TableWriter(rows, Table(self._count, _ROOM, self._memory))
+            elif self._way == PACKED:
+                self.writers[rows] = InfoWriter(rows, _ROOM)
             else:
-                table, span = Table(self._count, _ROOM, self._memory), slice(rows.start, rows.stop)
-            where = self._way != PACKED, self._way != IN_PROCESS
-            self.writers[rows] = InfoWriter(table, span, rows.start, *where)
+                self.writers[rows] = ListWriter(rows, _ROOM, self._shown)
 
     def step(self, infos, endings=(), order=None, hidden=(), restarted=(), is_lost=False):
-        self._reader.prepare()
+        if self._reader.builds_ahead:
+            self._reader.build_ahead()
         self.carried = {}
         for rows, writer in self.writers.items():
             entries = {}
@@ -102,14 +103,14 @@ class _Shards:
         if is_lost:
             return None
         rows, index = (order, np.array(order)) if order else (range(self._count), slice(None))
-        taken = self._reader.has_any and self._reader.take(rows, index, hidden)
+        taken = self._reader.take(rows, index, hidden)
         return taken or Infos({}, len(rows))
 
 
 def _join(infos, cuts, way=SHARED):
-    """The first step has no columns yet, the second has, and the third is built in advance."""
+    """The first step has no columns yet, and the last is built in advance."""
     shards = _Shards(len(infos), cuts, way)
-    first, *later = (shards.step(infos).joined() for _ in range(3))
+    first, *later = (shards.step(infos).joined() for _ in range(4))
     for joined in later:
         assert_identical(joined, first)
     return later[-1]
@@ -269,6 +270,26 @@ def test_only_a_new_key_or_a_value_that_does_not_fit_travels_in_the_reply():
     assert {row: [each[2:] for each in values] for row, values in shards.carried.items()} == {
         1: [("list", [1, 2])]
     }
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("read", ["own", "shown", "joined"])
+def test_editing_a_result_leaves_the_shards_latest_infos_alone(way, read):
+    info = {"list": [1], "parts": {"list": [2]}, "array": np.ones(2), "final_obs": np.ones(2)}
+    shards = _Shards(1, way=way)
+
+    def spoil(value):
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            value[...] = 0
+        elif isinstance(value, dict | list | np.ndarray):
+            for item in value.values() if isinstance(value, dict) else value:
+                spoil(item)
+            if not isinstance(value, np.ndarray):
+                value.clear()
+
+    for _ in range(2):
+        spoil(getattr(shards.step([info]), read)())
+        assert_identical(shards.writers[range(1)].latest_infos().own(), [info])
 
 
 def test_a_key_that_equals_a_string_keeps_its_own_type():

@@ -9,7 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.infos import Table
+from vecenv._data.infos import (
+    Info,
+    InfoWriter,
+    ListReader,
+    ListWriter,
+    Table,
+    TableReader,
+    TableWriter,
+)
 from vecenv._data.layout import Layout, Leaf
 from vecenv._data.values import Array, fit, object_array, snapshot
 
@@ -29,6 +37,8 @@ class PrivateMemory:
 
     def __init__(self) -> None:
         self._block: Array | None = None
+        self.infos: list[Info | None] = []
+        """For each row. Within one process they need not become bytes."""
 
     def __call__(self, size: int) -> Array:
         if self._block is None:
@@ -90,7 +100,11 @@ class Buffers:
         )
         vector_shape = (num_rows, *(reward_shape or (0,)))
         self._info_room = _ROOM_WITH_ENDING if keeps_endings else _ROOM_FOR_INFO
-        info_bytes = Table.size(num_rows, self._info_room)
+        self._info_list = memory.infos if isinstance(memory, PrivateMemory) else None
+        if self._info_list == []:
+            self._info_list += [None] * num_rows
+        has_table = memory is not None and self._info_list is None
+        info_bytes = Table.size(num_rows, self._info_room) if has_table else 0
         per_row = [*action_bytes, 8, 3, 4 * math.prod(vector_shape[1:])]
         sizes = [8, info_bytes, *(num_rows * size for size in per_row)]
         size = sum(map(_padded, sizes)) + self.observation_bytes
@@ -115,8 +129,18 @@ class Buffers:
         columns = zip(self._forms, self.observations, strict=True)
         return [carver.take(*form) if form else column for form, column in columns]
 
-    def info_table(self) -> Table:
-        return Table(len(self.rewards), self._info_room, self._info_memory)
+    def info_writer(self, rows: range) -> InfoWriter:
+        """For the shard that fills these rows of the pool."""
+        if self._info_list:
+            return ListWriter(rows, self._info_room, self._info_list)
+        if self._info_memory.size:
+            return TableWriter(rows, Table(len(self.rewards), self._info_room, self._info_memory))
+        return InfoWriter(rows, self._info_room)
+
+    def info_reader(self) -> ListReader | TableReader:
+        if self._info_memory.size:
+            return TableReader(Table(len(self.rewards), self._info_room, self._info_memory))
+        return ListReader(len(self.rewards), self._info_list)
 
     def part(self, rows: slice) -> Buffers:
         """A view of these rows' results, which it numbers from 0."""

@@ -1,6 +1,6 @@
 """Infos on their way from the envs to the caller.
 
-    env's dict -> InfoWriter -> a column for each key -> ColumnReader -> Infos -> arrays, or dicts
+    env's dict -> TableWriter -> a column for each key -> TableReader -> Infos -> arrays, or dicts
 
 The columns are in a `Table`, which worker processes share with the caller. A value that has no
 column is *loose*: it travels in the reply. With no shared memory, and in a rollout, a worker packs
@@ -8,7 +8,7 @@ a table of its own into the reply. Envs in the caller's process need none, and h
 """
 
 from vecenv._data.infos.entries import ENDING_INFO, ENDING_OBS, WAS_RESTARTED, Ending, Infos
-from vecenv._data.infos.reader import ColumnReader, EntryReader, Packed, unpack
+from vecenv._data.infos.reader import ListReader, Packed, TableReader, unpack
 from vecenv._data.infos.rows import (
     FINAL_KEYS,
     RESTARTED,
@@ -20,7 +20,7 @@ from vecenv._data.infos.rows import (
     spread,
 )
 from vecenv._data.infos.table import Table
-from vecenv._data.infos.writer import Group, InfoWriter
+from vecenv._data.infos.writer import Group, InfoWriter, ListWriter, TableWriter
 
 __all__ = [
     "ENDING_INFO",
@@ -28,15 +28,17 @@ __all__ = [
     "FINAL_KEYS",
     "RESTARTED",
     "WAS_RESTARTED",
-    "ColumnReader",
     "Ending",
-    "EntryReader",
     "Group",
     "Info",
     "InfoWriter",
     "Infos",
+    "ListReader",
+    "ListWriter",
     "Packed",
     "Table",
+    "TableReader",
+    "TableWriter",
     "by_key",
     "join_rows",
     "merge",

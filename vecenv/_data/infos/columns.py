@@ -34,7 +34,7 @@ class ColumnInfos(Infos):
         if only_own or outline.needs_rows:
             return super().joined(only_own)
         frame, pattern.spare_frame = pattern.spare_frame or pattern.new_frame(), None
-        pattern.times_joined += 1
+        pattern.is_joined = True
         for parent, key, number in outline.plain:
             frame[parent][key] = cells[number]
         for each in outline.others:

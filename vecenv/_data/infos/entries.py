@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from vecenv._data.infos.rows import FINAL_INFO, FINAL_OBS, RESTARTED, Info, join_rows
+from vecenv._data.values import snapshot
 
 Entries = dict[int, Info]
 """By row, for the rows that have one."""
@@ -27,22 +28,25 @@ class Ending(NamedTuple):
 class Infos:
     """Those of `count` rows. A *place* is the index of a row in the result."""
 
+    _are_borrowed = False
     restarted: Sequence[int] = ()
     """The places whose truncation only reports that their env was lost."""
 
-    def __init__(self, entries: Entries, count: int) -> None:
-        """The entries are by place, and are changed here."""
+    def __init__(self, entries: Entries, count: int, are_borrowed: bool = False) -> None:
+        """The entries are by place. Borrowed ones stay their shard's, so we give out copies."""
+        self._are_borrowed = are_borrowed
         if type(entries) is list:  # TEMPORARY, until rollouts use `unpack`.
             entries = Infos.of_shards(entries, count, as_entries=True)
         self._own: list[Any] = [None] * count
         self._endings: dict[int, Ending] = {}
         for place, entry in entries.items():
+            if ENDING_OBS in entry or WAS_RESTARTED in entry:
+                entry = entry.copy()
+                if ENDING_OBS in entry:
+                    self._endings[place] = Ending(entry.pop(ENDING_OBS), entry.pop(ENDING_INFO))
+                if entry.pop(WAS_RESTARTED, False):
+                    self.restarted = sorted([*self.restarted, place])
             self._own[place] = entry
-            if ENDING_OBS in entry:
-                self._endings[place] = Ending(entry.pop(ENDING_OBS), entry.pop(ENDING_INFO))
-            if WAS_RESTARTED in entry:
-                del entry[WAS_RESTARTED]
-                self.restarted = sorted([*self.restarted, place])
 
     @staticmethod
     def of_shards(groups: Any, count: int, as_entries: bool = False) -> Any:  # TEMPORARY
@@ -53,15 +57,20 @@ class Infos:
 
     def own(self) -> list[Info]:
         """Each row's info as its env gave it. After an ending, that is the info of the reset."""
+        if self._are_borrowed:
+            return [snapshot(info) if info else {} for info in self._own]
         return [info or {} for info in self._own]
 
     def endings(self) -> dict[int, Ending]:
-        """By place, under same-step autoreset."""
+        """By place, under same-step autoreset. A shard has no more use for these."""
         return self._endings
 
     def shown(self) -> list[Info]:
         """Each row's info with its ending and its restart, in Gymnasium's words."""
-        infos, endings = self.own(), self.endings()
+        return self._with_endings(self.own())
+
+    def _with_endings(self, infos: list[Info]) -> list[Info]:
+        endings = self.endings()
         for place, (observation, info) in endings.items():
             final = {FINAL_OBS: observation, FINAL_INFO: info}
             infos[place] = {**final, **infos[place], **final}
@@ -73,7 +82,9 @@ class Infos:
 
     def joined(self, only_own: bool = False) -> Info:
         """What `shown` gives, or `own`, as Gymnasium's dict of arrays."""
-        return join_rows(self.own() if only_own else self.shown())
+        # Stacking copies most values, so only those that stay objects need a copy of their own.
+        infos = [info or {} for info in self._own] if self._are_borrowed else self.own()
+        return join_rows(infos if only_own else self._with_endings(infos), self._are_borrowed)
 
     def named_values(self, first_row: int = 0) -> Iterator[tuple[str, Any]]:
         """To find out which one cannot be pickled."""

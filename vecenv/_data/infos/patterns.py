@@ -102,7 +102,8 @@ class Outline:
 class Pattern:
     """An outline, and which of `count` rows have each column."""
 
-    times_joined = 0
+    is_joined = False
+    """Whether anyone has asked for Gymnasium's dict of such a result."""
     spare_frame: Frame | None = None
     """Made in advance, for the next result with this pattern."""
 

@@ -12,7 +12,8 @@ import numpy as np
 from vecenv._data.infos.columns import ColumnInfos
 from vecenv._data.infos.entries import Entries, Infos
 from vecenv._data.infos.patterns import Pattern, Patterns
-from vecenv._data.infos.table import ROOT, Loose, Table
+from vecenv._data.infos.rows import Info
+from vecenv._data.infos.table import Loose, Table
 from vecenv._data.values import Array
 
 Packed = tuple[int, int, bytes, bytes, bytes, dict[int, list[Loose]]]
@@ -36,43 +37,39 @@ def _patterns_of(columns: bytes) -> Patterns:
     return Patterns(pickle.loads(columns))
 
 
-class EntryReader:
-    """For entries that come whole in the replies: from this process, or with no shared memory."""
+class ListReader:
+    """For entries that come whole, into a list of all rows.
 
-    def __init__(self, table: Table, are_packed: bool) -> None:
-        self._are_packed = are_packed
-        self._has_entry = table.ranks[ROOT]
-        """It tells an entry from one that an earlier call left here when it failed."""
-        self._entries: Entries = {}
-        self.has_any = False
+    Shards in this process write to the list `shown` themselves. With no such list, they are in
+    other processes that share no memory with us, and their replies carry packed entries.
+    """
 
-    def absorb(self, rows: Any, carried: Any) -> None:
+    builds_ahead = False
+
+    def __init__(self, num_rows: int, shown: list[Info | None] | None) -> None:
+        self._are_packed = shown is None
+        self._shown: list[Info | None] = shown or [None] * num_rows
+
+    def absorb(self, rows: slice | list[int], carried: Packed | None) -> None:
         """What the reply for these rows has carried."""
         if self._are_packed:
-            self._has_entry[rows] = 0
-            if carried:
-                carried = unpack([carried])
-                self._has_entry[list(carried)] = 1
-        if carried:
-            self.has_any = True
-            self._entries.update(carried)
-
-    def prepare(self) -> None:
-        """Nothing can be done before the entries are here."""
+            entries = unpack([carried]) if carried else {}
+            for row in range(rows.start, rows.stop) if isinstance(rows, slice) else rows:
+                self._shown[row] = entries.get(row)
 
     def take(self, rows: Sequence[int], index: Any, hidden: Sequence[int]) -> Infos | None:
         """Those of `rows`, which `index` picks. The places in `hidden` show none."""
-        entries, has_entry = {}, self._has_entry.data
-        for place, row in enumerate(rows):
-            if has_entry[row] and row in self._entries:
-                entries[place] = self._entries.pop(row)
+        shown = self._shown
+        picked = shown[index] if type(index) is slice else [shown[row] for row in rows]
         for place in hidden:
-            entries.pop(place, None)
-        self.has_any = bool(self._entries)
-        return Infos(entries, len(rows)) if entries else None
+            picked[place] = None
+        if not any(picked):
+            return None
+        entries = {place: entry for place, entry in enumerate(picked) if entry}
+        return Infos(entries, len(rows), are_borrowed=not self._are_packed)
 
 
-class ColumnReader:
+class TableReader:
     """For entries in a table that worker processes share.
 
     The first value of a key comes loose in a reply, and we then add a column for the next ones. A
@@ -88,12 +85,13 @@ class ColumnReader:
         """The cells and the ranks of the columns that there are."""
         self._last: tuple[bytes, Pattern] | None = None
         """The ranks and the pattern of the last result, if it had all rows and no loose value."""
-        self.has_any = False
+        self.builds_ahead = False
+        """Whether `build_ahead` is worth a call."""
 
     def absorb(self, rows: Any, carried: dict[int, list[Loose]] | None) -> None:
         """What the reply for these rows has carried. Their worker is idle."""
         if carried:
-            table, self.has_any = self._table, True
+            table = self._table
             self._loose.update(carried)
             for values in carried.values():
                 for _, parent, key, value in values:
@@ -103,15 +101,15 @@ class ColumnReader:
             self._ranks = table.ranks[: len(table.columns)]
             table.offered[rows] = len(table.columns) - 1
 
-    def prepare(self) -> None:
+    def build_ahead(self) -> None:
         """While the envs step, build their result's dict, on the guess that it is as before."""
-        if self._last:
-            pattern = self._last[1]
-            if pattern.times_joined > 1 and not pattern.spare_frame:
-                pattern.spare_frame = pattern.new_frame()
+        if self._last and not (pattern := self._last[1]).spare_frame:
+            pattern.spare_frame = pattern.new_frame()
 
     def take(self, rows: Sequence[int], index: Any, hidden: Sequence[int]) -> Infos | None:
         """A copy of those of `rows`, which `index` picks. The places in `hidden` show none."""
+        if not self._cells:
+            return None
         if hidden or type(rows) is not range:
             return self._take_some(rows, index, hidden)
         ranks = self._ranks.tobytes()
@@ -120,6 +118,7 @@ class ColumnReader:
         else:
             pattern = self._pattern_of(rows, ranks)
             self._last = None if pattern.outline.loose else (ranks, pattern)
+        self.builds_ahead = pattern.is_joined
         if not pattern.outline.keys:
             return None
         cells = {}

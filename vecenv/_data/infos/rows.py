@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.values import Array, object_array
+from vecenv._data.values import Array, object_array, snapshot
 from vecenv._interrupts import pass_on_interrupt
 
 Info = dict[Any, Any]
@@ -18,15 +18,16 @@ PYTHON_NUMBERS = (bool, int, float)
 NUMBER_TYPES = frozenset({*PYTHON_NUMBERS, *(np.dtype(code).type for code in "?bhilqBHILQfd")})
 
 
-def join_rows(infos: Sequence[Info]) -> Info:
-    return _join(range(len(infos)), infos, len(infos))
+def join_rows(infos: Sequence[Info], copies: bool = False) -> Info:
+    """With `copies`, the result shares no object with the infos."""
+    return _join(range(len(infos)), infos, len(infos), copies)
 
 
-def _join(rows: Sequence[int], infos: Sequence[Info], num_rows: int) -> Info:
+def _join(rows: Sequence[int], infos: Sequence[Info], num_rows: int, copies: bool) -> Info:
     joined: Info = {}
     all_rows = np.frombuffer(b"\1" * num_rows, np.bool_)
     for key, (at, values) in by_key(rows, infos).items():
-        joined[key] = join_values(key, at, values, num_rows)
+        joined[key] = join_values(key, at, values, num_rows, copies)
         if len(at) == num_rows:
             mask = all_rows.copy()
         else:
@@ -51,14 +52,18 @@ def by_key(rows: Sequence[int], infos: Sequence[Info]) -> dict[Any, tuple[list[i
     return gathered
 
 
-def join_values(key: Any, rows: list[int], values: Sequence[Any], num_rows: int) -> Any:
+def join_values(
+    key: Any, rows: list[int], values: Sequence[Any], num_rows: int, copies: bool = False
+) -> Any:
     """What one key holds in the dict of arrays. `rows` are ascending."""
     if key == FINAL_OBS:
-        dense = object_array(values)
+        dense = object_array(snapshot(values) if copies else values)
     elif isinstance(values[0], dict) and all(isinstance(value, dict) for value in values):
-        return _join(rows, values, num_rows)
+        return _join(rows, values, num_rows, copies)
     else:
         dense = merge(values)
+        if copies and dense.dtype.hasobject:
+            dense = merge(snapshot(values))
     return dense if len(rows) == num_rows else spread(dense, rows, num_rows)
 
 

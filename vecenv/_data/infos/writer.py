@@ -147,27 +147,18 @@ class _Packer:
 
 
 class InfoWriter:
-    """Its rows are numbered from 0. They are `rows` of the table, and begin at `first_row`.
+    """Keeps the latest entries of a shard, which fills `rows` of the pool and numbers them from 0.
 
-    In the caller's process, entries go into the reply as they are. Another process writes them to
-    the table if the caller can see that, and else packs them for the reply.
+    This class packs them for the reply. Its subclasses are for callers who share more with it.
     """
 
-    def __init__(
-        self, table: Table, rows: slice, first_row: int, is_shared: bool, is_isolated: bool
-    ) -> None:
-        self._table, self._first_row = table, first_row
-        self._is_shared, self._is_isolated = is_shared, is_isolated
-        self._offered, self._has_entry = table.offered[rows].data, table.ranks[ROOT, rows].data
-        self._all = range(len(self._offered))
-        table.read_columns(max(self._offered))
-        self._writer = _ColumnWriter(table, rows)
+    def __init__(self, rows: range, room: int) -> None:
+        self._first_row, self._all, self._room = rows.start, range(len(rows)), room
         self._packer: _Packer | None = None
-        self._expects_offer = False
         self.latest: Entries = {}
         """Those that came with the rows' observations, for a rollout or a save."""
         self.is_blank = False
-        """Whether no row has an entry, here or in the table. Then an empty step needs no `send`."""
+        """Whether no row has an entry, for us or for the caller. Then an empty step sends none."""
 
     def clear(self, rows: Iterable[int] | None) -> None:
         """These rows, or all, are about to get new observations."""
@@ -189,28 +180,16 @@ class InfoWriter:
             return None
         self.is_blank = False
         self.latest.update(entries)
-        carried: Any = None
-        if not self._is_isolated:
-            for row in self._all if rows is None else rows:
-                self._has_entry[row] = row in entries
-            # The caller must not change our latest entries through its result.
-            carried = {self._first_row + row: snapshot(entry) for row, entry in entries.items()}
-        elif self._is_shared:
-            if self._expects_offer:
-                self._table.read_columns(max(self._offered))
-                self._writer.follow_columns()
-            loose = self._writer.write(self._all if rows is None else rows, entries)
-            self._expects_offer = bool(loose)
-            if loose:
-                carried = {self._first_row + row: values for row, values in loose.items()}
-        elif entries:
-            carried = self._pack(entries)
+        carried = self._deliver(self._all if rows is None else rows, entries)
         self.is_blank = rows is None and not self.latest
-        return carried or None
+        return carried
+
+    def _deliver(self, rows: Sequence[int], entries: Entries) -> Any:
+        return self._pack(entries) if entries else None
 
     def _pack(self, entries: Entries) -> Packed:
         # While it packs it is not ours, so that an interrupt cannot leave us one half written.
-        packer, self._packer = self._packer or _Packer(len(self._all), self._table.room), None
+        packer, self._packer = self._packer or _Packer(len(self._all), self._room), None
         packed = packer.pack(entries, self._first_row)
         self._packer = packer
         return packed
@@ -227,4 +206,38 @@ class InfoWriter:
         pass
 
     def latest_infos(self) -> Infos:
-        return Infos(snapshot(self.latest), len(self._all))
+        return Infos(self.latest, len(self._all), are_borrowed=True)
+
+
+class TableWriter(InfoWriter):
+    """For a worker process that shares the caller's table. The reply carries only loose values."""
+
+    def __init__(self, rows: range, table: Table) -> None:
+        super().__init__(rows, table.room)
+        self._table, self._offered = table, table.offered[rows.start : rows.stop].data
+        table.read_columns(max(self._offered))
+        self._columns = _ColumnWriter(table, slice(rows.start, rows.stop))
+        self._expects_offer = False
+
+    def _deliver(self, rows: Sequence[int], entries: Entries) -> Any:
+        if self._expects_offer:
+            self._table.read_columns(max(self._offered))
+            self._columns.follow_columns()
+        loose = self._columns.write(rows, entries)
+        self._expects_offer = bool(loose)
+        return {self._first_row + row: values for row, values in loose.items()} if loose else None
+
+
+class ListWriter(InfoWriter):
+    """For a shard in the caller's process, which lends its entries through a list of all rows."""
+
+    def __init__(self, rows: range, room: int, shown: list[Info | None]) -> None:
+        super().__init__(rows, room)
+        self._shown, self._span = shown, slice(rows.start, rows.stop)
+
+    def _deliver(self, rows: Sequence[int], entries: Entries) -> None:
+        if rows is self._all:
+            self._shown[self._span] = map(entries.get, rows)
+        else:
+            for row in rows:
+                self._shown[self._first_row + row] = entries.get(row)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vecenv._data.infos import ColumnReader, EntryReader
 from vecenv._data.last_good import LastGood
 from vecenv._data.lending import LEAST_BYTES_TO_LEND, Lender
 from vecenv._data.values import Array
@@ -24,11 +23,7 @@ class Batches:
     def __init__(self, plan: Plan, backend: Backend, restarts: bool) -> None:
         self._plan = plan
         self.buffers = plan.buffers(plan.row_starts[-1], backend.memory)
-        self.infos: ColumnReader | EntryReader
-        if backend.isolates and backend.memory:
-            self.infos = ColumnReader(self.buffers.info_table())
-        else:
-            self.infos = EntryReader(self.buffers.info_table(), are_packed=backend.isolates)
+        self.infos = self.buffers.info_reader()
         self.last_good = LastGood(self.buffers) if restarts else None
         self._has_own_block = False
         self.lender = None
@@ -67,7 +62,7 @@ class Batches:
         """The rows of `chosen`, in its order. Those at the places in `hidden` show no info."""
         buffers, result = self.buffers, StepResult()
         result.rows = chosen.rows
-        if self.infos.has_any and (infos := self.infos.take(chosen.rows, chosen.index, hidden)):
+        if infos := self.infos.take(chosen.rows, chosen.index, hidden):
             result.records = infos
             if infos.restarted:
                 result.restarted = [chosen.rows[place] for place in infos.restarted]

@@ -109,8 +109,8 @@ class LockStep(Part):
         orders = core.maker.step_orders(core.plan, core.buffers, actions, stepping, step_options)
         self._hidden = () if stepping is chosen else self._places_outside(chosen, stepping.members)
         call = core.begin(PendingCall(_STEP, orders, chosen), copy and stepping.is_everyone)
-        if core.batches.infos.has_any and stepping.is_everyone:
-            core.batches.infos.prepare()
+        if core.batches.infos.builds_ahead:
+            core.batches.infos.build_ahead()  # type: ignore[union-attr]
         return call
 
     def _places_outside(self, chosen: Selection, members: Iterable[int]) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv._data.buffers import Rows
-from vecenv._data.infos import ENDING_INFO, ENDING_OBS, WAS_RESTARTED, Info, InfoWriter
+from vecenv._data.infos import ENDING_INFO, ENDING_OBS, WAS_RESTARTED, Info
 from vecenv._data.lending import Blocks
 from vecenv._data.row_writer import RowWriter
 from vecenv._data.values import Array, snapshot, snapshot_info
@@ -44,9 +44,7 @@ class Output:
         self.starts: Any = np.zeros(self.num_rows, np.bool_).data
         """Whether each row holds the first observation of an episode."""
         self.flags_are_clear = False
-        self.records = InfoWriter(
-            self._whole.info_table(), self._span, self.first_row, self._is_shared, host.isolated
-        )
+        self.records = self._whole.info_writer(range(self.first_row, stop))
         self.writer = RowWriter(self.buffers)
         self.blocks = Blocks(self._whole, host.spare) if plan.lends and host.spare else None
         self._views = {0: (self.buffers.observations, self.writer)}
