@@ -20,7 +20,7 @@ from vecenv._data.infos.rows import (
     spread,
 )
 from vecenv._data.infos.table import Table
-from vecenv._data.infos.writer import Group, InfoWriter, ListWriter, TableWriter
+from vecenv._data.infos.writer import InfoWriter, ListWriter, TableWriter
 
 __all__ = [
     "ENDING_INFO",
@@ -29,7 +29,6 @@ __all__ = [
     "RESTARTED",
     "WAS_RESTARTED",
     "Ending",
-    "Group",
     "Info",
     "InfoWriter",
     "Infos",

@@ -35,8 +35,6 @@ class Infos:
     def __init__(self, entries: Entries, count: int, are_borrowed: bool = False) -> None:
         """The entries are by place. Borrowed ones stay their shard's, so we give out copies."""
         self._are_borrowed = are_borrowed
-        if type(entries) is list:  # TEMPORARY, until rollouts use `unpack`.
-            entries = Infos.of_shards(entries, count, as_entries=True)
         self._own: list[Any] = [None] * count
         self._endings: dict[int, Ending] = {}
         for place, entry in entries.items():
@@ -47,13 +45,6 @@ class Infos:
                 if entry.pop(WAS_RESTARTED, False):
                     self.restarted = sorted([*self.restarted, place])
             self._own[place] = entry
-
-    @staticmethod
-    def of_shards(groups: Any, count: int, as_entries: bool = False) -> Any:  # TEMPORARY
-        from vecenv._data.infos import unpack
-
-        entries = unpack(group.packed for group in groups)
-        return entries if as_entries else Infos(entries, count)
 
     def own(self) -> list[Info]:
         """Each row's info as its env gave it. After an ending, that is the info of the reset."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +13,6 @@ from vecenv._data.infos.reader import Packed
 from vecenv._data.infos.rows import NUMBER_TYPES, Info
 from vecenv._data.infos.table import HIGHEST_RANK, ROOT, Column, Loose, Table, is_short_text
 from vecenv._data.values import snapshot
-
-
-class Group(NamedTuple):  # TEMPORARY
-    packed: Packed
-    places: range
 
 
 class _Target:
@@ -198,9 +193,6 @@ class InfoWriter:
         """A copy of the latest entries, small and quick to pickle, for `unpack`."""
         *fixed, loose = self._pack(self.latest)
         return *fixed, snapshot(loose)  # type: ignore[return-value]
-
-    def groups(self, first_row: int) -> tuple[Group, ...]:  # TEMPORARY
-        return (Group(self.packed(), range(first_row, first_row + len(self._all))),)
 
     def tell_forms_again(self) -> None:  # TEMPORARY
         pass
