@@ -53,7 +53,7 @@ def test_a_worker_does_not_keep_its_last_reply():
 def test_a_program_imports_only_what_its_class_needs(tmp_path):
     body = """
         def loaded():
-            ours = ["vecenv._engine.workers." + name for name in ("process.stream",)]
+            ours = ["vecenv._engine.workers." + name for name in ("ray", "thread")]
             others = ["ray", "psutil", "threadpoolctl", "multiprocessing.forkserver"]
             return [name for name in ours + others if name in sys.modules]
 

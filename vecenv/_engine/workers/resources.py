@@ -7,10 +7,10 @@ import math
 import os
 import sys
 from collections.abc import Container, Iterator
-from pathlib import Path
 from typing import Any
 
 from vecenv._engine.workers.platform import system
+from vecenv._interrupts import pass_on_interrupt
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -19,8 +19,8 @@ _THREAD_VARIABLES = (
     "BLIS_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )
-_CGROUP = Path("/sys/fs/cgroup")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUP = "/sys/fs/cgroup"
+_OWN_CGROUPS = "/proc/self/cgroup"
 _QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 """By controller. Version 2 of cgroups has one tree for all, with no name."""
 _MEMORY_FILES = {
@@ -29,24 +29,38 @@ _MEMORY_FILES = {
 }
 
 
-def _limits(files: dict[str, list[str]]) -> Iterator[tuple[Path, int, int]]:
-    """The two numbers in these files, for this process's cgroup and each that it is nested in."""
-    own = dict.fromkeys(files, "")
-    with contextlib.suppress(OSError):
-        for line in _OWN_CGROUPS.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            own |= {name: path.lstrip("/") for name in controllers.split(",") if name in files}
-    for controller, path in own.items():
-        for level in (Path(path), *Path(path).parents):
-            folder = _CGROUP / controller / level
-            with contextlib.suppress(OSError):
-                limit, other = " ".join((folder / n).read_text() for n in files[controller]).split()
-                if limit.isdigit():
-                    yield folder, int(limit), int(other)
+def _read(*path: str) -> str:
+    """Empty if there is no such file. Importing `pathlib` would slow each spawned worker."""
+    try:
+        with open(os.path.join(*path), encoding="utf-8", errors="surrogateescape") as file:
+            return file.read()
+    except OSError as error:
+        pass_on_interrupt(error)
+        return ""
+
+
+def _cgroup_folders(controller: str) -> Iterator[str]:
+    """That of this process's cgroup, and those of the cgroups that it is nested in."""
+    levels = []
+    for line in _read(_OWN_CGROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            levels = [level for level in path.split("/") if level]
+    for depth in range(len(levels) + 1):
+        yield os.path.join(_CGROUP, controller, *levels[:depth])
+
+
+def _limits(files: dict[str, list[str]]) -> Iterator[tuple[str, int, int]]:
+    """For each cgroup that sets a limit in these files, its folder and the two numbers in them."""
+    for controller, names in files.items():
+        for folder in _cgroup_folders(controller):
+            words = " ".join(_read(folder, name) for name in names).split()
+            if len(words) == 2 and words[0].isdigit():
+                yield folder, int(words[0]), int(words[1])
 
 
 def _quota() -> float:
-    """In cores."""
+    """The cores that a container may keep busy."""
     return min((quota / period for _, quota, period in _limits(_QUOTA_FILES)), default=math.inf)
 
 
@@ -97,13 +111,9 @@ def usable_memory() -> int:
     return min([int(psutil.virtual_memory().available), *left])
 
 
-def _reclaimable(folder: Path) -> int:
+def _reclaimable(folder: str) -> int:
     """A container's use includes cached files, which the kernel drops when memory is short."""
-    try:
-        lines = (folder / "memory.stat").read_text().splitlines()
-    except FileNotFoundError:
-        return 0
-    sizes = dict(line.split() for line in lines)
+    sizes = dict(line.split() for line in _read(folder, "memory.stat").splitlines())
     # In version 1, only the names with this prefix include the nested cgroups.
     prefix = "total_" if "total_inactive_file" in sizes else ""
     return sum(int(sizes.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))

@@ -99,7 +99,7 @@ class ProcessBackend(Backend):
         self._first_ready = first_ready
         self._mailboxes: Any = None
         self._daemon = daemon
-        self._per_core = per_core
+        self.per_core = per_core
         self._segments: list[system.Segment] = []
         self.workers: dict[int, ProcessWorker] = {}
         self._on_offer: system.Segment | None = None
@@ -119,7 +119,7 @@ class ProcessBackend(Backend):
                 "SyncVectorEnv and ThreadVectorEnv work anywhere."
             )
         cores = resources.usable_cores()
-        count = num_workers or (min(cores, num_members) if self._per_core else num_members)
+        count = num_workers or (min(cores, num_members) if self.per_core else num_members)
         self._own_variables: list[environ.Variables] = [{}] * count
         if self._worker_environ is not None:
             self._own_variables = [
