@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 
+from tests.support import assert_identical
 from tests.toy_envs import Counter, OldEnv, counters
 from vecenv.compat.baselines import DummyVecEnv, ShmemVecEnv, SubprocVecEnv, VecEnvWrapper
 from vecenv.testing import assert_venvs_equal
@@ -106,3 +107,81 @@ def test_old_rendering_nested_actions_and_a_bare_action():
     assert venv.reset() == ([1], {"a": [2]})
     assert venv.step([(3, {"a": 4})])[0] == venv.step((3, {"a": 4}))[0] == ([3], {"a": [4]})
     assert venv.get_images() == ["rgb_array"]
+
+
+class Team(Counter):
+    """Gives whatever `reward_of` makes of its action, and raises for the action 9."""
+
+    def __init__(self, reward_of):
+        super().__init__(length=2)
+        self.reward_of = reward_of
+
+    def step(self, action):
+        if action == 9:
+            raise RuntimeError("The simulator has crashed.")
+        observation, _, done, _, info = super().step(action)
+        return observation, self.reward_of(action), done, info
+
+
+@pytest.mark.parametrize("cls", [DummyVecEnv, SubprocVecEnv, ShmemVecEnv])
+@pytest.mark.parametrize(
+    "reward_of",
+    [lambda a: [a, 0.5, -a], lambda a: (a, 1), lambda a: np.full(3, a), lambda a: [[a], [2.5]]],
+    ids=["list", "tuple", "array", "column"],
+)
+def test_a_reward_for_each_agent_is_stacked(cls, reward_of):
+    options = {} if cls is DummyVecEnv else {"context": "fork", "num_workers": 2}
+    venv = cls([lambda: Team(reward_of)] * 3, **options)
+    venv.reset()
+    for t in (1, 2, 1):
+        _, rewards, dones, infos = venv.step([1, 2, t])
+        assert_identical(rewards, np.stack([reward_of(a) for a in (1, 2, t)]).astype(np.float32))
+        assert (dones.tolist(), infos) == ([t == 2] * 3, [{"t": t}] * 3)
+    venv.close()
+
+
+def test_a_lone_agent_keeps_its_axis_only_on_the_process_classes():
+    env_fns = [lambda: Team(lambda action: [action])] * 2
+    for venv, expected in [
+        (DummyVecEnv(env_fns), [1, 2]),
+        (SubprocVecEnv(env_fns, context="fork"), [[1], [2]]),
+    ]:
+        venv.reset()
+        assert venv.step([1, 2])[1].tolist() == expected
+        venv.close()
+
+
+def test_a_restarted_env_gives_each_agent_zero():
+    env_fns = [lambda: Team(lambda action: [action, 1])] * 2
+    venv = SubprocVecEnv(env_fns, context="fork", on_failure="restart")
+    venv.reset()
+    assert venv.step([9, 3])[1].tolist() == [[0, 0], [3, 1]]
+    assert venv.step([9, 9])[1].tolist() == [[0, 0], [0, 0]]
+    venv.close()
+
+
+@pytest.mark.parametrize(
+    ("reward_of", "message"),
+    [
+        (lambda a: [1.0] * a, r"env 1 has shape \(3,\), but that of env 0 has \(2,\)"),
+        (lambda a: [1.0, 2.0] if a == 2 else 0.0, r"env 1 has shape \(\)"),
+        (lambda a: ["1", "2"], "list of one for each agent"),
+        (lambda a: [1.0, [2.0, 3.0]], "list of one for each agent"),
+    ],
+)
+def test_rewards_that_cannot_be_stacked_are_refused(reward_of, message):
+    venv = DummyVecEnv([lambda: Team(reward_of)] * 2)
+    venv.reset()
+    with pytest.raises(ValueError, match=message):
+        venv.step([2, 3])
+
+
+def test_a_done_flag_for_each_agent_is_refused():
+    class Flags(Counter):
+        def step(self, action):
+            return self.state, [0.0, 0.0], [False, False], {}
+
+    venv = DummyVecEnv([Flags])
+    venv.reset()
+    with pytest.raises(ValueError, match=r"one flag for the whole env.*all\(dones\)"):
+        venv.step([0])

@@ -50,11 +50,10 @@ class AnyApi:
         _mend_generator_pickling()
 
     def reset(self, seed: int | None = None, options: Any = None, **more: Any) -> tuple[Any, Info]:
-        keywords = (
-            more
-            if options is None or (not options and not self._is_gymnasium)
-            else {**more, "options": options}
-        )
+        keywords = more
+        # An old env's `reset` may take no options, so empty ones go only to Gymnasium's envs.
+        if options is not None and (options or self._is_gymnasium):
+            keywords = {**more, "options": options}
         if more.get("return_info") and not _accepts(
             getattr(self._env, "unwrapped", self._env).reset, "return_info", by_name=True
         ):
@@ -78,6 +77,11 @@ class AnyApi:
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Info]:
         result = self._env.step(action)
+        if len(result) > 3 and isinstance(result[2], (list, tuple, dict)):
+            raise ValueError(
+                f"An env's `done` must be one flag for the whole env, got {result[2]!r}. For a "
+                "flag for each agent, return `all(dones)`, and put the flags in the info."
+            )
         if len(result) == 5:
             return result  # type: ignore[no-any-return]
         observation, reward, done, info = result

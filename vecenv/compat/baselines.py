@@ -11,7 +11,8 @@ import numpy as np
 
 from vecenv._data.values import Array
 from vecenv._engine import AsyncState, Description, Dialect, Plan, checked_factories
-from vecenv.compat._any_api import AnyApi, render_frame
+from vecenv.compat._agent_rewards import TakesAgentRewards, stacked_rewards
+from vecenv.compat._any_api import render_frame
 from vecenv.compat._same_step import one_action_per_env, same_step_plan, step_infos
 from vecenv.envs import _pools
 from vecenv.envs._calls import step_in_halves
@@ -144,6 +145,9 @@ class VecEnvWrapper(VecEnv):
 class _PoolVecEnv(VecEnv):
     """baselines' API over a pool. Subclasses choose the workers."""
 
+    _reward_shape: tuple[int, ...] = ()
+    """That of one env's reward in the last step."""
+
     def __init__(self, workers: _pools.WorkerConfig, env_fns: _EnvFns, spaces: Any = None) -> None:
         def plan(envs: list[Description]) -> Plan:
             # As in baselines, the other envs' spaces do not count.
@@ -151,7 +155,7 @@ class _PoolVecEnv(VecEnv):
             VecEnv.__init__(self, len(envs), *(spaces or (observation_space, action_space)))
             return same_step_plan(observation_space, one_action_per_env(action_space))
 
-        dialect = Dialect(adapter=AnyApi)
+        dialect = Dialect(adapter=TakesAgentRewards)
         self._pool = workers.open(self, env_fns, plan, dialect=dialect)
         try:
             self.spec = self._pool.calls.call_all(getattr, "spec", None, members=[0])[0]
@@ -172,10 +176,15 @@ class _PoolVecEnv(VecEnv):
         self._pool.lockstep.step_async([actions] if is_bare else actions)
 
     def step_wait(self) -> _Step:
-        """Finish it: observations, rewards, dones and infos. An env that is done has been reset."""
+        """Finish it: observations, rewards, dones and infos. An env that is done has been reset.
+
+        If each env gives a list with a reward for each agent, rewards have shape `(envs, agents)`.
+        """
         result = self._pool.lockstep.wait(AsyncState.WAITING_STEP)
-        dones = result.terminated | result.truncated
-        return result.observations, result.rewards.astype(np.float32), dones, step_infos(result)[0]
+        infos, _ = step_infos(result)
+        rewards = stacked_rewards(result, infos, self._reward_shape)
+        self._reward_shape = rewards.shape[1:]
+        return result.observations, rewards, result.terminated | result.truncated, infos
 
     def get_images(self) -> list[Any]:
         """One RGB frame per env."""
@@ -194,13 +203,24 @@ class DummyVecEnv(_PoolVecEnv):
 
     envs = _pools.LIVE_ENVS
 
+    def step_wait(self) -> _Step:
+        """Finish a step. As in baselines' class, a reward in a list of one is that one number."""
+        observations, rewards, dones, infos = super().step_wait()
+        if rewards.size == self.num_envs:
+            rewards = rewards.reshape(-1)
+        return observations, rewards, dones, infos
+
     def render(self, mode: str = "human") -> Any:
         """As `VecEnv.render`, but a single env renders itself."""
         return render_frame(self.envs[0], mode) if self.num_envs == 1 else super().render(mode)
 
 
 class SubprocVecEnv(_PoolVecEnv):
-    """Steps its envs in worker processes, `in_series` to each, and talks to them by pipes."""
+    """Steps its envs in worker processes, `in_series` to each, and talks to them by pipes.
+
+    `options` are the process keywords of `vecenv.AsyncVectorEnv`, such as `on_failure` and
+    `worker_environ`.
+    """
 
     def __init__(
         self,
@@ -224,7 +244,10 @@ class SubprocVecEnv(_PoolVecEnv):
 
 
 class ShmemVecEnv(_PoolVecEnv):
-    """Steps its envs in worker processes, and talks to them through shared memory."""
+    """Steps its envs in worker processes, and talks to them through shared memory.
+
+    `options` are those of `SubprocVecEnv`.
+    """
 
     def __init__(
         self,
