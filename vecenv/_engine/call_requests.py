@@ -9,8 +9,19 @@ from typing import Any
 from vecenv._engine.messages import Request
 
 
+@dataclass
+class _WithArguments(Request):
+    """Has a list with an entry for each member."""
+
+    handles: list[Any] | None = None
+    """Only in another process, where the entries are still pickled: see `arguments.py`.
+
+    A single entry then serves all the members.
+    """
+
+
 @dataclass(kw_only=True)
-class Call(Request):
+class Call(_WithArguments):
     """Run a function on each of these members' envs."""
 
     function: Callable[..., Any]
@@ -33,7 +44,7 @@ class Argument:
 
 
 @dataclass(kw_only=True)
-class SetAttribute(Request):
+class SetAttribute(_WithArguments):
     """Give each of these members its value of one attribute."""
 
     attribute: str

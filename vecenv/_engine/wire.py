@@ -16,6 +16,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from vecenv._engine.arguments import ForAnyWorker, pickle_arguments
 from vecenv._engine.call_requests import Call, SetAttribute
 from vecenv._engine.exceptions import pack_exception, transfer_error, unpack_exception
 from vecenv._engine.messages import (
@@ -35,12 +36,16 @@ from vecenv._engine.pickling import dumps as dumps
 from vecenv._engine.pickling import pickle_for_workers as pickle_for_workers
 from vecenv._engine.shard.shard import Shard
 from vecenv._generators import reduce_global
-from vecenv._pickling import Pickler
+from vecenv._pickling import Hook, Pickler
 from vecenv._script import adopt_script
 from vecenv._sharing import is_shared_on_purpose, is_tensor, reduce_shared
 
-_SHORT_STEP = b"s"
-"""Starts a step whose actions are in shared memory. A training loop repeats the same few."""
+_SHORT = b"s"
+"""Starts a request that a worker need decode only once, as a training loop repeats the same few.
+
+That is a step whose actions are in shared memory, or a short call: its arguments stay pickled.
+"""
+_LONGEST_SHORT_CALL = 512
 _NUMBERED: tuple[type[Request], ...] = (Step, Reset, Call, SetAttribute, SetAutoreset, Ping, Build)
 _NUMBERS = {kind: number for number, kind in enumerate(_NUMBERED)}
 _WITH_USERS_OBJECTS = frozenset({Call, SetAttribute, Rebuild, Reset, SetAutoreset})
@@ -108,15 +113,36 @@ def encode_request(request: Request, forked: bool, is_local: bool) -> bytes:
     try:
         if type(request) is Step:
             if request.columns is None:
-                return _SHORT_STEP + dumps(content)
+                return _SHORT + dumps(content)
             if _has_plain_actions(request):
                 return dumps(content)
         share = reduce_shared if is_local else _refuse_shared
+        if type(request) is Call or type(request) is SetAttribute:
+            return _encode_call(request, forked, share)
         return pickle_for_workers(content, forked, share if kind in _WITH_USERS_OBJECTS else _copy)
     except _CannotShare:
         raise
     except Exception as error:
         raise transfer_error("An argument cannot be pickled for the workers", error) from error
+
+
+def _encode_call(request: Call | SetAttribute, forked: bool, share: Hook) -> bytes:
+    fields, are_alike = pickle_arguments(request, forked, share)
+    content = _NUMBERS[type(request)], fields
+    if fields["handles"]:
+        return pickle_for_workers(content, forked, share)
+    # All that is left to pickle is the function, and every worker can import one of ours by name.
+    if type(request) is Call and not _is_ours(request.function):
+        message = pickle_for_workers(content, forked, share)
+    else:
+        message = dumps(content)
+    if len(message) <= _LONGEST_SHORT_CALL:
+        message = _SHORT + message
+    return ForAnyWorker(message) if are_alike else message
+
+
+def _is_ours(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("vecenv.")
 
 
 def _copy(value: Any) -> None:
@@ -141,7 +167,7 @@ def _decode_request(message: bytes) -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def _decode_short_step(message: bytes) -> Any:
+def _decode_short(message: bytes) -> Any:
     return _decode_request(message[1:])
 
 
@@ -150,8 +176,8 @@ def answer(shard: Shard, message: bytes, attachment: bytes | None = None) -> byt
     try:
         if not message:
             request = PLAIN_STEP
-        elif message[0] == _SHORT_STEP[0]:
-            request = _decode_short_step(message)
+        elif message[0] == _SHORT[0]:
+            request = _decode_short(message)
         else:
             request = _decode_request(message)
     except Exception as error:

@@ -37,7 +37,7 @@ def faithful_modes(
     def in_probe(mode: str) -> list[Any]:
         """A worker stands in for the caller, as a second copy may raise, crash or hang."""
         with _ended(probe_pool([_Nothing], options)) as probe:
-            probe.calls.call_async(_play_here, {0: (mode, env_fn, len(alone) - 1)})
+            probe.calls.call_async(_play_here, mode, env_fn, len(alone) - 1)
             return list(probe.calls.call_wait(patience)[0])
 
     def agrees(mode: str) -> bool:

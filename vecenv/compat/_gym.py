@@ -90,7 +90,8 @@ class GymVectorEnv(CallsInHalves, _pools.Closing, _Base):  # type: ignore[misc]
     def seed(self, seed: Seeds = None) -> None:
         """Seed the envs. One with no `seed` method gets its seed at the next `reset`."""
         seeds = expand_seeds(seed, self.num_envs)
-        seeded = self._pool.calls.call(seed_env, {index: (one,) for index, one in enumerate(seeds)})
+        arguments = {index: (one,) for index, one in enumerate(seeds)}
+        seeded = self._pool.calls.call_each(seed_env, arguments)
         self._pool.calls.note_seeds(seeds)
         self._deferred_seeds = [
             None if done else one for one, done in zip(seeds, seeded.values(), strict=True)

@@ -110,9 +110,11 @@ def restored_observations(rows: Any, infos: list[Info], is_reset: bool) -> Array
 
 
 def _take_from_infos(key: str, plain: Any, infos: list[Info]) -> list[Any] | None:
-    if not any(key in info for info in infos):
-        return None
-    return [info.pop(key, value) for info, value in zip(infos, plain, strict=True)]
+    """`plain`, with the values that travelled under this key in their places; or None if none."""
+    for info in infos:
+        if key in info:
+            return [each.pop(key, value) for each, value in zip(infos, plain, strict=True)]
+    return None
 
 
 def optional_attribute(env: Any, name: str) -> Any:
@@ -122,9 +124,9 @@ def optional_attribute(env: Any, name: str) -> Any:
 def read_unwrapped(env: Any, name: str) -> Any:
     unwrapped = getattr(env, "unwrapped", env)
     # Wrappers exist to change the spaces, so for those the outermost counts.
-    return read_attribute(
-        unwrapped if hasattr(unwrapped, name) and name not in _RESERVED else env, name
-    )
+    if name not in _RESERVED and hasattr(unwrapped, name):
+        return getattr(unwrapped, name)
+    return read_attribute(env, name)
 
 
 def set_unwrapped(env: Any, name: str, value: Any) -> None:

@@ -15,7 +15,7 @@ from vecenv.compat._same_step import also, one_action_per_env, same_step_plan, s
 from vecenv.compat._sb3_base import VecEnv, VecEnvIndices, VecEnvStepReturn, vec_env
 from vecenv.envs import _pools
 from vecenv.envs._attributes import call_method, has_attribute, is_wrapped, read_attribute
-from vecenv.envs._calls import step_in_halves
+from vecenv.envs._calls import methods_of, replaces_any, step_in_halves
 from vecenv.errors import ClosedEnvironmentError
 
 __all__ = list(vec_env.__all__)
@@ -60,10 +60,10 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
 
     def reset(self) -> Any:
         """Reset every env with the seeds and options that were set, dropping a pending step."""
-        keywords = {
-            index: {"seed": seed, **({"options": options} if options else {})}
-            for index, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True))
-        }
+        keywords = {index: {"seed": seed} for index, seed in enumerate(self._seeds)}
+        for index, options in enumerate(self._options):
+            if options:
+                keywords[index]["options"] = options
         result = self._pool.lockstep.reset(keywords, cancel=True)
         self.reset_infos = result.infos()
         self._reset_seeds()
@@ -80,9 +80,15 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
         dones = result.terminated | result.truncated
         return result.observations, result.rewards.astype(np.float32), dones, infos
 
-    def _members(self, indices: VecEnvIndices) -> list[int]:
-        chosen = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
-        return [range(self.num_envs)[index] for index in listed(chosen, "indices")]
+    def _members(self, indices: VecEnvIndices) -> Sequence[int]:
+        """The envs that `indices` names, which may count from the end, as a list's indices do."""
+        everyone = range(self.num_envs)
+        if indices is None:
+            return everyone
+        if isinstance(indices, (int, np.integer)):
+            return [everyone[indices]]
+        given = indices if type(indices) is list else listed(indices, "indices")
+        return [everyone[index] for index in given]
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         """This attribute of these envs, or of all, found beneath their wrappers if need be."""
@@ -90,11 +96,15 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
 
     def has_attr(self, attr_name: str) -> bool:
         """Whether every env has this attribute."""
-        return all(self._pool.calls.call_all(has_attribute, attr_name))
+        return all(self._pool.calls.call_all(has_attribute, attr_name, members=self._members(None)))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        """Set an attribute of these envs, or of all, on the outermost wrapper."""
-        self._pool.calls.set_attr(attr_name, dict.fromkeys(self._members(indices), value))
+        """Set an attribute of these envs, or of all, on the outermost wrapper.
+
+        A name with a dot raises ValueError: to change a nested setting, use `env_method`.
+        """
+        members = None if indices is None else self._members(indices)
+        self._pool.calls.set_attr(attr_name, value, members)
 
     def env_method(
         self,
@@ -104,7 +114,7 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
         **method_kwargs: Any,
     ) -> list[Any]:
         """The results of this method of these envs, or of all."""
-        members = self._members(indices)
+        members = None if indices is None else self._members(indices)
         return self._pool.calls.call_all(
             call_method, method_name, method_args, method_kwargs, members=members
         )
@@ -119,7 +129,7 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
             message = f"There are no images: the render mode is {self.render_mode}, not rgb_array."
             warnings.warn(message, stacklevel=2)
             return [None] * self.num_envs
-        return self.env_method("render")
+        return self.env_method("render", indices=range(self.num_envs))
 
 
 def _sb3_error(error_class: type[Exception]) -> type[Exception]:
@@ -183,7 +193,13 @@ class SubprocVecEnv(_PoolVecEnv):
 
     processes = _pools.PROCESSES
 
-    step = step_in_halves
+    def step(self, actions: Any) -> VecEnvStepReturn:
+        """Step every env, and reset those that end. Returns observations, rewards, dones, infos."""
+        if replaces_any(self, _STEP_HALVES):
+            return step_in_halves(self, actions)
+        result = self._pool.lockstep.step(actions)
+        self.waiting = False
+        return self._four(result)
 
     def step_async(self, actions: Any) -> None:
         """Start a step."""
@@ -201,6 +217,8 @@ class SubprocVecEnv(_PoolVecEnv):
         self.closed = True
         self._pool.close()
 
+
+_STEP_HALVES = methods_of(SubprocVecEnv, "step_async", "step_wait")
 
 # VecVideoRecorder, for one, asks the envs for their metadata only beneath these classes.
 vec_env.DummyVecEnv.register(DummyVecEnv)

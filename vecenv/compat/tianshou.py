@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -152,7 +152,9 @@ class BaseVectorEnv:
     # Subclasses of Tianshou's class call these three.
 
     def _wrap_id(self, id: _Ids = None) -> Any:
-        return list(self._everyone) if id is None else [id] if np.isscalar(id) else id
+        if id is None:
+            return list(self._everyone)
+        return [id] if np.isscalar(id) else id
 
     def _assert_id(self, id: Any) -> None:
         self._pool.require_not_underway(self._env_ids(id))
@@ -162,26 +164,39 @@ class BaseVectorEnv:
             raise _assertion(ClosedEnvironmentError)(f"This {type(self).__name__} is closed.")
 
     def _env_ids(self, ids: _Ids) -> list[int]:
-        """As indices into a list, which is what they are to Tianshou."""
-        ids = listed(ids, "env ids") if isinstance(ids, range) else ids
-        given = self._everyone if ids is None else np.atleast_1d(as_numpy(ids)).tolist()
+        """Tianshou uses ids as indices into a list, so a negative one counts from the end."""
+        if ids is None:
+            return self._everyone
+        given = _as_list(ids)
         for env_id in given:
-            if type(env_id) is int and not -self.env_num <= env_id < self.env_num:
-                raise also(ValueError, IndexError)(
-                    f"There is no env {env_id}: ids end at {self.env_num - 1}."
-                )
-        return [env_id % self.env_num if type(env_id) is int else env_id for env_id in given]
+            if type(env_id) is not int or not 0 <= env_id < self.env_num:
+                return [self._checked_id(each) for each in given]
+        return given
+
+    def _checked_id(self, env_id: Any) -> int:
+        if type(env_id) is not int:
+            advice = " For a mask, pass `numpy.flatnonzero(mask)`." if type(env_id) is bool else ""
+            raise TypeError(f"Env ids must be integers, got {env_id!r}.{advice}")
+        if not -self.env_num <= env_id < self.env_num:
+            raise also(ValueError, IndexError)(
+                f"There is no env {env_id}: ids end at {self.env_num - 1}."
+            )
+        return env_id % self.env_num
 
     def _chosen(self, ids: _Ids) -> Selection | None:
-        ids = listed(ids, "env ids") if isinstance(ids, range) else ids
-        if ids is None or np.array_equal(ids, self._everyone):
+        """None stands for all the envs, in their order."""
+        if ids is None:
             return None
-        return self._pool.select(self._env_ids(ids))
-
-    def _idle_ids(self, ids: _Ids) -> list[int]:
         given = self._env_ids(ids)
-        self._pool.require_not_underway(self._pool.select(set(given)).members)
-        return given
+        return None if given == self._everyone else self._pool.select(given)
+
+    def _idle_ids(self, ids: _Ids) -> list[int] | None:
+        """The same for a call, which an env does not take in the middle of a step."""
+        given = self._env_ids(ids)
+        if self.is_async:
+            self._assert_is_not_closed()
+            self._pool.require_not_underway(sorted(set(given)))
+        return None if ids is None else given
 
     def _call_envs(self, function: Any, *arguments: Any, ids: _Ids = None) -> list[Any]:
         return self._pool.calls.call_all(function, *arguments, members=self._idle_ids(ids))
@@ -191,8 +206,12 @@ class BaseVectorEnv:
         return self._call_envs(envs.read_unwrapped, key, ids=id)
 
     def set_env_attr(self, key: str, value: Any, id: _Ids = None) -> None:
-        """Set an attribute of these envs, or of all, beneath their wrappers."""
-        self._pool.calls.set_attr(key, dict.fromkeys(self._idle_ids(id), value))
+        """Set an attribute of these envs, or of all, beneath their wrappers.
+
+        A name with a dot raises ValueError: to change a nested setting, give the env a property
+        that does so.
+        """
+        self._pool.calls.set_attr(key, value, self._idle_ids(id))
 
     def reset(self, env_id: _Ids = None, **kwargs: Any) -> tuple[Array, Array]:
         """Reset these envs, or all, passing `kwargs` to each. Returns observations and infos."""
@@ -207,13 +226,15 @@ class BaseVectorEnv:
 
         In asynchronous simulation, an `action` of None only collects results.
         """
-        action = as_numpy(action) if hasattr(action, "detach") else action
+        if hasattr(action, "detach"):
+            action = as_numpy(action)
         chosen = None if action is None else self._chosen(id)
         count = len(chosen.rows) if chosen else self.env_num
-        if isinstance(action, Sized) and (got := length_of(action)) != count:
+        if hasattr(action, "__len__") and (got := length_of(action)) != count:
             raise _assertion(ValueError)(f"Expected actions for {count} envs, got {got}.")
         if self.is_async:
-            chosen = None if action is None else chosen or self._pool.select(self._everyone)
+            if action is not None and chosen is None:
+                chosen = self._pool.everyone
             result = self._pool.first_ready.exchange(action, chosen, self.wait_num, self.timeout)
         elif action is None:
             raise ValueError("`action` may be None only with `wait_num` or `timeout`.")
@@ -235,9 +256,9 @@ class BaseVectorEnv:
     def seed(self, seed: Seeds = None) -> list[Any]:
         """Seed each env, and its action space. A single seed counts upwards."""
         seeds = expand_seeds(seed, self.env_num)
-        results = self._pool.calls.call(
-            envs.seed, {row: (seeds[row],) for row in self._idle_ids(None)}
-        )
+        self._idle_ids(None)
+        arguments = {row: (one,) for row, one in enumerate(seeds)}
+        results = self._pool.calls.call_each(envs.seed, arguments)
         self._pool.calls.note_seeds(seeds)
         return list(results.values())
 
@@ -266,7 +287,11 @@ class DummyVectorEnv(BaseVectorEnv):
 
 
 class SubprocVectorEnv(BaseVectorEnv):
-    """Steps its envs in worker processes: one each, unless `num_workers` packs them into fewer."""
+    """Steps its envs in worker processes: one each, unless `num_workers` packs them into fewer.
+
+    `options` are the process keywords of `vecenv.AsyncVectorEnv`, such as `on_failure` and
+    `worker_environ`.
+    """
 
     def __init__(
         self,
@@ -305,6 +330,19 @@ class RayVectorEnv(BaseVectorEnv):
         **options: Any,
     ) -> None:
         super().__init__(env_fns, RayEnvWorker, wait_num, timeout, **options)
+
+
+def _as_list(ids: Any) -> list[Any]:
+    """From one id, or from a list, an array or a tensor of them."""
+    if type(ids) is int:
+        return [ids]
+    if type(ids) is list and {int}.issuperset(map(type, ids)):
+        return ids
+    if type(ids) is np.ndarray and ids.ndim == 1:
+        return ids.tolist()  # type: ignore[no-any-return]
+    if isinstance(ids, range):
+        return listed(ids, "env ids")
+    return np.atleast_1d(as_numpy(ids)).tolist()  # type: ignore[no-any-return]
 
 
 def _assertion(error_class: Any) -> type[Exception]:

@@ -28,12 +28,15 @@ def checked_autoreset_mode(mode: str | AutoresetMode) -> AutoresetMode:
 
 def expand_seeds(seed: Seeds, num_envs: int) -> list[int | None]:
     """One plain int or None per env. A single seed counts upwards."""
-    given = as_numpy(seed)
-    given = given.tolist() if isinstance(given, np.ndarray) else given
-    if given is None:
+    if seed is None:
         return [None] * num_envs
+    if type(seed) is int:
+        return list(range(seed, seed + num_envs))
+    given = as_numpy(seed)
+    if isinstance(given, np.ndarray):
+        given = given.tolist()
     if isinstance(given, numbers.Integral):
-        return list(range(int(given), int(given) + num_envs))
+        return expand_seeds(int(given), num_envs)
     if not isinstance(given, Sequence) or not all(
         one is None or isinstance(one, numbers.Integral) for one in islice(given, num_envs + 1)
     ):
@@ -48,7 +51,7 @@ def expand_seeds(seed: Seeds, num_envs: int) -> list[int | None]:
 
 def split_reset_mask(options: Options, num_envs: int) -> tuple[Any, Array | None]:
     """The options meant for the envs, and the checked `reset_mask`. `options` is left as it is."""
-    if not isinstance(options, Mapping) or "reset_mask" not in options:
+    if options is None or not isinstance(options, Mapping) or "reset_mask" not in options:
         return options, None
     mask, name = options["reset_mask"], "`options['reset_mask']`"
     if not isinstance(mask, np.ndarray):
@@ -57,7 +60,7 @@ def split_reset_mask(options: Options, num_envs: int) -> tuple[Any, Array | None
         raise ValueError(f"{name} must have shape `({num_envs},)`, got {mask.shape}")
     if mask.dtype != np.bool_:
         raise TypeError(f"{name} must have `dtype=np.bool_`, got {mask.dtype}")
-    if not mask.any():
+    if not np.count_nonzero(mask):
         raise ValueError(f"{name} must contain a boolean array with at least one True value.")
     others = {key: value for key, value in options.items() if key != "reset_mask"}
     return others.get(OPTIONS_PER_ENV, others), mask.copy()
@@ -67,7 +70,7 @@ def expand_options(options: Options, num_envs: int) -> Sequence[Any]:
     """One dict or None per env."""
     if isinstance(options, np.ndarray) and options.dtype.hasobject:
         options = options.tolist()
-    if not isinstance(options, list | tuple):
+    if not isinstance(options, (list, tuple)):
         return [options] * num_envs
     if len(options) != num_envs:
         raise ValueError(f"`options` has {len(options)} entries for {num_envs} envs.")
@@ -77,12 +80,9 @@ def expand_options(options: Options, num_envs: int) -> Sequence[Any]:
     return options
 
 
-def values_per_env(values: Any, num_envs: int) -> Sequence[Any]:
-    if not isinstance(values, list | tuple):
-        return [values] * num_envs
+def check_values_per_env(values: Sequence[Any], num_envs: int) -> None:
     if len(values) != num_envs:
         raise ValueError(
             "Values must be a list or tuple with length equal to the number of environments. "
             f"Got `{len(values)}` values for {num_envs} environments."
         )
-    return values

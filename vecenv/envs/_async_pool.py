@@ -59,6 +59,11 @@ class AsyncPool(EachEnv, _pools.Closing):
         self.autoreset_mode = checked_autoreset_mode(autoreset_mode)
         if self.autoreset_mode is AutoresetMode.DISABLED:
             raise ValueError("AsyncPool cannot reset single envs, so autoreset cannot be disabled.")
+        if options.get("spares", 0) != 0:
+            raise ValueError(
+                "`spares` needs one env in each worker process, stepped in lock-step, as on "
+                "AsyncVectorEnv. AsyncPool waits for no reset anyway."
+            )
         if backend not in _WORKERS:
             raise ValueError(f"`backend` must be one of {list(_WORKERS)}, got {backend!r}.")
         workers = _WORKERS[backend](num_workers, options)

@@ -21,7 +21,10 @@ def read_attribute(env: Any, name: str) -> Any:
 
 
 def _calls_by_name(function: _Function) -> _Function:
-    """Marks one that takes a method's name and arguments. A restart keeps what that assigns."""
+    """Marks a function that calls the method that the user has named.
+
+    With restarts, the engine notes what such a call assigns, and gives that to a rebuilt env.
+    """
     vars(function)["calls_by_name"] = True
     return function
 
@@ -48,9 +51,11 @@ def has_attribute(env: Any, name: str) -> bool:
 
 
 def is_wrapped(env: Any, wrapper_class: type) -> bool:
-    return isinstance(env, Wrapper) and (
-        isinstance(env, wrapper_class) or is_wrapped(env.env, wrapper_class)
-    )
+    while isinstance(env, Wrapper):
+        if isinstance(env, wrapper_class):
+            return True
+        env = env.env
+    return False
 
 
 def write_attribute(env: Any, name: str, value: Any) -> None:
@@ -80,7 +85,9 @@ def call_rows(env: Any, name: str, arguments: Any, keywords: Any) -> tuple[Any, 
     if hasattr(holder, "call"):
         return tuple(holder.call(name, *arguments, **keywords))
     result = call_attribute(holder, name, arguments, keywords)
-    return tuple(result) if name == "render" and result is not None else (result,) * env.num_envs
+    if name == "render" and result is not None:  # A vector env renders a frame for each row.
+        return tuple(result)
+    return (result,) * int(env.num_envs)
 
 
 def write_rows(env: Any, name: str, values: list[Any]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Generic
 
 import numpy as np
@@ -17,7 +18,7 @@ from vecenv.envs import _spaces
 from vecenv.envs._absences import Absences
 from vecenv.envs._arguments import Options, Seeds, checked_autoreset_mode
 from vecenv.envs._attributes import write_attribute
-from vecenv.envs._calls import CallsInHalves, EachEnv, show_base
+from vecenv.envs._calls import CallsInHalves, EachEnv, methods_of, replaces_any, show_base
 from vecenv.envs._pools import Closing, WorkerConfig
 from vecenv.envs._select import Selected
 from vecenv.utils import batch_space
@@ -48,7 +49,7 @@ class PoolVectorEnv(
     _saved = ("_pool", "_absences", "action_space", "single_action_space")
     _info_keys: Any
     _lost_rows: Any
-    """Older states hold these two, which a load must leave out."""
+    """States of older releases hold these two attributes, which a load must leave out."""
     # A saved attribute needs a class default: `load_state` deletes those that an older state lacks.
     _absences: Absences | None = None
     _has_own_halves = False
@@ -112,9 +113,11 @@ class PoolVectorEnv(
 
         Env `i` gets `seed + i`. `seed` and `options` may also be lists, with an entry for each env.
         """
-        return self._pool.in_halves(
-            lambda: self.reset_async(seed=seed, options=options), self.reset_wait
-        )
+        if replaces_any(self, _RESET_HALVES):
+            start = functools.partial(self.reset_async, seed=seed, options=options)
+            return self._pool.in_halves(start, self.reset_wait)
+        keywords, how = self._addressing.reset(seed, options)
+        return self._pair(self._pool.lockstep.reset(keywords, copy=self.copy, **how))
 
     def reset_async(self, seed: Seeds = None, options: Options = None) -> None:
         """Start a reset. It abandons a call that has timed out."""
@@ -123,7 +126,9 @@ class PoolVectorEnv(
 
     def reset_wait(self, timeout: float | None = None) -> tuple[ObsType, Info]:
         """Finish a reset. After `multiprocessing.TimeoutError` it can be waited for again."""
-        result = self._pool.lockstep.wait(AsyncState.WAITING_RESET, timeout, self.copy)
+        return self._pair(self._pool.lockstep.wait(AsyncState.WAITING_RESET, timeout, self.copy))
+
+    def _pair(self, result: StepResult) -> tuple[ObsType, Info]:
         infos = self._reset_infos(result)
         if self._absences:
             self._absences.note_reset(infos)
@@ -176,10 +181,10 @@ class PoolVectorEnv(
 
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""
-        frames = self.call("render")
-        return (
-            frames if self._pool.backend.isolates or not self.copy else tuple(map(snapshot, frames))
-        )
+        frames = self._read("render")
+        if self._pool.backend.isolates or not self.copy:
+            return frames
+        return tuple(map(snapshot, frames))  # An env may draw its next frame in the same array.
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
@@ -212,6 +217,9 @@ class PoolVectorEnv(
 
     def __del__(self) -> None:
         """The pool has a finalizer. Gymnasium 1.1 would call `close` here, and wait in full."""
+
+
+_RESET_HALVES = methods_of(PoolVectorEnv, "reset_async", "reset_wait")
 
 
 def overridden_methods(envs: PoolVectorEnv[Any, Any], *kinds: str) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from vecenv._data.values import length_of
 from vecenv._engine import AsyncState, Pool
 from vecenv.envs._addressing import Addressing
-from vecenv.envs._arguments import Options, Seeds, values_per_env
+from vecenv.envs._arguments import Options, Seeds, check_values_per_env
 from vecenv.envs._attributes import call_attribute, call_method
 
 
@@ -27,14 +27,15 @@ class Calls:
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's result for this method, or its value if the attribute is not callable."""
+        return self._call(self._addressing.chosen_members, name, args, kwargs)
+
+    def _call(self, members: Any, name: str, args: Any, kwargs: Any) -> tuple[Any, ...]:
         self._require_harmless(name)
-        rows = self._addressing
-        return rows.by_row(
-            self._pool.calls.call(rows.call_function, rows.to_all((name, args, kwargs)))
-        )
+        rows, calls = self._addressing, self._pool.calls
+        return rows.by_row(calls.call_all(rows.call_function, name, args, kwargs, members=members))
 
     def _require_harmless(self, name: str) -> None:
-        if self._pool.backend.has_workers and name in ("reset", "step", "close"):
+        if name in ("reset", "step", "close") and self._pool.backend.has_workers:
             raise ValueError(
                 f"Trying to call function `{name}` with `call`, use `{name}` directly instead."
             )
@@ -47,10 +48,17 @@ class Calls:
         """Set an attribute of each env. An env that is restarted gets the value again.
 
         A list or tuple holds one value per env. Anything else, an array included, goes whole to
-        every env, as in Gymnasium.
+        every env, as in Gymnasium. A name with a dot raises ValueError: to change a nested setting,
+        give the env a property that does so.
         """
-        rows = self._addressing
-        self._pool.calls.set_attr(name, rows.by_member(values_per_env(values, rows.count)))
+        rows, calls = self._addressing, self._pool.calls
+        if isinstance(values, (list, tuple)):
+            check_values_per_env(values, rows.count)
+            calls.set_attr_each(name, rows.by_member(values))
+        elif rows.has_one_row:
+            calls.set_attr(name, values, rows.chosen_members)
+        else:
+            calls.set_attr_each(name, rows.by_member([values] * rows.count))
 
 
 class EachEnv(Calls):
@@ -72,7 +80,8 @@ class EachEnv(Calls):
         calls: dict[int, Any] = {member: (name, args, {}) for member, args in given_to.items()}
         # `call` reads an attribute that is no method, and so would drop the arguments.
         function = call_method if rows.call_function is call_attribute else rows.call_function
-        return rows.by_row(self._pool.calls.call(function, calls))
+        results = self._pool.calls.call_each(function, calls)
+        return rows.by_row([results[member] for member in rows.members])
 
     def set_autoreset(self, *, seed: Seeds = None, options: Options = None) -> None:
         """Give each env's autoresets a seed and options, written as for `reset`.
@@ -102,17 +111,53 @@ class CallsInHalves(Calls):
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's result for this method, or its value if the attribute is not callable."""
-        return self._pool.in_halves(lambda: self.call_async(name, *args, **kwargs), self.call_wait)
+        if replaces_any(self, _CALL_HALVES):
+            start = functools.partial(self.call_async, name, *args, **kwargs)
+            return self._pool.in_halves(start, self.call_wait)
+        return self._call(None, name, args, kwargs)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """The same as `call(name)`."""
+        return self._read(name)
+
+    def _read(self, name: str) -> tuple[Any, ...]:
+        """As `call(name)`, but only for the envs that are in the batch's rows."""
+        if replaces_any(self, _CALL_METHODS):
+            return self.call(name)
+        return self._call(self._addressing.members, name, (), {})
 
     def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
         """Start a `call`."""
         self._require_harmless(name)
-        rows = self._addressing
-        self._pool.calls.call_async(rows.call_function, rows.to_all((name, args, kwargs)))
+        self._pool.calls.call_async(self._addressing.call_function, name, args, kwargs)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Finish a `call`. After `multiprocessing.TimeoutError` it can be waited for again."""
         return self._addressing.by_row(self._pool.calls.call_wait(timeout))
+
+
+Methods = Mapping[str, Callable[..., Any]]
+
+
+def methods_of(cls: type, *names: str) -> Methods:
+    """These methods as they are now, for `replaces_any`."""
+    return {name: getattr(cls, name) for name in names}
+
+
+def replaces_any(front: Any, methods: Methods) -> bool:
+    """Whether a subclass or an assignment has replaced one of these methods of ours.
+
+    In the original classes, a call such as `reset` runs its two halves, and so runs whatever has
+    replaced them. One whole call to the pool is faster, and we make that if nothing would notice.
+    """
+    for name in methods:
+        if getattr(getattr(front, name), "__func__", None) is not methods[name]:
+            return True
+    return False
+
+
+_CALL_HALVES = methods_of(CallsInHalves, "call_async", "call_wait")
+_CALL_METHODS = methods_of(CallsInHalves, "call", "call_async", "call_wait")
 
 
 def step_in_halves(front: Any, actions: Any) -> Any:
@@ -122,7 +167,7 @@ def step_in_halves(front: Any, actions: Any) -> Any:
 
 def show_base(cls: type, base: type) -> None:
     """Make `base` a direct base of `cls`: skrl, for one, looks at those to recognise an env."""
-    # After a user's own mixin, it would change which methods that mixin hides.
+    # If a user's class has several bases, one more could change which of their methods wins.
     is_safe = len(cls.__bases__) == 1 or cls.__module__.startswith("vecenv.")
     if is_safe and base not in cls.__bases__:
         cls.__bases__ += (base,)

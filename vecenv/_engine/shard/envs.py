@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
-import inspect
 import io
 from collections.abc import Callable, Sequence
+from types import CoroutineType
 from typing import Any, NamedTuple
 
 from vecenv import _generators as generators
-from vecenv._data.values import is_plain, snapshot
+from vecenv._engine.arguments import load_copy
 from vecenv._engine.bullet import BulletCheck
 from vecenv._engine.call_requests import Call, SetAttribute
-from vecenv._engine.hooks import RESETTING
-from vecenv._engine.host import CLOSING, Host
-from vecenv._engine.messages import EnvFn, Memo, Reply
+from vecenv._engine.hooks import OTHER, RESETTING
+from vecenv._engine.host import CLOSING, RUNNING, Host
+from vecenv._engine.messages import QUIET, EnvFn, Memo, Reply
 from vecenv._engine.normalisers import MOMENTS
 from vecenv._engine.shard.member import Adapter, Member
 from vecenv._engine.shard.output import Output
@@ -45,6 +46,7 @@ class ShardEnvs:
         self.envs: list[Any] = [None] * len(env_fns)
         self.adopted, self.apis = list(self.envs), list(self.envs)
         self.closed = False
+        self._given = [host.process.given.setdefault(member, {}) for member in self.member_ids]
         self._places: tuple[Output, list[range]] | None = None
         hooks = self.runner.hooks
         self.streams = None
@@ -119,53 +121,97 @@ class ShardEnvs:
         self.members[index], self.apis[index] = member, member.api
 
     def call(self, indices: Sequence[int], request: Call) -> Reply:
-        results: list[Any] = [None] * len(indices)
+        function, envs = request.function, self.envs
         assigned: dict[int, dict[Any, Any]] = {}
 
-        async def call_one(place: int, index: int, arguments: tuple[Any, ...]) -> None:
-            if self.host.isolated and len(indices) > 1:
-                arguments = _own_copy(arguments)
-            watch = None
-            if request.notes_assignments:
-                from vecenv._engine.shard.assignments import AssignmentWatch
+        def call_one(index: int, arguments: tuple[Any, ...]) -> Any:
+            return function(envs[index], *arguments)
 
-                watch = AssignmentWatch(self, index, arguments)
-            result = request.function(self.envs[index], *arguments)
-            # Only a coroutine is awaited. An attribute that is a task is returned as it is.
-            is_async = inspect.iscoroutine(result)
-            results[place] = await self.runner.result(result) if is_async else result
-            if watch and (changed := watch.assignments()):
-                assigned[self.first + index] = changed
-
-        for place, (index, arguments) in enumerate(zip(indices, request.arguments, strict=True)):
-            self.runner.start(index, call_one(place, index, arguments))
+        work: Any = call_one
+        if request.notes_assignments:
+            work = functools.partial(self._call_and_note, function, assigned)
+        results = self._run_each(work, indices, request.arguments, request.handles)
         return Reply(results=results, failures=self.runner.finish(), assigned=assigned)
+
+    def _call_and_note(
+        self, function: Callable[..., Any], assigned: dict[int, Any], index: int, arguments: Any
+    ) -> Any:
+        """With restarts: what the call assigns to the env's attributes goes into `assigned`."""
+        from vecenv._engine.shard.assignments import AssignmentWatch
+
+        def note(result: Any) -> Any:
+            if changed := watch.assignments():
+                assigned[self.first + index] = changed
+            return result
+
+        async def note_later(coroutine: Any) -> Any:
+            return note(await coroutine)
+
+        watch = AssignmentWatch(self, index, arguments)
+        result = function(self.envs[index], *arguments)
+        return note_later(result) if type(result) is CoroutineType else note(result)
 
     def given(self, index: int) -> dict[str, Any]:
         """What `set_attr` has handed this env, by name, in the order of the latest values."""
-        return self.host.process.given.setdefault(self.first + index, {})
+        return self._given[index]
 
     def set_attribute(self, indices: Sequence[int], request: SetAttribute) -> Reply:
-        name = request.attribute
+        name, setter, envs, given = request.attribute, self.dialect.setter, self.envs, self._given
+        concerns_engine = name == "np_random" or name in MOMENTS
 
-        async def set_one(index: int, value: Any) -> None:
-            if self.host.isolated and len(indices) > 1:
-                value = _own_copy(value)
-            if inspect.iscoroutine(result := self.dialect.setter(self.envs[index], name, value)):
-                await self.runner.result(result)
-            given = self.given(index)
-            given.pop(name, None)
-            given[name] = value
-            if name in MOMENTS:
-                self.members[index].statistics = None
-            if name == "np_random" and self.streams and generators.is_generator(value):
-                # This is how copies of one env are made to differ, whatever they draw from.
-                seed = generators.derived_seed(generators.state_of(value))
-                self.streams.start_env(index, derived_origin(seed))
+        def set_one(index: int, value: Any) -> None:
+            setter(envs[index], name, value)
+            settings = given[index]
+            settings.pop(name, None)
+            settings[name] = value
+            if concerns_engine:
+                self._follow_setting(index, name, value)
 
-        for index, value in zip(indices, request.values, strict=True):
-            self.runner.start(index, set_one(index, value))
-        return Reply(failures=self.runner.finish())
+        self._run_each(set_one, indices, request.values, request.handles)
+        failures = self.runner.finish()
+        return Reply(failures=failures) if failures else QUIET
+
+    def _follow_setting(self, index: int, name: str, value: Any) -> None:
+        if name in MOMENTS:
+            self.members[index].statistics = None  # A restart must not bring the older ones back.
+        elif self.streams and generators.is_generator(value):
+            # A new `np_random` is how copies of one env are made to differ, so the env's streams in
+            # the global generators start afresh from it too.
+            seed = generators.derived_seed(generators.state_of(value))
+            self.streams.start_env(index, derived_origin(seed))
+
+    def _run_each(
+        self,
+        work: Callable[[int, Any], Any],
+        indices: Sequence[int],
+        entries: list[Any],
+        handles: list[Any] | None,
+    ) -> list[Any]:
+        """Run `work(index, entry)` for each env. The results are complete after `runner.finish`."""
+        runner, hooks = self.runner, self.runner.hooks
+        board = runner.board if runner.shows_progress else None
+        if len(entries) == 1:
+            entries = entries * len(indices)
+        results: list[Any] = []
+        for index, entry in zip(indices, entries):  # noqa: B905 - a keyword makes `zip` slow
+            if board is not None:
+                board[RUNNING] = index + 1
+            if hooks.before:
+                hooks.before(index, OTHER)
+            try:
+                result = work(index, entry if handles is None else load_copy(entry, handles))
+            except BaseException as error:
+                runner.fail(index, error)
+                result = None
+            results.append(result)
+            # Only a coroutine is awaited. An attribute that is a task is returned as it is.
+            if type(result) is CoroutineType:
+                runner.go_on(index, self._await_result(results, len(results) - 1))
+        return results
+
+    async def _await_result(self, results: list[Any], place: int) -> None:
+        coroutine, results[place] = results[place], None
+        results[place] = await self.runner.result(coroutine)
 
     def memo(self, index: int) -> Memo:
         """What the user has told this env, for a save. With restarts, the pool's memo has more."""
@@ -189,7 +235,8 @@ class ShardEnvs:
         """
         for objects in (self.members, self.envs, self.adopted, self.apis):
             objects.clear()
-        self.host.process.given.clear()
+        for settings in self._given:
+            settings.clear()
         # In a cycle, the collector may close a file's descriptor before it flushes the buffer.
         for file in [each for each in gc.get_objects() if type(each) in _BUFFERED_FILES]:
             with contextlib.suppress(OSError, ValueError):  # It is closed, or its reader has gone.
@@ -199,12 +246,3 @@ class ShardEnvs:
     async def close_one(self, index: int) -> None:
         if close := getattr(self.envs[index], "close", None):
             await self.runner.result(close())
-
-
-def _own_copy(value: Any) -> Any:
-    """As in a process of its own, no env shares a mutable argument with another."""
-    if is_plain(value):
-        return snapshot(value)
-    from vecenv._reach.sharing import copy_of
-
-    return copy_of(value)
