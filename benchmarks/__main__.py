@@ -5,7 +5,6 @@ import sys
 SUITES = [
     "peers",
     "every_call",
-    "startup",
     "wrapped",
     "stepping",
     "advice",

@@ -3,6 +3,7 @@
 A cell has our speed as a multiple of the original's, and the microseconds that we take more. It
 meets the target at 0.95. A call other than `step`, and any call on one env, also meets it if it
 takes at most 10 µs more, plus 1 for each env that it reaches. A miss is marked with "!".
+With no options, a table of start-up time and memory follows.
 
 To measure a part: python -m benchmarks.every_call --classes sync sb3-dummy --calls step --envs 8
 """
@@ -11,6 +12,7 @@ import argparse
 import contextlib
 import functools
 import statistics
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ import gymnasium
 import numpy as np
 
 import vecenv
+from benchmarks import startup
 from benchmarks.harness import Race, show
 from vecenv._measure.timing import calls_per_second
 
@@ -287,6 +290,8 @@ def main():
         for column in columns:
             cells += column.values()
     print(f"\n{sum(cell.is_miss for cell in cells)} of {len(cells)} cells miss the target.")
+    if len(sys.argv) == 1:
+        startup.main()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import functools
+import tracemalloc
 
 import gymnasium
 import numpy as np
@@ -116,3 +117,63 @@ def test_the_start_method_can_be_given_as_context():
     envs.close()
     with pytest.raises(ValueError, match="only one"):
         sb3.SubprocVecEnv(counters(1), "fork", context="spawn")
+
+
+IN_PROCESS_AND_PACKED = pytest.mark.parametrize("name", ["dummy", "packed"])
+
+
+@IN_PROCESS_AND_PACKED
+@pytest.mark.parametrize("indices", [None, 1])
+def test_a_nested_setting_is_refused(name, indices):
+    envs = CLASSES[name](counters(2))
+    with pytest.raises(ValueError, match=r"'model\.opt\.timestep'.*property"):
+        envs.set_attr("model.opt.timestep", 0.01, indices)
+    assert not envs.has_attr("model.opt.timestep")
+    envs.close()
+
+
+@IN_PROCESS_AND_PACKED
+def test_indices_may_come_in_any_order_form_and_number(name):
+    envs = CLASSES[name](counters(4))
+    for indices, expected in [
+        ([3, 0, 3, -2], [3, 0, 3, 2]),
+        (np.array([2, 1]), [2, 1]),
+        (np.int64(-1), [3]),
+        ((index for index in (1, 2)), [1, 2]),
+        ([3, 2, 1, 0], [3, 2, 1, 0]),
+        ([], []),
+    ]:
+        assert envs.get_attr("index", indices) == expected
+    envs.set_attr("index", 7, [])
+    envs.set_attr("index", 9, [2, 0, 2])
+    assert envs.get_attr("index") == envs.env_method("add", 0) == [9, 1, 9, 3]
+    with pytest.raises(IndexError):
+        envs.set_attr("index", 5, [0, 4])
+    assert envs.get_attr("index", 0) == [9]
+    envs.close()
+
+
+def test_what_env_method_loads_stays_in_the_workers():
+    class Loader(toy_envs.Counter):
+        def load(self):
+            self.data = np.ones(1 << 20)
+
+    envs = CLASSES["packed"]([Loader] * 4)
+    tracemalloc.start()
+    envs.env_method("load")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1 << 20
+    assert [data.sum() for data in envs.get_attr("data")] == [1 << 20] * 4
+    envs.close()
+
+
+def test_step_runs_the_halves_of_a_subclass():
+    class Doubles(sb3.SubprocVecEnv):
+        def step_async(self, actions):
+            super().step_async(2 * actions)
+
+    envs = Doubles(counters(2), "fork")
+    envs.reset()
+    assert envs.step(np.array([1, 2]))[1].tolist() == [2, 4]
+    envs.close()

@@ -26,6 +26,16 @@ def _spread(module):
     return module.pettingzoo_env_to_vec_env_v1(simple_spread_v4.parallel_env(max_cycles=10))
 
 
+@pytest.mark.parametrize("base_class", [None, "gymnasium", "stable_baselines3"])
+def test_a_nested_setting_is_refused(base_class):
+    envs = _spread(ours)
+    if base_class:
+        envs = ours.concat_vec_envs_v1(envs, 2, base_class=base_class)
+    with pytest.raises(ValueError, match=r"'world\.dt'.*property"):
+        envs.set_attr("world.dt", 0.01)
+    envs.close()
+
+
 def test_one_game():
     assert_venvs_equal(_spread(ours), _spread(theirs), 35)
 

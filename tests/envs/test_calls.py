@@ -19,6 +19,13 @@ class Keeper(Counter):
         self.items = items
         return list(items)
 
+    def hold(self, items):
+        self.items = items
+
+    def sums(self):
+        self.items.append(np.array(self.index))
+        return [int(item.sum()) for item in self.items]
+
     def load(self):
         self.data = np.ones(1 << 20)
 
@@ -190,3 +197,40 @@ def test_the_other_classes_refuse_a_nested_setting(build, setter):
     with pytest.raises(ValueError, match=NESTED):
         getattr(envs, setter)("model.opt.timestep", 0.01)
     envs.close()
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("how", ["call", "call_each", "set_attr"])
+def test_a_shared_tensor_stays_shared_inside_each_envs_own_copy(processes, how):
+    import torch
+
+    weights = torch.zeros(3).share_memory_()
+    envs, given = processes(keepers(5)), [weights, weights[1:]]
+    if how == "call":
+        envs.call("hold", given)
+    elif how == "call_each":
+        envs.call_each("hold", [list(given) for _ in range(5)])
+    else:
+        envs.set_attr("items", [given] * 5)
+    weights += 2
+    assert envs.call("sums") == tuple([6, 4, index] for index in range(5))
+
+
+def test_an_argument_that_a_worker_cannot_unpickle_is_named(workers):
+    class Breaks:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    envs = workers(keepers(3))
+    with pytest.raises(WorkerError, match=r"cannot unpickle an argument.*no number"):
+        envs.set_attr("index", Breaks())
+    assert envs.get_attr("index") == (0, 1, 2)
+
+
+def test_a_call_that_is_repeated_gets_fresh_arguments_and_results(backend):
+    envs = backend(keepers(3))
+    for turn in range(3):
+        envs.set_attr("length", turn)
+        assert envs.get_attr("length") == (turn,) * 3
+        assert envs.select([2]).get_attr("length") == (turn,)
+        assert envs.select([1]).call("keep", []) == ([1],)

@@ -59,7 +59,8 @@ def faithful_modes(
 
     start = perf_counter()
     alone = in_workers(2, _MOST_STEPS, _MOST_SECONDS)
-    patience, hung = _SECONDS_FOR_A_HANG + 3 * (perf_counter() - start), list[str]()
+    patience = _SECONDS_FOR_A_HANG + 3 * (perf_counter() - start)
+    hung: list[str] = []
     # The sync class goes first, because only its trial can be given up if it hangs.
     tried = dict.fromkeys(("sync", *modes))
     return {mode for mode in tried if not hung and agrees(mode)}.intersection(modes)

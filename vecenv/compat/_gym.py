@@ -40,6 +40,7 @@ class GymVectorEnv(CallsInHalves, _pools.Closing, _Base):  # type: ignore[misc]
     spec = None
     viewer = None
     _reset_was_plain = False
+    """Whether the last `reset_async` was given neither a seed nor options."""
     reward_range = (-float("inf"), float("inf"))
     _checks_action_spaces = True
 

@@ -32,7 +32,8 @@ def step_infos(result: StepResult) -> tuple[list[Info], dict[int, Turnover]]:
     """Each env's info from its `step`, whether or not it was reset afterwards; and the endings."""
     infos, endings = result.infos(), {}
     for row, (observation, info) in result.endings.items():
-        endings[row], infos[row] = (observation, infos[row]), info
+        endings[row] = observation, infos[row]  # The row's own info is that of its reset.
+        infos[row] = info
     for row in result.restarted:
         infos[row][RESTARTED] = endings[row][1][RESTARTED] = True
     return infos, endings
@@ -42,7 +43,7 @@ def step_infos(result: StepResult) -> tuple[list[Info], dict[int, Turnover]]:
 def also(error_class: Any, other: Any) -> type[Exception]:
     """A class that can be caught as ours, and as the one that a peer raises for the same misuse."""
 
-    # Not the bases' own, which would call each other with too few arguments.
+    # The two bases' constructors would call each other with too few arguments, so neither is run.
     def __init__(self: Any, message: str, name: str = "") -> None:
         self.args, self.name = (message,), name
 

@@ -15,7 +15,7 @@ __all__ = ["AsyncVectorEnv", "SyncVectorEnv", "make"]
 class _FourTuples(GymVectorEnv):
     """Gives results in the form of gym up to 0.23."""
 
-    _checks_action_spaces = False  # Nor does gym 0.21.
+    _checks_action_spaces = False  # gym 0.21 does not compare them either.
 
     def reset_async(
         self, seed: Seeds = None, return_info: bool = False, options: Any = None

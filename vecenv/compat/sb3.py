@@ -46,7 +46,8 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
         described = []
 
         def plan(envs: list[Description]) -> Plan:
-            described.append(first := envs[0])  # As in SB3, the others' spaces do not count.
+            first = envs[0]  # As in SB3, the others' spaces do not count.
+            described.append(first)
             return same_step_plan(first.observation_space, one_action_per_env(first.action_space))
 
         self._pool = workers.open(self, env_fns, plan, error_class=_sb3_error)

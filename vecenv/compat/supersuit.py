@@ -80,15 +80,14 @@ class _SuperSuitEnv(CallsInHalves, VectorEnv[Any, Any, Any]):
     def step_wait(self) -> _Step:
         """Finish it: observations, rewards, two flags and infos. A game that ends is reset."""
         result: StepResult = self._pool.lockstep.wait(AsyncState.WAITING_STEP)
-        flags = (flag.astype(self._flag_dtype) for flag in (result.terminated, result.truncated))
         infos = [_flattened(info) for info in result.shown_infos()]
         if self._absences:
             self._absences.note_step(result.terminated, result.truncated, infos)
         return (
             result.observations,
             result.rewards.astype(np.float32),
-            next(flags),
-            next(flags),
+            result.terminated.astype(self._flag_dtype),
+            result.truncated.astype(self._flag_dtype),
             infos,
         )
 
@@ -200,10 +199,8 @@ class ConcatVecEnv(_SuperSuitEnv):
         num_workers: int | None = 0,
         **options: Any,
     ) -> None:
-        workers, dialect = (
-            _pools.for_inner_envs(num_workers, options),
-            Dialect(JoinedEnv, _Inner, write_rows),
-        )
+        workers = _pools.for_inner_envs(num_workers, options)
+        dialect = Dialect(JoinedEnv, _Inner, write_rows)
         self._pool = workers.open(self, vec_env_fns, self._plan, dialect=dialect)
         if workers.backend.isolates:
             self._flag_dtype = np.bool_  # As SuperSuit's process class has it.

@@ -52,14 +52,15 @@ class PoolVectorEnv(
     """States of older releases hold these two attributes, which a load must leave out."""
     # A saved attribute needs a class default: `load_state` deletes those that an older state lacks.
     _absences: Absences | None = None
-    _has_own_halves = False
+    _replaces_step_halves = False
+    """Whether a subclass has its own `step_async` or `step_wait`, which `step` must then run."""
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         show_base(cls, VectorEnv)
-        cls._has_own_halves = any(
-            getattr(cls, half) is not getattr(PoolVectorEnv, half)
-            for half in ("step_async", "step_wait")
+        cls._replaces_step_halves = (
+            cls.step_async is not PoolVectorEnv.step_async
+            or cls.step_wait is not PoolVectorEnv.step_wait
         )
 
     def _open_single_envs(
@@ -146,7 +147,7 @@ class PoolVectorEnv(
         If the envs have a `reward_space` and return vectors, rewards are float32 of shape
         `(num_envs, k)` from the first step that gives one. Before that they are plain zeros.
         """
-        if self._has_own_halves:
+        if self._replaces_step_halves:
             return self._pool.in_halves(lambda: self.step_async(actions), self.step_wait)
         return self._five(self._pool.lockstep.step(actions, None, self.copy))
 
@@ -224,6 +225,5 @@ _RESET_HALVES = methods_of(PoolVectorEnv, "reset_async", "reset_wait")
 
 def overridden_methods(envs: PoolVectorEnv[Any, Any], *kinds: str) -> list[str]:
     """Of "step" or "reset" and their halves, those that a subclass or an attribute has replaced."""
-    names = (kind + half for kind in kinds for half in ("", "_async", "_wait"))
-    found = ((name, getattr(getattr(envs, name), "__func__", None)) for name in names)
-    return [name for name, function in found if function is not getattr(PoolVectorEnv, name)]
+    names = [kind + half for kind in kinds for half in ("", "_async", "_wait")]
+    return [name for name in names if replaces_any(envs, methods_of(PoolVectorEnv, name))]

@@ -10,19 +10,22 @@ from vecenv._engine import InnerVectorEnv, Pool
 
 
 def pool_of(envs: Any) -> Pool | None:
-    """That of a vector env of ours, under any of Gymnasium's wrappers."""
+    """The pool of a vector env of ours, which may be under Gymnasium's wrappers; or else None."""
     pool = getattr(getattr(envs, "unwrapped", envs), "_pool", None)
     return pool if isinstance(pool, Pool) else None
 
 
 def resting_rows(envs: Any) -> Array | None:
     """The mask of the rows that `collect` leaves out of the present step or reset, if any."""
-    step_options = (pool := pool_of(envs)) and pool.lockstep.step_options
-    return step_options.resting if step_options else None
+    pool = pool_of(envs)
+    if pool is None or pool.lockstep.step_options is None:
+        return None
+    return pool.lockstep.step_options.resting
 
 
 class JoinedEnv(InnerVectorEnv):
     """An inner vector env whose own restarts are passed on to the outer one's caller."""
 
     def restarted_rows(self) -> Sequence[int]:
-        return pool.lockstep.lost_rows if (pool := pool_of(self.env)) else ()
+        pool = pool_of(self.env)
+        return pool.lockstep.lost_rows if pool else ()

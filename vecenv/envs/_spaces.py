@@ -80,6 +80,6 @@ def observation_spaces(
 
 
 def reward_shape(descriptions: Sequence[Description]) -> tuple[int, ...] | None:
-    """Of the vectors that the envs may give as rewards, if they all declare the same."""
+    """The shape of the envs' `reward_space`, if they all have the same and it is a vector's."""
     shapes = {getattr(each.reward_space, "shape", None) for each in descriptions}
     return (shapes.pop() or None) if len(shapes) == 1 else None
