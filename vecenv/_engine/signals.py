@@ -56,7 +56,7 @@ def _handlers() -> dict[int, Callable[..., Any]]:
     """By signal, the handlers that could interrupt this thread."""
     if threading.current_thread() is not threading.main_thread():
         return {}
-    handlers = {}
+    handlers: dict[int, Callable[..., Any]] = {}
     for number in SIGNALS:
         handler = _signal.getsignal(number)
         # asyncio's handler does nothing, and its loop would hear of the signal twice.

@@ -42,7 +42,7 @@ class ShardActor:
         return reply
 
 
-def _session(ray: Any) -> Any:
+def _session(ray: Any) -> object:
     """Tells the connections of one process apart: an actor's handle is good only in its own."""
     # After `ray.shutdown()`, almost any other call would quietly start a new Ray.
     if not ray.is_initialized():
