@@ -181,7 +181,7 @@ class Rebuild(Request):
 class Reset(Request):
     """Reset each of these members with its own keywords."""
 
-    keywords: dict[int, Keywords]
+    keywords: Mapping[int, Keywords]
     is_partial: bool
     """Whether it stands in for an autoreset, so that a failure deserves a restart."""
     runs_tasks: bool = False

@@ -63,9 +63,12 @@ class Volley(list[Order]):
     """An order for every worker. They can be sent in one pass, and heard from in one pass."""
 
     def __init__(self, orders: list[Order]) -> None:
-        super().__init__(orders)
-        self.messages = [order.message for order in orders]
-        self.quiet_replies = {order.lane: QUIET for order in orders}
+        self.extend(orders)
+        self.messages: list[Any] = []
+        self.quiet_replies: dict[Lane, Reply] = {}
+        for order in orders:
+            self.messages.append(order.message)
+            self.quiet_replies[order.lane] = QUIET
 
 
 class PendingCall:

@@ -32,11 +32,26 @@ class LockStep(Part):
         """Those that the last call reported as restarted. An env's own info could fake that key."""
 
     @guarded
-    def reset(self, /, keywords: Mapping[int, Keywords], **how: Any) -> StepResult:
-        return self._finish_rows(self._begin_reset(keywords, **how), None, how.get("copy", True))
+    def reset(
+        self,
+        keywords: Mapping[int, Keywords],
+        chosen: Selection | None = None,
+        masked: bool = False,
+        keeps_rows: bool = False,
+        cancel: bool = False,
+        copy: bool = True,
+    ) -> StepResult:
+        """Reset these members, each with its own keywords, and report `chosen` or else all rows.
+
+        `keeps_rows` says that some of the rows to report are not reset. `cancel` drops a pending
+        call, as any reset does with one that has timed out.
+        """
+        call = self._begin_reset(keywords, chosen, masked, keeps_rows, cancel, copy)
+        return self._finish_rows(call, None, copy)
 
     @guarded
     def reset_async(self, /, keywords: Mapping[int, Keywords], **how: Any) -> None:
+        """It takes the arguments of `reset`."""
         self._begin_reset(keywords, **how)
         self.machine.hand_back()
 
@@ -61,18 +76,12 @@ class LockStep(Part):
     def _begin_reset(
         self,
         keywords: Mapping[int, Keywords],
-        *,
         chosen: Selection | None = None,
         masked: bool = False,
         keeps_rows: bool = False,
         cancel: bool = False,
         copy: bool = True,
     ) -> PendingCall:
-        """Reset these members, each with its own keywords, and report `chosen` or else all rows.
-
-        `keeps_rows` says that some of the rows to report are not reset. `cancel` drops a pending
-        call, as any reset does with one that has timed out.
-        """
         machine = self.machine
         has_timed_out = machine.phase is TIMED_OUT
         if (step_options := self.step_options) and step_options.resting is not None:
@@ -83,9 +92,10 @@ class LockStep(Part):
                 "The last call failed or was abandoned, so the envs outside `reset_mask` have no "
                 "observation to report. Reset all of them."
             )
-        if not (cancel or has_timed_out):
+        if machine.call and not (cancel or has_timed_out):
             machine.require_idle("reset_async")
-        self.core.require_not_underway(keywords)
+        if machine.underway:
+            self.core.require_not_underway(keywords)
         orders = self.core.maker.reset_orders(keywords, masked or chosen is not None, step_options)
         if machine.call:
             self.core.abandon()
@@ -93,7 +103,8 @@ class LockStep(Part):
         lend = copy and chosen.is_everyone and not keeps_rows
         self.core.recovery.copy_arguments(call := PendingCall(_RESET, orders, chosen))
         self.core.begin(call, lend)
-        machine.note_reset(keywords)
+        if machine.needs_reset:
+            machine.note_reset(keywords)
         self._hidden = self._places_outside(chosen, keywords) if keeps_rows else ()
         return call
 

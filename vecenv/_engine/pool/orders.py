@@ -55,6 +55,8 @@ class OrderMaker:
     def _by_lane(self, members: Iterable[int] | None) -> dict[Lane, Sequence[int]]:
         if members is None:
             return self._all_by_lane
+        if len(self._lanes) == 1 and (ascending := sorted(members)):
+            return {self._lanes[0]: ascending}
         by_lane: dict[Lane, Any] = {}
         for member in sorted(members):
             by_lane.setdefault(self._lane_of[member], []).append(member)
@@ -78,8 +80,11 @@ class OrderMaker:
         is_for_all = len(keywords) == len(self._lane_of)
         orders = []
         for lane, some in self._by_lane(None if is_for_all else keywords).items():
+            own = (
+                keywords if len(some) == len(keywords) else {each: keywords[each] for each in some}
+            )
             request = Reset(
-                keywords={member: keywords[member] for member in some},
+                keywords=own,
                 is_partial=is_partial,
                 runs_tasks=runs_tasks,
                 reports_losses=reports_losses,

@@ -104,24 +104,36 @@ class Episodes:
     # Episodes
 
     def reset(self, indices: Sequence[int], request: messages.Reset) -> Reply:
-        output, runner, first, rows = (
-            self.output,
-            self.runner,
-            self.envs.first,
-            self.rows_of(indices),
-        )
+        """As in `step`, the usual reset of a single env is written out here, for speed."""
+        output, runner, members, first = self.output, self.runner, self.members, self.envs.first
+        rows = None if indices is self.all else self.rows_of(indices)
         output.clear_flags(rows)
         output.clear_rewards(rows)
+        if output.records.latest:
+            for index in indices:
+                output.records.clear(members[index].rows_to_reset(request.keywords[first + index]))
+        is_usual = self.is_plain and not (
+            self._streams or self.hooks.before or runner.shows_progress
+        )
         for index in indices:
-            keywords = request.keywords[first + index]
-            if output.records.latest:
-                output.records.clear(self.members[index].rows_to_reset(keywords))
+            member, keywords = members[index], request.keywords[first + index]
             try:
-                if runner.shows_progress:
-                    runner.board[RUNNING] = index + 1
-                if self.hooks.before:
-                    self.hooks.before(index, RESETTING)
-                rest = self._reset(index, keywords)
+                has_extras = member.next_reset or member.spare_info or member.options is not None
+                if is_usual and not has_extras and keywords.get("options") is None:
+                    self.upcoming[index] = STEP
+                    result = member.api.reset(**keywords)
+                    if type(result) is tuple and len(result) == 2 and not self.is_revoked:
+                        output.write_start(index, result[0], result[1])
+                        if (seed := keywords.get("seed")) is not None:
+                            member.seed = seed
+                        continue
+                    rest: EnvCoroutine | None = self._await_reset(index, result, keywords, keywords)
+                else:
+                    if runner.shows_progress:
+                        runner.board[RUNNING] = index + 1
+                    if self.hooks.before:
+                        self.hooks.before(index, RESETTING)
+                    rest = self._reset(index, keywords)
             except BaseException as error:
                 runner.fail(index, error)
             else:

@@ -108,8 +108,7 @@ class Member:
     def remember_reset(self, keywords: Keywords) -> None:
         if keywords.get("seed") is not None:
             self.seed = keywords["seed"]
-        options = keywords.get("options")
-        self.options = None if options is None else lasting_options(options, self.options)
+        self.options = lasting_options(keywords.get("options"), self.options)
 
     def rows_to_reset(self, keywords: Keywords) -> Sequence[int]:
         return self.rows
