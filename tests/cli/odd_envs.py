@@ -1,5 +1,6 @@
 """Envs with one fault each, registered for `module:id`."""
 
+import random
 import threading
 import time
 
@@ -8,6 +9,8 @@ import numpy as np
 import threadpoolctl
 
 from tests.toy_envs import Counter
+
+SHARED, RESEEDED = np.random.default_rng(), random.Random()
 
 
 class Odd(Counter):
@@ -25,6 +28,8 @@ class Odd(Counter):
     def reset(self, *, seed=None, options=None):
         if self.fault == "SeedsGlobal" and seed is not None:
             np.random.seed(seed)
+        if self.fault == "Reseeds" and seed is not None:
+            RESEEDED.seed(seed)
         return super().reset(seed=seed, options=options)
 
     def step(self, action):
@@ -34,6 +39,8 @@ class Odd(Counter):
             "Unseeded": np.random.default_rng().random,
             "GlobalRandom": np.random.random,
             "SeedsGlobal": np.random.random,
+            "SharedGenerator": SHARED.random,
+            "Reseeds": RESEEDED.random,
             "ClassState": lambda: Odd.steps_in_process,
             "Twins": lambda: self.number,
             "Vectors": lambda: np.ones(2),
@@ -52,6 +59,8 @@ for _fault in (
     "Unseeded",
     "GlobalRandom",
     "SeedsGlobal",
+    "SharedGenerator",
+    "Reseeds",
     "ClassState",
     "SetOrder",
     "Threads",

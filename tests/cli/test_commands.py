@@ -80,6 +80,7 @@ _CAUSES = {
     "Unseeded": "ignores its seed",
     "GlobalRandom": "draws from `np.random`",
     "SeedsGlobal": "SyncVectorEnv and ThreadVectorEnv that go wrong",
+    "SharedGenerator": "odd_envs.SHARED`, a generator that all its copies share",
     "ClassState": "another copy in its process",
     "SetOrder": "fresh interpreter",
     "Threads": "BLAS thread count",
@@ -97,6 +98,11 @@ def test_check_names_the_cause_and_no_other(fault, monkeypatch):
     assert result.returncode == 1
     assert [name for name, cause in _CAUSES.items() if cause in result.stdout] == [fault]
     assert ("does not resume" in result.stdout) == (fault in _CANNOT_RESUME)
+
+
+def test_check_does_not_say_that_envs_draw_alike_if_their_reset_seeds_the_generator():
+    result = _run("check", "tests.cli.odd_envs:Reseeds-v0", "--steps", "10")
+    assert _CAUSES["ClassState"] in result.stdout and "same numbers" not in result.stdout
 
 
 def test_check_shows_where_an_env_raises():

@@ -13,6 +13,7 @@ from gymnasium import spaces
 from pybullet_utils.bullet_client import BulletClient
 
 import vecenv
+from tests import toy_envs
 from tests.support import assert_same_rollout
 
 pytestmark = pytest.mark.peers
@@ -90,6 +91,50 @@ def test_restarts_do_not_hide_the_refusal():
 
 def test_envs_with_clients_of_their_own_work(backend):
     _assert_as_under_gymnasium(backend([lambda: Ball("own")] * 4), "own")
+
+
+def test_a_body_of_many_links_is_no_obstacle():
+    class Snake(Ball):
+        def reset(self, **keywords):
+            result = super().reset(**keywords)
+            links = 140
+            self.world.createMultiBody(
+                linkMasses=[1] * links,
+                linkCollisionShapeIndices=[-1] * links,
+                linkVisualShapeIndices=[-1] * links,
+                linkPositions=[(0, 0, 1)] * links,
+                linkOrientations=[(0, 0, 0, 1)] * links,
+                linkInertialFramePositions=[(0, 0, 0)] * links,
+                linkInertialFrameOrientations=[(0, 0, 0, 1)] * links,
+                linkParentIndices=list(range(links)),
+                linkJointTypes=[pybullet.JOINT_REVOLUTE] * links,
+                linkJointAxis=[(0, 0, 1)] * links,
+            )
+            return result
+
+    with vecenv.SyncVectorEnv([lambda: Snake("own")] * 2) as envs:
+        envs.reset(seed=0)
+        assert envs.step([0, 0])[0].round().tolist() == [[10], [11]]
+
+
+@pytest.mark.posix
+def test_the_programs_own_world_is_not_put_down_to_other_envs(backend):
+    ball = Ball()
+    ball.reset()
+    envs = backend(toy_envs.counters(4))
+    ball.reset(seed=5)
+    envs.reset(seed=0)
+    assert envs.step([1] * 4)[1].tolist() == [1] * 4
+
+
+@pytest.mark.posix
+def test_a_world_that_came_with_the_fork_does_not_hide_the_refusal():
+    Ball().reset(seed=50)
+    with (
+        vecenv.AsyncVectorEnv([lambda: Ball("once")] * 2, num_workers=1, context="fork") as envs,
+        pytest.raises(ValueError, match=r"PyBullet.*AsyncVectorEnv"),
+    ):
+        envs.reset(seed=0)
 
 
 def test_one_env_may_use_the_default_client_beside_others():

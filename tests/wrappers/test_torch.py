@@ -11,8 +11,8 @@ import vecenv
 from tests.data.test_lending import Screen
 from tests.support import assert_identical, assert_resumes, run_script
 from tests.toy_envs import Counter, Fixed, Sampler, Watched, counters, uneven_counters
-from vecenv.testing import assert_venvs_equal
 from vecenv._engine.streams import uncounted
+from vecenv.testing import assert_venvs_equal
 from vecenv.wrappers import ActionLimit, TorchWrapper
 
 pytestmark = pytest.mark.peers

@@ -16,6 +16,7 @@ from vecenv._data.differences import Comparison
 from vecenv._data.layout import Layout
 from vecenv._data.values import snapshot
 from vecenv._measure.timing import probe_pool
+from vecenv.cli._shared_generator import find_shared_generator
 from vecenv.envs._attributes import has_attribute
 
 
@@ -55,6 +56,15 @@ def find_causes(
         yield (
             f"the env fails beside a second copy in one process ({error!r}). Give each env a "
             "process of its own with AsyncVectorEnv."
+        )
+        return
+    with contextlib.closing(probe_pool([env_fn], {"daemon": False})) as pool:
+        (shared,) = pool.calls.call_all(find_shared_generator, env_fn, seed, steps)
+    if shared:
+        yield (
+            f"the env draws from {shared}, a generator that all its copies share. Each worker "
+            "process gets a copy of it, so envs in different workers draw the same numbers. Draw "
+            "from `self.np_random` instead."
         )
         return
     if twin:

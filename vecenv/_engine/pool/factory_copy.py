@@ -21,15 +21,8 @@ from vecenv._generators import global_source
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._layers import layers_of
 from vecenv._pickling import Pickler, Unpickler
-from vecenv._reach.objects import (
-    LONGEST,
-    Contents,
-    attributes_of,
-    contents_of,
-    is_code,
-    is_value,
-    walk,
-)
+from vecenv._reach.inventory import held_by
+from vecenv._reach.objects import attributes_of, is_code, is_value
 from vecenv._script import is_inline_function
 from vecenv._sharing import SHARED_ON_PURPOSE, is_shared_on_purpose, is_tensor, package_of
 
@@ -65,11 +58,8 @@ class FactoryCopy:
 
     def originals_for(self, old_envs: Iterable[Any]) -> list[EnvFn]:
         """For successors of these envs of our own process, which share what those shared."""
-        roots = dict(
-            enumerate(attributes_of(layer) for env in old_envs for layer in layers_of(env))
-        )
-        found = walk(roots, LONGEST, _contents_outside_classes)
-        return self.originals({id(value): value for _, value, _ in found})
+        held = held_by([attributes_of(layer) for env in old_envs for layer in layers_of(env)])
+        return self.originals({id(value) for value in held})
 
     def originals(self, kept: Container[int]) -> list[EnvFn]:
         """The factories as they were at construction. Their functions have private globals.
@@ -133,10 +123,6 @@ class FactoryCopy:
             return True
         self._copied_bytes[id(value)] = size
         return False
-
-
-def _contents_outside_classes(value: Any) -> Contents | None:
-    return None if isinstance(value, type) else contents_of(value)
 
 
 def _can_change(value: Any) -> bool:

@@ -1,0 +1,212 @@
+"""`recycle_after`: restarting an env's process, as planned, between two of its episodes.
+
+A reset that is due to be recycled never reaches the old env. It raises `RecycleDue`, and from there
+the steps are those of any restart, which is why all ways of stepping and resetting work:
+
+    old worker:  step or reset -> RecycleDue        Retire -> Retired
+    Recycler:                      `-> asks for it to retire   `-> has it replaced
+    new worker:  Open, Rebuild, CarryOver, and then the rest of that step or reset
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Awaitable
+from typing import Any, NamedTuple
+
+import psutil
+
+from vecenv._engine import Dialect, Keywords, Plan
+from vecenv._engine.host import CLOSING
+from vecenv._engine.messages import QUIET, FeatureRequest, Open, Reply, Request, Reset
+from vecenv._engine.normalisers import finite_statistics
+from vecenv._engine.pool.calls import Lane, Order
+from vecenv._engine.pool.core import Core
+from vecenv._engine.pool.recovery import Recovery, logger
+from vecenv._engine.pool.shutdown import CLOSE_GRACE
+from vecenv._engine.pool.supervisor import Decision
+from vecenv._engine.shard.episodes import STEP
+from vecenv._engine.shard.member import Adapter, Member
+
+_SECONDS_FOR_CHILDREN = 5.0
+"""As after `close`, an env's children may end by themselves, as a video encoder does."""
+
+
+# In the worker
+
+
+class Handover(NamedTuple):
+    """What an env that is recycled leaves to its successor, beside what any restart keeps."""
+
+    last_step: Any
+    """Under same-step autoreset, the result of the step that the successor must complete."""
+    next_reset: Keywords
+    statistics: Any
+
+
+class RecycleDue(Exception):
+    """Raised in place of a reset. Its argument is the `Handover`."""
+
+
+class Retired(Exception):
+    """A worker's last reply. Its argument is the env's error in `close`, if it had one."""
+
+
+class _CountedEnv:
+    """Stands between the shard and an env, and counts the episodes in which the env has stepped."""
+
+    member: Member
+
+    def __init__(self, limit: int, adapter: Adapter | None, env: Any) -> None:
+        self._limit, self._env = limit, adapter(env) if adapter else env
+        self.episodes, self.is_in_episode = 0, False
+        self._last_step: Any = None
+        self.step_to_repeat: Any = None
+        self.first_seed: int | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def step(self, action: Any) -> Any:
+        if self.step_to_repeat:
+            result, self.step_to_repeat = self.step_to_repeat, None
+            return result
+        if not self.is_in_episode:
+            self.episodes, self.is_in_episode = self.episodes + 1, True
+        result = self._env.step(action)
+        if inspect.isawaitable(result):
+            return self._await_step(result)
+        self._last_step = result
+        return result
+
+    async def _await_step(self, result: Awaitable[Any]) -> Any:
+        self._last_step = await result
+        return self._last_step
+
+    def reset(self, **keywords: Any) -> Any:
+        if self.episodes >= self._limit:
+            raise RecycleDue(self._handover())
+        if self.first_seed is not None and keywords.get("seed") is None:
+            keywords["seed"] = self.first_seed
+        self.is_in_episode, self.first_seed = False, None
+        return self._env.reset(**keywords)
+
+    def _handover(self) -> Handover:
+        member = self.member
+        buffers, row = member.output.buffers, member.rows[0]
+        # Each request clears the flags, so they are set only if this one has ended the episode.
+        has_just_ended = buffers.terminated[row] or buffers.truncated[row]
+        last_step = self._last_step if has_just_ended else None
+        return Handover(last_step, member.next_reset, finite_statistics(member.normalisers))
+
+
+class _CountedMember(Member):
+    """Its count is part of a saved state, so that a resumed run recycles at the same episodes."""
+
+    def __init__(self, env: Any, adapter: Adapter | None, number: int) -> None:
+        super().__init__(env, adapter, number)
+        self.api.member = self
+
+    def own_state(self) -> dict[str, Any]:
+        return {"episodes": self.api.episodes, "is_in_episode": self.api.is_in_episode}
+
+    def load_own_state(self, state: dict[str, Any]) -> None:
+        self.api.episodes = state.get("episodes", 0)
+        self.api.is_in_episode = state.get("is_in_episode", False)
+
+
+def with_episode_count(dialect: Dialect, limit: int) -> Dialect:
+    adapter = functools.partial(_CountedEnv, limit, dialect.adapter)
+    return dialect._replace(kind=_CountedMember, adapter=adapter)
+
+
+class Retire(FeatureRequest):
+    """Close the env and end its children. The worker does the waiting, so the caller need not."""
+
+    name = "close"
+
+    def run(self, shard: Any, unfinished: Any) -> Reply:
+        problem = next(map(repr, shard.envs.close().failures.values()), None)
+        shard.envs.drop_envs()
+        children = psutil.Process().children(recursive=True)
+        for child in psutil.wait_procs(children, _SECONDS_FOR_CHILDREN)[1]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+        for stream in filter(None, (sys.stdout, sys.stderr)):  # This worker is about to be killed.
+            stream.flush()
+        shard.host.board[CLOSING] = 0  # Its exit is no fault, if the vector env is closed just now.
+        return Reply(failures={None: Retired(problem)})
+
+
+@dataclasses.dataclass(kw_only=True)
+class CarryOver(FeatureRequest):
+    """Prepare a rebuilt env to go on with the step or reset that its predecessor has left."""
+
+    handover: Handover
+    seed: int
+    name = "restart"
+
+    def run(self, shard: Any, unfinished: Any) -> Reply:
+        (member,) = shard.episodes.members
+        member.next_reset = {**member.next_reset, **self.handover.next_reset}
+        member.api.first_seed = self.seed
+        if self.handover.last_step:
+            member.api.step_to_repeat = self.handover.last_step
+            shard.episodes.upcoming[0] = STEP
+        return QUIET
+
+
+# In the caller
+
+
+class Recycler:
+    """The supervisor's `RestartPlanner`. Its restarts are neither counted nor logged."""
+
+    def __init__(self, plan: Plan, recovery: Recovery) -> None:
+        self._plan, self._recovery = plan, recovery
+        self._handovers: dict[Lane, Handover] = {}
+        self._decided: dict[Lane, list[Request]] = {}
+
+    @classmethod
+    def install(cls, core: Core) -> None:
+        core.supervisor.planner = cls(core.plan, core.recovery)
+        core.refusals["rollout"] = (
+            "a rollout runs inside the workers, which `recycle_after` ends. Use `step` or "
+            "`collect`."
+        )
+
+    def judge(self, order: Order, error: BaseException) -> Decision | None:
+        lane = order.lane
+        if isinstance(error, RecycleDue):
+            (handover,) = error.args
+            if isinstance(order.request, Reset):
+                # A reset that reports losses is repeated as an autoreset, which needs these.
+                handover = handover._replace(next_reset=order.request.keywords[lane.members[0]])
+            self._handovers[lane], self._decided[lane] = handover, [Retire()]
+            return Decision(lane.members)
+        if not isinstance(order.request, Retire):
+            return None
+        # The env is replaced anyway, so a `close` that raises, crashes or hangs stops nothing.
+        if problem := error.args[0] if isinstance(error, Retired) else error:
+            logger.warning("The `close` of env %d failed: %s", lane.members[0], problem)
+        self._decided[lane] = self._successor(lane, self._handovers.pop(lane))
+        return Decision(lane.members, replaces_worker=True)
+
+    def _successor(self, lane: Lane, handover: Handover) -> list[Request]:
+        memo = self._recovery.memos[lane.members[0]]
+        memo.statistics = handover.statistics or memo.statistics
+        rebuild = self._recovery.rebuild_request(
+            lane.members, self._plan.rows_of(lane.members), None
+        )
+        rebuild.is_planned = True
+        return [Open(plan=self._plan), rebuild, CarryOver(handover=handover, seed=rebuild.seeds[0])]
+
+    def repairs(self, lane: Lane) -> list[Request] | None:
+        return self._decided.pop(lane, None)
+
+    def allowance(self, order: Order) -> float | None:
+        return CLOSE_GRACE + _SECONDS_FOR_CHILDREN if isinstance(order.request, Retire) else None
