@@ -1,5 +1,6 @@
 """Policies of torch, SB3 and JAX."""
 
+import contextlib
 import functools
 
 import gymnasium
@@ -14,6 +15,7 @@ from tests.policy.test_rollout_under_wrappers import PENDULUMS, wrap
 from tests.support import assert_identical, run_script
 from tests.toy_envs import Fixed, counters
 from vecenv import collect, rollout
+from vecenv.compat import sb3
 from vecenv.wrappers import TorchWrapper
 
 pytestmark = pytest.mark.peers
@@ -147,3 +149,70 @@ def test_jaxs_typed_keys_are_refused_with_a_way_on(tmp_path):
         vecenv.rollout(vecenv.SyncVectorEnv(counters(2)), print, 1, memory=keys)
     """
     assert "Pass `jax.random.key_data(keys)`" in run_script(tmp_path, body).stderr
+
+
+def _network():
+    layers = torch.nn.Linear(3, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1)
+    return torch.nn.Sequential(*layers).eval()
+
+
+def _parametrized(parametrization):
+    network = _network()
+    parametrization(network[0])
+    return network.eval()
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize(
+    ("make", "method"),
+    [
+        (lambda: _parametrized(torch.nn.utils.parametrizations.weight_norm), None),
+        (lambda: _parametrized(torch.nn.utils.parametrizations.spectral_norm), None),
+        (lambda: _parametrized(torch.nn.utils.weight_norm), None),
+        (lambda: torch.jit.script(_network()), None),
+        (lambda: torch.jit.script(_network()), "forward"),
+        (lambda: torch.jit.trace(_network(), torch.ones(2, 3)), None),
+        (lambda: torch.nn.Sequential(torch.jit.script(_network()), torch.nn.Tanh()), None),
+    ],
+)
+def test_a_network_that_pickle_refuses_acts_with_its_latest_weights(pendulums, make, method):
+    network, envs = make(), TorchWrapper(pendulums)
+    policy = getattr(network, method) if method else network
+    envs.reset(seed=0)
+    for _ in range(2):
+        steps = rollout(envs, policy, 3)
+        expected = torch.stack([policy(rows) for rows in steps.observations[:-1]])
+        torch.testing.assert_close(steps.actions, expected.detach(), atol=1e-5, rtol=1e-4)
+        expected.sum().backward()
+        torch.optim.SGD(network.parameters(), 0.01).step()
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_scripted_network_is_refused_while_its_batch_norm_trains():
+    network = torch.jit.script(_network())
+    with TorchWrapper(vecenv.SharedMemoryVectorEnv(PENDULUMS, num_workers=1)) as envs:
+        envs.reset(seed=0)
+        rollout(envs, network, 2)
+        with pytest.raises(ValueError, match=r"running_mean.*eval\(\)"):
+            rollout(envs, network.train(), 2)
+
+
+_model = None
+
+
+def _by_global_model(rows):
+    return _model.predict(rows)[0]
+
+
+def test_the_refusal_of_an_sb3_model_shows_a_way_that_works(pendulums, monkeypatch):
+    with contextlib.closing(sb3.DummyVecEnv(PENDULUMS)) as own_envs:
+        model = stable_baselines3.SAC("MlpPolicy", own_envs, buffer_size=99).learn(6)
+        monkeypatch.setitem(globals(), "_model", model)
+        pendulums.reset(seed=0)
+        for policy in (model.predict, lambda rows: model.predict(rows)[0], _by_global_model):
+            with pytest.raises((vecenv.WorkerError, TypeError), match=r"network = model\.policy"):
+                rollout(pendulums, policy, 2)
+        network = model.policy
+        steps = rollout(pendulums, lambda rows: network.predict(rows, deterministic=True)[0], 3)
+    expected = [model.predict(rows, deterministic=True)[0] for rows in steps.observations[:-1]]
+    np.testing.assert_allclose(steps.actions, expected, atol=1e-5)

@@ -14,8 +14,10 @@ from vecenv._data.infos import FINAL_KEYS, RESTARTED, Info, Infos, unpack
 from vecenv._data.layout import Layout
 from vecenv._data.values import Array, is_count
 from vecenv._engine import Pool, usable_memory
+from vecenv._policy.caches import ResultNeeded, send_from_now_on
 from vecenv._policy.memory import checked_memory
 from vecenv._policy.rollout_in_caller import Rollouts
+from vecenv._policy.rollout_part import RolloutPart
 from vecenv._policy.rollout_requests import Begin
 from vecenv._policy.signature import is_async_policy, signature_of
 from vecenv._policy.wrapped import Wrappers
@@ -128,7 +130,7 @@ def rollout(
         memory=checked_memory(memory, pool.num_rows),
     )
     began = time.perf_counter()
-    steps = Rollouts(pool.core).rollout(request)
+    steps = _run(pool, request)
     unwrapped = Rollout(
         _time_first(pool.plan.observations, steps.observations),
         _time_first(pool.plan.actions, steps.actions),
@@ -141,6 +143,16 @@ def rollout(
         steps.starts,
     )
     return wrappers.replay(unwrapped, time.perf_counter() - began)
+
+
+def _run(pool: Pool, request: Begin) -> RolloutPart:
+    while True:
+        try:
+            return Rollouts(pool.core).rollout(request)
+        except ResultNeeded as error:
+            # If it came from the policy's first call, no env has stepped, and we can start again.
+            if not send_from_now_on(error) or pool.core.machine.needs_reset:
+                raise
 
 
 def _require_room(pool: Pool, num_steps: int) -> None:

@@ -21,9 +21,9 @@ from vecenv._engine.pool.state import TIMED_OUT, AsyncState
 from vecenv._engine.workers.platform import system
 from vecenv._policy.memory import memory_rows
 from vecenv._policy.observation_arrays import ObservationArrays
-from vecenv._policy.parcel import pack_policy
 from vecenv._policy.rollout_part import RolloutPart, join_in_time, join_workers
-from vecenv._policy.rollout_requests import Begin, Proceed
+from vecenv._policy.rollout_requests import Begin, ListEnvModules, Proceed
+from vecenv._policy.sending import pickle_policy
 
 _LEAST_BYTES_TO_SHARE = 1 << 20
 """Fewer observations are sent faster than shared memory is set up for them."""
@@ -32,8 +32,18 @@ _SECONDS_PER_REPLY_ON_RAY = 2.0
 _SECONDS_BETWEEN_POLLS = 0.002
 _OUTLINES_TO_KEEP = 64
 
-_passed_trial: weakref.WeakKeyDictionary[Core, collections.deque[int]] = weakref.WeakKeyDictionary()
-"""For each pool, the outlines of the policies that are known not to change themselves."""
+
+class _Known:
+    """What earlier rollouts have found out about one pool of worker processes."""
+
+    def __init__(self, core: Core) -> None:
+        modules = core.ask("rollout", core.maker.orders(None, lambda _: ListEnvModules()))
+        self.env_modules: set[str] = set().union(*modules.values())
+        self.passed_trial = collections.deque[int](maxlen=_OUTLINES_TO_KEEP)
+        """The outlines of the policies that do not change themselves."""
+
+
+_known: weakref.WeakKeyDictionary[Core, _Known] = weakref.WeakKeyDictionary()
 
 
 class Rollouts(Part):
@@ -48,13 +58,14 @@ class Rollouts(Part):
         request = self._for_this_pool(request)
         layout = ObservationArrays(core.plan.observations, request.num_steps, core.num_rows)
         written: Any = None
-        if not backend.isolates:
-            written = request.result_arrays = layout.allocate()
-        passed = _passed_trial.setdefault(core, collections.deque(maxlen=_OUTLINES_TO_KEEP))
-        outline = 0
         if backend.isolates:
-            request.attachment, outline = pack_policy(request.policy)
-            request.policy, request.runs_trial = None, outline not in passed
+            if core not in _known:
+                _known[core] = _Known(core)
+            known, environ = _known[core], getattr(backend, "_first_variables", None)
+            request.attachment, outline = pickle_policy(request.policy, known.env_modules, environ)
+            request.policy, request.runs_trial = None, outline not in known.passed_trial
+        else:
+            written = request.result_arrays = layout.allocate()
 
         with contextlib.ExitStack() as stack:
             segment = None
@@ -71,7 +82,7 @@ class Rollouts(Part):
             try:
                 first_starts = self._begin(orders)
                 if request.runs_trial:
-                    passed.append(outline)
+                    known.passed_trial.append(outline)
                 whole = self._proceed(orders, request.seconds_per_reply)
             except multiprocessing.TimeoutError:
                 if self.machine.phase is TIMED_OUT:

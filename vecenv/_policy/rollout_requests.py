@@ -1,4 +1,4 @@
-"""The two requests of a rollout, which the caller sends to each worker.
+"""The requests of a rollout, which the caller sends to each worker.
 
     Begin -> Proceed -> Proceed -> ...
 
@@ -19,10 +19,22 @@ from vecenv._data.infos import Infos, unpack
 from vecenv._data.values import Array
 from vecenv._engine.messages import QUIET, FeatureRequest, Reply, Request
 from vecenv._engine.pool.draw_watch import DrawWatch
+from vecenv._layers import layers_of
 from vecenv._policy.rollout_in_worker import ShardRollout
 from vecenv._policy.signature import Signature
 
 _SECONDS_TO_IMPORT = 60.0
+
+
+class ListEnvModules(FeatureRequest):
+    """Ask which modules define the envs and their wrappers. Their packages are the user's code."""
+
+    def run(self, shard: Any, unfinished: Any) -> Reply:
+        modules = []
+        for env in shard.envs.envs:
+            classes = [cls for layer in layers_of(env) for cls in type(layer).__mro__]
+            modules.append({str(cls.__module__) for cls in classes})
+        return Reply(results=modules)
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -18,7 +18,7 @@ from vecenv._engine.streams import POLICY, SEEDED_POLICY, derived_origin
 from vecenv._policy.actions import action_columns, as_numbers
 from vecenv._policy.extras import Extras
 from vecenv._policy.memory import memory_rows
-from vecenv._policy.parcel import SentPolicy as PolicyCopy
+from vecenv._policy.policy_copy import PolicyCopy
 from vecenv._policy.trial import require_constant
 
 if TYPE_CHECKING:

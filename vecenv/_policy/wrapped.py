@@ -45,6 +45,10 @@ class WrappedPolicy:
         return self.policy(observations, **inputs)
 
 
+def users_policy(policy: Any) -> Any:
+    return policy.policy if type(policy) is WrappedPolicy else policy
+
+
 def _is_without_grad() -> bool:
     """Torch keeps this setting for each thread, so no worker would have the caller's."""
     torch = sys.modules.get("torch")
