@@ -27,6 +27,8 @@ class GlobalGenerator:
     """One library's. A *state* is whatever can be taken out and put back most quickly."""
 
     name: str
+    is_quick_to_take = True
+    """Whether `take` and `put` cost less than `has_left` and a new `start`."""
 
     def start(self, seed: int) -> None:
         """Seed it. That leaves alone any state that has been taken."""
@@ -63,7 +65,7 @@ class GlobalGenerator:
 
 
 class _Python(GlobalGenerator):
-    name = "random"
+    name, is_quick_to_take = "random", False
 
     def start(self, seed: int) -> None:
         random.seed(seed)
@@ -123,7 +125,7 @@ class MT19937(np.random.MT19937):
 
 class _NumPy(GlobalGenerator):
     name = "numpy"
-    _spare: MT19937 | None = None
+    _spare: MT19937 | None = MT19937(_Key(0))  # type: ignore[arg-type,unused-ignore]
     """A bit generator that is in no state. Seeding it is much quicker than making a new one."""
 
     def start(self, seed: int) -> None:

@@ -70,18 +70,26 @@ class _Stream:
     def __init__(self, generator: GlobalGenerator, seed: int, state: Any = None) -> None:
         self.generator, self.seed, self.state = generator, seed, state
         self._mark: Any = None
+        self.unchecked: Any = None
+        """A state that was set aside in a hurry, with no look at whether it has moved."""
 
     def install(self) -> None:
         if self.state is not None:
             self.generator.put(self.state)
             return
+        if self.unchecked is not None:
+            self.generator.put(self.unchecked)
+            self.unchecked = None
+            return
         if self._mark is None:
             self._mark = self.generator.mark_of(self.seed)
         self.generator.start(self.seed)
 
-    def set_aside(self) -> None:
+    def set_aside(self, returns_soon: bool = False) -> None:
         """Afterwards the generator is of no use until some stream is installed."""
-        if self.state is not None or self.generator.has_left(self._mark):
+        if self.state is None and returns_soon and self.generator.is_quick_to_take:
+            self.unchecked = self.generator.take()
+        elif self.state is not None or self.generator.has_left(self._mark):
             self.state = self.generator.take()
 
 
@@ -127,6 +135,8 @@ class Streams(EnvHook):
 
     def turn_to(self, owner: int) -> None:
         """Install the streams that this owner's code is to draw from."""
+        # In a rollout, the policy and the envs take turns in every step.
+        returns_soon = owner <= POLICY or self._owner <= POLICY
         self._owner = owner if owner in self._streams else WORKER
         own, workers = self._streams[self._owner], self._streams[WORKER]
         has_all = owner < 0 or self._is_alone or owner in self._watched
@@ -136,7 +146,7 @@ class Streams(EnvHook):
                 stream = workers[generator]
             if (present := self._installed.get(generator)) is not stream:
                 if present:
-                    present.set_aside()
+                    present.set_aside(returns_soon)
                 stream.install()
                 self._installed[generator] = stream
 
@@ -148,6 +158,11 @@ class Streams(EnvHook):
     def _set_aside(self, owner: int) -> None:
         """Bring this owner's `state`s up to date. A `turn_to` must follow."""
         for generator, stream in self._streams.get(owner, {}).items():
+            if stream.unchecked is not None:
+                if present := self._installed.get(generator):
+                    present.set_aside()
+                stream.install()
+                self._installed[generator] = stream
             if self._installed.get(generator) is stream:
                 del self._installed[generator]
                 stream.set_aside()
