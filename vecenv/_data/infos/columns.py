@@ -10,10 +10,8 @@ import numpy as np
 from vecenv._data.infos.entries import Ending, Entries, Infos
 from vecenv._data.infos.patterns import Key, Pattern
 from vecenv._data.infos.rows import PYTHON_NUMBERS, Info, join_values
-from vecenv._data.infos.table import LONGEST_TEXT, ROOT, Column
+from vecenv._data.infos.table import BOXED_BOOLS, ROOT, Column
 from vecenv._data.values import Array, object_array
-
-_BOXED_BOOLS = object_array([None, np.False_, np.True_])
 
 
 class ColumnInfos(Infos):
@@ -45,17 +43,16 @@ class ColumnInfos(Infos):
 
     def _boxed(self, key: Key) -> Array:
         """Gymnasium keeps text and NumPy's bools in arrays of objects."""
-        column = key.columns[0]
-        cells, mask = self._cells[column.number], self._pattern.masks[column.number]
+        column, pattern = key.columns[0], self._pattern
+        cells = self._cells[column.number]
         if column.kind is np.bool_:
-            return _BOXED_BOOLS.take(np.add(mask, cells, dtype=np.intp))
-        if (raw := cells.tobytes()) == raw[:LONGEST_TEXT] * len(cells):
-            boxed = object_array([cells.item(0).decode()]).repeat(len(cells))
-        else:
+            return BOXED_BOOLS.take(cells)
+        raw, last = cells.tobytes(), pattern.last_text.get(column.number)
+        if not last or last[0] != raw:
             boxed = object_array([*map(bytes.decode, cells.tolist())])
-        if 0 in self._pattern.ranks_of(column):
-            boxed[~mask] = None
-        return boxed
+            boxed[~pattern.masks[column.number]] = None
+            last = pattern.last_text[column.number] = raw, boxed
+        return last[1].copy()
 
     def _mixed(self, key: Key) -> Any:
         by_place = key.loose.copy()
@@ -104,6 +101,8 @@ class ColumnInfos(Infos):
             return [cells[place, ...].copy() for place in places]
         if column.kind is str:
             return [cells.item(place).decode() for place in places]
+        if column.kind is np.bool_:
+            cells = BOXED_BOOLS.take(cells)
         if len(places) < len(cells):
             cells = cells.take(places)
         return cells.tolist() if column.kind in PYTHON_NUMBERS else cells.flat  # type: ignore[no-any-return]

@@ -109,6 +109,8 @@ class Pattern:
 
     def __init__(self, outline: Outline, ranks: bytes, count: int) -> None:
         self.outline, self.count, self._ranks = outline, count, ranks
+        self.last_text: dict[int, tuple[bytes, Array]] = {}
+        """By column, the bytes and the strings of the last result. Text seldom changes."""
 
     def ranks_of(self, column: Column) -> bytes:
         return self._ranks[column.number * self.count : (column.number + 1) * self.count]

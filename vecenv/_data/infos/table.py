@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv._data.infos.rows import NUMBER_TYPES
-from vecenv._data.values import Array
+from vecenv._data.values import Array, object_array
 
 ROOT = 0
 """The number of the column that stands for whole entries. It marks those with loose values."""
 HIGHEST_RANK = 255
-LONGEST_TEXT = 48
+BOXED_BOOLS = object_array([None, np.False_, np.True_])
+"""Gymnasium keeps NumPy's bools in an array of objects. So their cells hold an index into this."""
+_LONGEST_TEXT = 48
 _MOST_COLUMNS = 256
 _MOST_COLUMNS_OF_A_KEY = 3
 """A key has a column for each type of value. An array whose length varies must not take all."""
@@ -57,12 +59,14 @@ def column_of(description: tuple[Any, ...]) -> Column:
 def _cell_for(value: Any) -> tuple[str, tuple[int, ...]] | None:
     """The code of the dtype and the shape of a cell that gives this value back unchanged."""
     kind = type(value)
+    if kind is np.bool_:
+        return np.dtype(np.intp).char, ()
     if kind in NUMBER_TYPES:
         return np.dtype(kind).char, ()
     if kind is dict:
         return "B", (0,)
     if kind is str and is_short_text(value):
-        return f"S{LONGEST_TEXT}", ()
+        return f"S{_LONGEST_TEXT}", ()
     if kind is np.ndarray and value.size and value.dtype.char in "?bhilqBHILQefdFD":
         is_plain = value.dtype.isnative and value.dtype.metadata is None
         return (value.dtype.char, value.shape) if is_plain else None
@@ -70,7 +74,7 @@ def _cell_for(value: Any) -> tuple[str, tuple[int, ...]] | None:
 
 
 def is_short_text(text: str) -> bool:
-    return len(text) <= LONGEST_TEXT and text.isascii() and "\0" not in text
+    return len(text) <= _LONGEST_TEXT and text.isascii() and "\0" not in text
 
 
 class Table:

@@ -24,7 +24,8 @@ class _Target:
         self.column = column
         self.cells = column.cells(table.cells, table.num_rows)[rows]
         self.ranks: Any = table.ranks[column.number, rows].data
-        self.number_type = column.kind if column.kind in NUMBER_TYPES else None
+        is_number = column.kind in NUMBER_TYPES and column.kind is not np.bool_
+        self.number_type = column.kind if is_number else None
         self.numbers: Any = self.cells.data if self.number_type else None
         """The cells as a memoryview, which takes a number faster than NumPy does."""
         self.children: dict[str, _Target] = {}
@@ -40,6 +41,8 @@ class _Target:
             dtype = value.dtype
             if value.shape != self.column.shape or dtype != cells.dtype or dtype.metadata:
                 return False
+        elif kind is np.bool_:
+            value = 2 if value else 1  # See `BOXED_BOOLS`.
         elif kind is dict:
             return True
         elif kind is str and not is_short_text(value):
