@@ -101,8 +101,8 @@ class Buffers:
         vector_shape = (num_rows, *(reward_shape or (0,)))
         self._info_room = _ROOM_WITH_ENDING if keeps_endings else _ROOM_FOR_INFO
         self._info_list = memory.infos if isinstance(memory, PrivateMemory) else None
-        if self._info_list == []:
-            self._info_list += [None] * num_rows
+        if self._info_list is not None and not self._info_list:
+            self._info_list.extend([None] * num_rows)
         has_table = memory is not None and self._info_list is None
         info_bytes = Table.size(num_rows, self._info_room) if has_table else 0
         per_row = [*action_bytes, 8, 3, 4 * math.prod(vector_shape[1:])]

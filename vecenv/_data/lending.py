@@ -78,9 +78,11 @@ class Lender(Blocks):
 
     def use_free_block(self, last_good: int | None) -> None:
         """Before a call that writes every row."""
-        for block in () if self._copies_to_come else self._lendable:
-            if block != last_good and (block not in self._lent or self._lent[block]() is None):
-                return self._use(block)
+        if not self._copies_to_come:
+            for block in self._lendable:
+                is_lent = block in self._lent and self._lent[block]() is not None
+                if block != last_good and not is_lent:
+                    return self._use(block)
         self._use(_SECOND_OWN if last_good == 0 else 0)
 
     def use_own_block(self, latest: list[Array] | None = None) -> None:

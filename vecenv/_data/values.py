@@ -237,7 +237,7 @@ def as_reward(value: Any, who: str) -> float:
             return float(number)
     except (TypeError, ValueError) as error:
         pass_on_interrupt(error)
-    advice = " For a vector of rewards, give the env a `reward_space`." * np.iterable(value)
+    advice = " For a vector of rewards, give the env a `reward_space`." if np.iterable(value) else ""
     raise ValueError(f"The reward of {who} must be one number, but is {value!r}.{advice}")
 
 

@@ -60,7 +60,7 @@ class Selector:
 
     def _checked(self, rows: list[int]) -> Selection:
         starts, num_rows = self._row_starts, self._row_starts[-1]
-        for env_id in (min(rows), max(rows)) if rows else ():
+        for env_id in (min(rows, default=0), max(rows, default=0)):
             if not 0 <= env_id < num_rows:
                 raise ValueError(f"There is no env {env_id}: ids go from 0 to {num_rows - 1}.")
         chosen = set(rows)
@@ -89,6 +89,6 @@ def _as_ints(env_ids: Any) -> list[int]:
         rows = rows[0]  # From `numpy.where`.
     for env_id in rows:
         if type(env_id) is not int:
-            advice = " For a mask, pass `numpy.flatnonzero(mask)`." * (type(env_id) is bool)
+            advice = " For a mask, pass `numpy.flatnonzero(mask)`." if type(env_id) is bool else ""
             raise TypeError(f"Env ids must be integers, got {env_id!r}.{advice}")
     return rows

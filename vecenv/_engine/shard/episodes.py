@@ -203,13 +203,15 @@ class Episodes:
             except BaseException as error:
                 self.runner.fail(index, error)
                 has_news = True
-        if has_news or output.exports or not exports:
+        if has_news or (exports and output.exports):
             return self._reply(indices, exports)
         if board is not None:
             board[RUNNING] = 0
         if infos or not records.is_blank:
             output.infos = {}
-            if carried := records.send(rows, infos):
+            if not exports:
+                records.keep(infos)
+            elif carried := records.send(rows, infos):
                 return Reply(carried)
         return QUIET
 

@@ -65,8 +65,9 @@ class Game(Member):
     def write_loss(self) -> None:
         super().write_loss()
         self.alive, self.just_ended = [False] * len(self.rows), [True] * len(self.rows)
-        for row in self.rows if self._black_death else ():
-            self.output.infos[row] = {ALIVE: False}
+        if self._black_death:
+            for row in self.rows:
+                self.output.infos[row] = {ALIVE: False}
 
     def _write_turn(
         self,
