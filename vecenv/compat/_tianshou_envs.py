@@ -29,6 +29,7 @@ class Untyped:
 
     observation_space: Space[Any] = Space()
     _blank: Array | None = None
+    """What the buffers get in place of an observation that does not fit them."""
 
     def __init__(self, env: Any) -> None:
         self._env = env
@@ -36,28 +37,29 @@ class Untyped:
 
     def reset(self, **keywords: Any) -> tuple[Any, Info]:
         result = self._env.reset(**keywords)
-        if not (
-            isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)
-        ):
+        is_pair = isinstance(result, (tuple, list)) and len(result) == 2
+        if not (is_pair and isinstance(result[1], dict)):
             raise _NotGymnasium("`reset` must return (observation, info), as in Gymnasium's API.")
-        return self._fitted(*result)
+        observation, info = result
+        if self._fits(observation):
+            return observation, info
+        return self._blank, {**info, _RAW_OBSERVATION: observation}
 
     def step(self, action: Any) -> tuple[Any, ...]:
         observation, reward, terminated, truncated, info = self._env.step(action)
         if not isinstance(reward, float):
             reward, info = 0.0, {**info, _RAW_REWARD: reward}
-        observation, info = self._fitted(observation, info)
+        if not self._fits(observation):
+            observation, info = self._blank, {**info, _RAW_OBSERVATION: observation}
         return observation, reward, terminated, truncated, info
 
-    def _fitted(self, observation: Any, info: Info) -> tuple[Any, Info]:
+    def _fits(self, observation: Any) -> bool:
         blank = self._blank
-        if blank is None or (
+        return blank is None or (
             type(observation) is np.ndarray
             and observation.dtype == blank.dtype
             and observation.shape == blank.shape
-        ):
-            return observation, info
-        return blank, {**info, _RAW_OBSERVATION: observation}
+        )
 
 
 class Typed(Untyped):
@@ -69,11 +71,15 @@ class Typed(Untyped):
 
 
 class LooselyTyped(Untyped):
-    """An observation that is exactly of its array space takes the fast way."""
+    """An array of exactly its space's shape and dtype goes to the buffers, which is faster."""
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        space = _space(env, "observation_space")
+        try:
+            space = _space(env, "observation_space")
+        except Exception as error:  # Tianshou does not read it, so it need not work.
+            pass_on_interrupt(error)
+            return
         if Layout(space).is_one_array:
             self.observation_space, self._blank = space, np.zeros(space.shape or (), space.dtype)
 

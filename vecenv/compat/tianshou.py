@@ -115,7 +115,7 @@ class BaseVectorEnv:
             workers = _pools.local(options)
         if share_memory:
             adapter = envs.Typed
-        elif workers.backend.isolates and options.get("on_failure") != "restart":
+        elif options.get("on_failure") != "restart":
             adapter = envs.LooselyTyped  # A restart needs each last observation in the buffers.
 
         def plan(members: list[Description]) -> Plan:
@@ -217,7 +217,7 @@ class BaseVectorEnv:
         """Reset these envs, or all, passing `kwargs` to each. Returns observations and infos."""
         chosen = self._chosen(env_id)
         keywords = dict.fromkeys(chosen.members if chosen else self._everyone, kwargs)
-        result = self._pool.lockstep.reset(keywords, chosen=chosen)
+        result = self._pool.lockstep.reset(keywords, chosen)
         infos = result.infos()
         return self._observations(result, infos, is_reset=True), object_array(infos)
 
@@ -241,7 +241,7 @@ class BaseVectorEnv:
         else:
             result = self._pool.lockstep.step(action, chosen)
         infos = result.shown_infos()
-        for row, info in zip(result.rows, infos, strict=True):
+        for row, info in zip(result.rows, infos):  # noqa: B905 - a keyword makes `zip` slow
             info["env_id"] = row
         rewards = envs.restored_rewards(result.rewards, infos)
         observations = self._observations(result, infos, is_reset=False)
