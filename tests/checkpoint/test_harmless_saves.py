@@ -1,6 +1,7 @@
 """A save changes nothing, and neither does a load that is refused."""
 
 import copy
+import functools
 import multiprocessing
 import signal
 import threading
@@ -52,7 +53,7 @@ def test_a_save_does_not_reopen_a_log(backend, tmp_path, cls, is_shared):
     assert path.stat().st_size == 100
 
 
-@pytest.mark.parametrize("fault", ["damaged", "other envs", "other settings"])
+@pytest.mark.parametrize("fault", ["damaged", "other envs", "differs"])
 def test_a_refused_load_keeps_a_step_that_timed_out(fault):
     release = multiprocessing.get_context("fork").Event()
 
@@ -61,9 +62,9 @@ def test_a_refused_load_keeps_a_step_that_timed_out(fault):
             release.wait()
             return super().step(action)
 
-    others = [lambda: Waits(length=7)] if fault == "other settings" else counters(2)
+    others = [functools.partial(Waits, length=7)] if fault == "differs" else counters(2)
     state = save_state(SyncVectorEnv(others))[: -1 if fault == "damaged" else None]
-    with vecenv.AsyncVectorEnv([Waits], context="fork") as envs:
+    with vecenv.AsyncVectorEnv([functools.partial(Waits, length=8)], context="fork") as envs:
         envs.reset()
         envs.step_async([5])
         with pytest.raises(multiprocessing.TimeoutError):
@@ -90,6 +91,7 @@ def test_ctrl_c_in_a_load_is_raised(is_shared, request):
     envs = SyncVectorEnv(holding(lambda env: (shared if is_shared else [], id)))
     envs.envs[0].held.append(Interrupts())
     state = save_state(envs)
+    envs.envs[0].held.clear()
     with pytest.raises(KeyboardInterrupt):
         load_state(envs, state, force=True)
     envs.reset()

@@ -72,8 +72,6 @@ _SETTINGS = {
     "function": _keeping(lambda n: [None, np.tanh, np.sin][n]),
     "folder": lambda n: functools.partial(Logs, f"run{n}"),
     "Path": _keeping(lambda n: pathlib.Path(f"run{n}"), lambda folder: folder / "log.txt"),
-    "literal": lambda n: (lambda: Logs("a", 0.5)) if n == 1 else (lambda: Logs("a", 0.7)),
-    "literal folder": lambda n: (lambda: Logs("run1")) if n == 1 else (lambda: Logs("run2")),
     "Gymnasium's wrapper": lambda n: lambda: gymnasium.wrappers.TimeLimit(Logs("a"), n + 1),
 }
 
@@ -104,13 +102,17 @@ def _require_compared(backend, setting):
 
 
 @pytest.mark.parametrize(
-    ("keywords", "name"), [({"g": 1.6}, "`g` is 1.6"), ({"max_episode_steps": 500}, "limit is 500")]
+    ("keywords", "name"),
+    [
+        ({"g": 1.6}, "`g`: not set, now 1.6"),
+        ({"max_episode_steps": 500}, "`max_episode_steps`: 200, now 500"),
+    ],
 )
 def test_another_spec_is_refused(backend, keywords, name):
     source = SyncVectorEnv([lambda: gymnasium.make("Pendulum-v1")])
     target = backend([lambda: gymnasium.make("Pendulum-v1", **keywords)])
     source.reset(seed=0)
-    with pytest.raises(ValueError, match=f"other settings.*{name}"):
+    with pytest.raises(ValueError, match=name):
         load_state(target, state := save_state(source))
     load_state(target, state, force=True)
     assert_identical(play(target, 202), play(source, 202))
@@ -122,25 +124,43 @@ def test_a_setting_that_the_run_has_changed_is_state(backend):
     assert_resumes(source, target, moments=(2,))
 
 
-def test_a_flag_that_equals_an_envs_own_by_chance_is_no_setting():
-    source, target = (
-        SyncVectorEnv([functools.partial(lambda verbose: gymnasium.make("CartPole-v1"), verbose)])
-        for verbose in (True, False)
-    )
-    assert_resumes(source, target, moments=(2,))
-
-
-@pytest.mark.parametrize("seeds", [(1, 2), (0, 7), (12345, 54321)])
-def test_a_seed_is_no_setting(seeds):
+def test_a_factorys_seed_is_compared_like_any_number():
     def build(seed):
         env = gymnasium.make("CartPole-v1")
         env.reset(seed=seed)
-        env.action_space.seed(seed)
         return env
 
-    source, target = (SyncVectorEnv([functools.partial(build, seed)]) for seed in seeds)
-    load_state(target, save_state(source))
+    source, target = (SyncVectorEnv([functools.partial(build, seed)]) for seed in (1, 2))
+    with pytest.raises(ValueError, match="`seed`: 1, now 2"):
+        load_state(target, state := save_state(source))
+    load_state(target, state, exclude=["seed"])
     assert_identical(play(target, 30), play(source, 30))
+
+
+def _closing_over(fee):
+    return lambda: Keeps(fee)
+
+
+def _under_another_name(cost):
+    return lambda: Keeps(cost)
+
+
+@pytest.mark.parametrize("form", [_under_another_name, lambda n: functools.partial(Keeps, n)])
+def test_a_factorys_values_pair_by_position(form):
+    state = save_state(SyncVectorEnv([_closing_over(0.5)]))
+    load_state(SyncVectorEnv([form(0.5)]), state)
+    with pytest.raises(ValueError, match=r"0\.5, now 0\.7"):
+        load_state(SyncVectorEnv([form(0.7)]), state)
+
+
+def test_a_keyword_that_only_one_factory_has_is_a_difference():
+    plain, scaled = functools.partial(Logs, "run"), functools.partial(Logs, "run", scale=2)
+    for source, target, change in [
+        (plain, scaled, "not set, now 2"),
+        (scaled, plain, "2, now not"),
+    ]:
+        with pytest.raises(ValueError, match=f"`scale`: {change}"):
+            load_state(SyncVectorEnv([target]), save_state(SyncVectorEnv([source])))
 
 
 @pytest.mark.peers

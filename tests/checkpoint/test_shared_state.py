@@ -94,7 +94,7 @@ def test_a_branch_is_the_future_until_it_gets_a_generator(processes, way):
         ("Level", "Level.level", (1, 2)),
         ("Ids", "ids", (2, 1)),
         ("Seeded", "SEEDED", (1, 2)),
-        ("dict", "table", (2, 1)),
+        ("dict", "value", (2, 1)),
     ],
 )
 def test_values_that_cannot_be_dealt_to_the_workers_are_refused(way, name, counts):
@@ -104,7 +104,7 @@ def test_values_that_cannot_be_dealt_to_the_workers_are_refused(way, name, count
         state = save_state(source)
     with AsyncVectorEnv(WAYS[way](), num_workers=counts[1]) as target:
         target.reset(seed=0)
-        with pytest.raises(ValueError, match=f"{name}`.*as many workers"):
+        with pytest.raises(ValueError, match=f"(?s){name}`.*as many workers"):
             load_state(target, state)
         assert target.get_attr("steps") == (0, 0, 0)
         load_state(target, state, force=True)
@@ -115,7 +115,7 @@ def test_values_that_cannot_be_dealt_to_the_workers_are_refused(way, name, count
     "kind",
     ["table of lists", "large array", "generator", pytest.param("frame", marks=pytest.mark.peers)],
 )
-def test_what_cannot_be_put_back_refuses_the_load(kind):
+def test_a_worker_gets_back_a_setting_that_it_has_changed_since_the_save(kind):
     if kind == "frame":
         value = importlib.import_module("pandas").DataFrame({"visits": [0]})
     elif kind == "generator":
@@ -129,14 +129,20 @@ def test_what_cannot_be_put_back_refuses_the_load(kind):
         def advance(self):
             if kind == "generator":
                 return next(self.shared)
-            (self.shared.iloc if kind == "frame" else self.shared[0])[0] += 1
+            row = self.shared.iloc if kind == "frame" else self.shared[0]
+            row[0] += 1
+            return np.ravel(row[0]).tolist()
 
     with AsyncVectorEnv([lambda: Changes(None)], context="fork") as envs:
         envs.reset()
         load_state(envs, state := save_state(envs))
-        future(envs, 1)
-        with pytest.raises(ValueError, match=r"Changes\.shared`"):
+        expected = future(envs, 2)
+        if kind == "generator":  # It cannot be rewound.
+            with pytest.raises(ValueError, match=r"Changes\.shared`.*no copy"):
+                load_state(envs, state)
+        else:
             load_state(envs, state)
+            assert future(envs, 2) == expected and len(state) < 50_000
 
 
 @functools.cache
@@ -155,20 +161,23 @@ def test_a_generator_in_a_functions_cache_refuses_the_save():
         save_state(envs)
         envs.set_attr("table", "generator")
         future(envs, 1)
-        with pytest.raises(ValueError, match="cache of `_cached` holds a random generator"):
+        with pytest.raises(ValueError, match="_cached`.*cache holds a random generator"):
             save_state(envs)
 
 
-def test_a_map_that_each_run_draws_anew_refuses_the_load():
+def test_a_map_that_each_run_draws_anew_comes_back():
     class Maze(Visits):
         layout = None
 
         def __init__(self):
             Maze.layout = np.random.default_rng().random(3)
 
+        def advance(self):
+            return self.layout.tolist()
+
     source, target = (AsyncVectorEnv([Maze], context="fork") for _ in "ab")
-    with source, target, pytest.raises(ValueError, match=r"Maze\.layout`.*differs"):
-        load_state(target, save_state(source))
+    with source, target:
+        require_resumes(source, target, moments=(0,))
 
 
 def test_a_load_leaves_the_connection_of_an_env_that_saves_itself():
@@ -197,26 +206,23 @@ def test_constants_need_no_dealing():
         require_resumes(source, SyncVectorEnv(WAYS["Tiles"]()))
 
 
-@pytest.mark.parametrize("way", [*DRAWING, *CHANGING])
+@pytest.mark.parametrize("way", ["DrawsFromNumPy", "SeedsNumPy", "DrawsFromRandom", *CHANGING])
 def test_in_the_callers_process_a_change_needs_force(fresh, way):
     with _IN_PROCESS[len(way) % 2](fresh.WAYS[way]()) as envs:
         envs.reset(seed=0)
         future(envs, 27)
         load_state(envs, state := save_state(envs))  # That changes nothing.
         expected = future(envs)
-        with pytest.raises(ValueError, match=r"would change .*force=True"):
+        with pytest.raises(ValueError, match=r"(?s)force=True.*would overwrite `"):
             load_state(envs, state)
         load_state(envs, state, force=True)
         assert future(envs) == expected
 
 
 @pytest.mark.parametrize("cls", _IN_PROCESS)
-@pytest.mark.parametrize("route", ["factory", "set_attr", "call"])
+@pytest.mark.parametrize("route", ["factory", "set_attr"])
 def test_the_programs_curriculum_stays_linked(cls, route):
     class Reads(Visits):
-        def follow(self, table):
-            self.table = table
-
         def advance(self):
             return self.table["level"]
 
@@ -224,13 +230,11 @@ def test_the_programs_curriculum_stays_linked(cls, route):
     with cls([functools.partial(Reads, curriculum if route == "factory" else None)] * 2) as envs:
         if route == "set_attr":
             envs.set_attr("table", curriculum)
-        elif route == "call":
-            envs.call("follow", curriculum)
         envs.reset()
         load_state(envs, state := save_state(envs))
         curriculum["level"] = 2
         assert future(envs, 1) == [["2", "2"]]
-        with pytest.raises(ValueError, match="would change"):
+        with pytest.raises(ValueError, match="would overwrite `"):
             load_state(envs, state)
         load_state(envs.select([1]), save_state(envs.select([0])))
         assert all(env.table is curriculum for env in envs.envs) and curriculum == {"level": 2}
@@ -311,7 +315,7 @@ def test_the_learners_network_is_not_overwritten():
     envs = SyncVectorEnv([functools.partial(Calls, network)] * 2)
     state, saved = save_state(envs), network.bias.item()
     torch.nn.init.constant_(bias := network.bias, 5)
-    with pytest.raises(ValueError, match="would change"):
+    with pytest.raises(ValueError, match="would overwrite `"):
         load_state(envs, state)
     assert bias.item() == 5
     load_state(envs, state, force=True)

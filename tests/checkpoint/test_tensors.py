@@ -31,10 +31,14 @@ def test_gradients_and_memory_that_tensors_share():
     assert_resumes(
         *(vecenv.SyncVectorEnv(holding(_tensors)) for _ in "ab"), moments=(1, 2), steps=5
     )
-    hooked = torch.ones(1, requires_grad=True)
-    hooked.register_hook(abs)
+
+    def hooked(env):
+        tensor = torch.ones(1, requires_grad=True)
+        tensor.register_hook(abs)
+        return tensor, id
+
     with pytest.raises(ValueError, match="would lose its hooks"):
-        vecenv.save_state(vecenv.SyncVectorEnv(holding(lambda env: (hooked, id))))
+        vecenv.save_state(vecenv.SyncVectorEnv(holding(hooked)))
 
 
 def _more_tensors(env):

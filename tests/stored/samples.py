@@ -14,7 +14,7 @@ import vecenv
 from tests.checkpoint.surrounded_envs import WAYS
 from tests.support import STORED, play
 from tests.toy_envs import Skirmish, uneven_counters
-from vecenv._checkpoint.api import _VERSION
+from vecenv._checkpoint.encoding import VERSION
 from vecenv.wrappers import ActionLimit, EpisodeLimit
 
 
@@ -114,7 +114,7 @@ _STATES = {
     "surroundings": state_of_surroundings,
 }
 _FILES = {
-    **{f"state-{_VERSION}-{name}.bin": make for name, make in _STATES.items()},
+    **{f"state-{VERSION}-{name}.bin": make for name, make in _STATES.items()},
     "episodes-3.pickle": lambda: pickle.dumps(episodes(), 4),
     "rollout-2.pickle": lambda: pickle.dumps(first_rollout(counters()), 4),
 }

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import gzip
-import hashlib
-import io
-import pickle
-import struct
-import zlib
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from typing import Any
 
-from vecenv._checkpoint.capture import Loading, Restoration, Saving, capture
+from vecenv._checkpoint import encoding, old_formats, streams
+from vecenv._checkpoint.capture import Change, Exclusions, Loading, Restoration, Saving, capture
+from vecenv._checkpoint.capture.exclusions import checked_names
 from vecenv._checkpoint.pool import Checkpoints
 from vecenv._engine import awaited
 from vecenv._interrupts import pass_on_interrupt
@@ -19,45 +15,42 @@ from vecenv._wording import not_a
 from vecenv.envs._base import PoolVectorEnv
 from vecenv.envs._select import Selected
 
-_MAGIC = b"vecenv state"
-_VERSION = 3
-_HEADER = struct.Struct(f">{len(_MAGIC)}sI32s")
-"""The magic, the version, and the SHA-256 of the rest."""
 _NAME = "the vector env"
 
 
-def save_state(envs: Any, *, exact: bool = True) -> bytes:
+def save_state(envs: Any, *, exact: bool = True, exclude: Iterable[str] = ()) -> bytes:
     """Return the state of a vector env and its wrappers, for `load_state`.
 
-    That includes their random streams, and what they have changed in their classes and modules.
-    The envs are not disturbed.
+    That includes their random streams, and what they use from outside: what their factories hold,
+    and the variables that their code names. The envs are not disturbed.
 
     Args:
         envs: A lock-step vector env of ours, with or without wrappers. Or `envs.select(ids)`, to
             save only those envs, without the vector wrappers.
         exact: If False, an env that cannot be saved keeps only its random generator. After a load
             it is reset, and its next step reports a truncation.
+        exclude: Names of what to leave out, such as a data set or a lock, so that a target keeps
+            its own. Each is the end of a dotted path, as "writer" or "args.seed" is. A load
+            remembers them.
 
     Raises:
         ValueError: An env could not be resumed exactly. The message names the env and the
-            attribute. Give that class `state_dict()` and `load_state_dict(state)`.
+            attribute, and the ways on. Or a name in `exclude` matches nothing.
     """
+    exclusions = _exclusions(checked_names(exclude))
+    saving = Saving(exact, exclusions=exclusions)
     if isinstance(envs, Selected):
-        state = {"selection": Checkpoints(envs._pool.core).save_state(Saving(exact), envs._chosen)}
+        state = {"selection": Checkpoints(envs._pool.core).save_state(saving, envs._chosen)}
     else:
         _require_ours(envs, "save_state")
-        state = _run(capture(envs, _NAME, Saving(exact), _resolve, may_truncate=False))
-    file = io.BytesIO(bytes(_HEADER.size))
-    file.seek(_HEADER.size)
-    with gzip.GzipFile(fileobj=file, mode="wb", compresslevel=1, mtime=0) as stream:
-        pickle.dump(state, stream, 4)
-    checksum = hashlib.sha256(file.getbuffer()[_HEADER.size :]).digest()
-    file.seek(0)
-    file.write(_HEADER.pack(_MAGIC, _VERSION, checksum))
-    return file.getvalue()
+        state = _run(capture(envs, _NAME, saving, _resolve, may_truncate=False))
+    exclusions.require_all_matched(exclusions.names)
+    return encoding.encode(state | {"exclude": exclusions.names})
 
 
-def load_state(envs: Any, state: bytes, *, force: bool = False) -> None:
+def load_state(
+    envs: Any, state: bytes, *, force: bool = False, exclude: Iterable[str] = ()
+) -> None:
     """Put a saved state into `envs`. From here on, results are those of the run that was saved.
 
     Args:
@@ -66,29 +59,49 @@ def load_state(envs: Any, state: bytes, *, force: bool = False) -> None:
             The state of one env loads into a selection of any size.
         state: What `save_state` returned. It is a pickle, so load only what you trust.
         force: Let the saved values win where a load would be refused: over the settings that
-            `envs` were built with, and over objects of your own process that they share.
+            `envs` were built with, and over objects of your own process that they use.
+        exclude: Names of what `envs` are to keep, whatever the state has. Each is the end of a
+            dotted path, as "args" or "args.total_steps" is.
 
     Raises:
-        ValueError: The state is damaged, from a later release or for other envs, or it would
-            override a value of yours. Nothing has changed. After any other error in the middle of
+        ValueError: The state is damaged, from a later release or for other envs; or the target
+            differs from the saved run, and the message names each difference; or a name in
+            `exclude` matches nothing. Nothing has changed. After any other error in the middle of
             a load, the envs need a `reset`.
     """
     if not isinstance(envs, Selected):
         _require_ours(envs, "load_state")
-    saved, loading = _decoded(state), Loading(bool(force))
+    names = checked_names(exclude)
+    version, saved = encoding.decode(state)
+    exclusions = _exclusions(dict.fromkeys([*names, *saved.get("exclude", ())]))
+    unpacker = old_formats.UnpackerOfFormat1 if version == 1 else None
+    change = _prepare(envs, saved, Loading(bool(force), exclusions, names, unpacker))
+    try:
+        exclusions.require_all_matched(names)
+    except ValueError:
+        change.cancel()
+        raise
+    change.commit()
+
+
+def _exclusions(names: Iterable[str]) -> Exclusions:
+    exclusions = Exclusions(names)
+    exclusions.matched.update(streams.NAMES.values())  # Those are there in every program.
+    return exclusions
+
+
+def _prepare(envs: Any, saved: dict[str, Any], loading: Loading) -> Change:
     if isinstance(envs, Selected):
-        Checkpoints(envs._pool.core).prepare_load(
-            _of_the_envs(saved), loading, envs._chosen
-        ).commit()
-    elif "selection" not in saved:
-        _run(Restoration(envs, _NAME, saved, loading).apply(_resolve))
-    elif isinstance(envs, PoolVectorEnv):
-        Checkpoints(envs._pool.core).prepare_load(saved["selection"], loading).commit()
-    else:
-        raise ValueError(
-            "The state is for other envs: it is of a selection, and so lacks the state of "
-            f"{type(envs).__name__}. Load it into `envs.unwrapped.select(ids)`."
-        )
+        return Checkpoints(envs._pool.core).prepare_load(_of_the_envs(saved), loading, envs._chosen)
+    if "selection" not in saved:
+        restoration = Restoration(envs, _NAME, saved, loading)
+        return Change(lambda: _run(restoration.apply(_resolve)), restoration.cancel)
+    if isinstance(envs, PoolVectorEnv):
+        return Checkpoints(envs._pool.core).prepare_load(saved["selection"], loading)
+    raise ValueError(
+        "The state is for other envs: it is of a selection, and so lacks the state of "
+        f"{type(envs).__name__}. Load it into `envs.unwrapped.select(ids)`."
+    )
 
 
 def _of_the_envs(saved: dict[str, Any]) -> Any:
@@ -110,55 +123,6 @@ def _run(coroutine: Coroutine[Any, Any, Any]) -> Any:
     except Exception as error:
         pass_on_interrupt(error)
         raise
-
-
-class _Inflater:
-    """Reads gzip as a stream, which needs less memory. `GzipFile`'s finalizer swallows Ctrl-C."""
-
-    def __init__(self, data: memoryview) -> None:
-        self._rest, self._zlib = data, zlib.decompressobj(zlib.MAX_WBITS | 16)
-
-    def read(self, size: int) -> bytes:
-        parts = []
-        while size and not self._zlib.eof:
-            if not (given := self._zlib.unconsumed_tail):
-                given, self._rest = self._rest[: 1 << 16].tobytes(), self._rest[1 << 16 :]
-            parts.append(self._zlib.decompress(given, size))
-            size -= len(parts[-1])
-            if not (given or parts[-1]):
-                break
-        return b"".join(parts)
-
-    def readline(self) -> bytes:
-        raise pickle.UnpicklingError("protocol 4 has no lines")
-
-
-def _decoded(state: Any) -> Any:
-    try:
-        data = state if type(state) is bytes else memoryview(state).tobytes()
-    except TypeError:
-        raise TypeError(
-            f"`state` must be the bytes that `save_state` gave, got {type(state).__name__}."
-        ) from None
-    if len(data) < _HEADER.size or not data.startswith(_MAGIC):
-        raise ValueError("This is no state from `save_state`, or it is cut short or damaged.")
-    (_, version, checksum), body = _HEADER.unpack_from(data), memoryview(data)[_HEADER.size :]
-    if not 1 <= version <= _VERSION:
-        raise ValueError(
-            f"The state has format version {version}, and this vecenv knows none above "
-            f"{_VERSION}. It is from a later release, or damaged."
-        )
-    if hashlib.sha256(body).digest() != checksum:
-        raise ValueError("The state is cut short or damaged: its checksum does not match.")
-    try:
-        if version == 1:
-            return pickle.loads(zlib.decompress(body))
-        return pickle.load(_Inflater(body))
-    except Exception as error:
-        pass_on_interrupt(error)
-        raise ValueError(
-            f"The state is damaged or for other envs: it does not unpickle ({error!r})."
-        ) from error
 
 
 def _require_ours(envs: Any, function: str) -> None:

@@ -8,18 +8,23 @@ import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from vecenv._checkpoint import capture
+from vecenv._checkpoint import capture, old_formats, streams
 from vecenv._checkpoint.capture import Change, InPlace, Loading, Saving, Uncapturable
-from vecenv._checkpoint.dealing import deal
+from vecenv._checkpoint.outside import caller
+from vecenv._checkpoint.outside.caller import Source
+from vecenv._checkpoint.outside.process import Process
+from vecenv._checkpoint.outside.saving import OutsideSaver
+from vecenv._checkpoint.refusals import Difference, Reason, refusal
 from vecenv._checkpoint.shard import (
     FinishLoad,
     PrepareLoad,
     Save,
-    finish_saving,
-    start_loading,
-    start_saving,
+    SaveLarge,
+    is_excluded_setting,
+    process_of,
+    storable_memo,
 )
-from vecenv._data.values import is_plain
+from vecenv._checkpoint.target import Target
 from vecenv._engine import bullet
 from vecenv._engine.exceptions import ResetRequired
 from vecenv._engine.messages import Memo, Plan, Request
@@ -30,7 +35,6 @@ from vecenv._engine.pool.pool import Pool
 from vecenv._engine.pool.selection import Selection
 from vecenv._engine.pool.state import IDLE, TIMED_OUT
 from vecenv._engine.workers.local import LocalBackend
-from vecenv._generators import BY_NAME
 
 _STORED_NAMES = {"next_autoreset": "once", "autoreset_options": "standing"}
 """Of the memo's fields that the format knows by other names."""
@@ -50,11 +54,6 @@ class Checkpoints(Part, InPlace):
                 "on from. Call `reset()` first."
             )
         state = self._gather_state(saving, chosen, (), is_whole)
-        for memo in state["progress"]["memos"]:
-            # These serve only a restart. An env that has kept an unpicklable one as an attribute
-            # has been refused already, unless its `state_dict()` saves it some other way.
-            memo["options"] = memo["options"] if _is_storable(memo["options"]) else None
-            memo["settings"] = {k: v for k, v in memo["settings"].items() if _is_storable(v)}
         try:
             # A new `Saving`, or an array in a memo would count as shared between envs.
             progress = capture.pack(state["progress"], Saving(True, saving.chunks))
@@ -97,62 +96,93 @@ class Checkpoints(Part, InPlace):
         self.core.require_not_underway(chosen.members)
         is_local = not self.core.backend.isolates
         if is_local and is_whole is not None:
-            saving = start_saving(self._shards, self._envs, chosen.members, saving, is_whole)
+            process = process_of(self._shards, chosen.members)
+            saving = saving.with_outside(OutsideSaver(process, saving, is_whole))
 
         def request(members: Sequence[int]) -> Request:
-            own = [member for member in members if member in skipped]
             return Save(
                 exact=saving.exact,
-                skipped=own,
+                skipped=[member for member in members if member in skipped],
                 saving=saving if is_local else None,
+                exclusions=saving.exclusions,
                 is_whole=bool(is_whole),
             )
 
         results = self.core.ask("save_state", self.core.maker.orders(chosen.members, request))
-        envs = [results[member][0] for member in chosen.members]
-        if is_local:
-            others = (env for member, env in self._envs.items() if member not in results)
+        envs = [results[member].env for member in chosen.members]
+        sources = []
+        if not is_local:
+            sources = list({id(each.source): each.source for each in results.values()}.values())
+            sources.sort(key=lambda source: source["members"])
+            saving.exclusions.matched.update(*(each.matched for each in results.values()))
+            self._finish_sources_of_workers(sources, envs, saving)
+        else:
+            others = (
+                env for s in self._shards for m, env in s.by_member.items() if m not in results
+            )
             capture.note_sharing(saving, others)
-        shared = [results[member][2] for member in chosen.members]
-        if is_local and saving.shared:
-            own = finish_saving(saving, dict(zip(chosen.members, envs, strict=True)))
-            shared = [own | {"generators": self._callers_generators(bool(is_whole))}] * len(envs)
-        processes = list({id(each): each for each in shared if each}.values())
-        numbers = {id(each): number for number, each in enumerate(processes)}
-        for env, each in zip(envs, shared, strict=True):
-            if each:
-                env["process"] = numbers[id(each)]
-        copies = (entry.get("copy") for each in processes for entry in each["entries"])
-        packed = (*envs, *copies, *(each["packed"] for each in processes))
-        for each in () if is_local else filter(None, packed):
-            capture.intern_again(each, saving)
-        recovery = self.core.recovery
-        memos = (
-            vars(recovery.memos[member] if recovery.restarts else results[member][3])
-            for member in chosen.members
-        )
+            if saving.outside:
+                sources = [saving.outside.finish()]
+                caller.require_capturable(sources[0], own=set())
+                sources[0]["generators"] = streams.callers_generators(self.core) if is_whole else {}
+        for number, source in enumerate(sources):
+            for member in source["members"]:
+                results[member].env["process"] = number
+            if not is_whole and source["nodes"]:
+                neighbour = (source["members"][0] + 1) % self.core.num_members
+                source["personal"] = caller.find_personal_nodes(source, self._caller(), neighbour)
+        memos = [results[member].memo for member in chosen.members]
+        if (recovery := self.core.recovery).restarts:
+            memos = [storable_memo(recovery.memos[m], saving.exclusions) for m in chosen.members]
         stale = self.machine.needs_reset
         progress = {
-            "members": [results[member][1] for member in chosen.members],
-            "memos": [{_STORED_NAMES.get(k, k): v for k, v in memo.items()} for memo in memos],
+            "members": [results[member].progress for member in chosen.members],
+            "memos": [
+                {_STORED_NAMES.get(k, k): v for k, v in vars(each).items()} for each in memos
+            ],
             "rows": self.core.buffers.export(self.core.plan.rows_of(chosen.members), arrays=True),
             "needs_reset": [at for at, member in enumerate(chosen.members) if member in stale],
         }
         traits = self._traits(chosen.members)
-        return {"traits": traits, "envs": envs, "processes": processes, "progress": progress}
+        return {"traits": traits, "envs": envs, "processes": sources, "progress": progress}
+
+    def _finish_sources_of_workers(
+        self, sources: list[Source], envs: list[Any], saving: Saving
+    ) -> None:
+        """Finds what is the envs' own, and fetches the large ones among that."""
+        here, own, large = self._caller(), [], {}
+        for source in sources:
+            is_whole = source["is_whole"]
+            own.append(
+                caller.find_own_nodes(source, here, saving.exclusions) if is_whole else set()
+            )
+            if source["left_out"]:
+                large[source["members"][0]] = (
+                    source,
+                    sorted(own[-1].intersection(source["left_out"])),
+                )
+        if large:  # Even a worker that has nothing to add must let go of its survey.
+            orders = self.core.maker.orders(
+                large, lambda some: SaveLarge(numbers=large[some[0]][1])
+            )
+            for member, nodes in self.core.ask("save_state", orders).items():
+                for number, node in nodes.items():
+                    large[member][0]["nodes"][number] = node
+        packed = list(envs)
+        for source, numbers in zip(sources, own, strict=True):
+            caller.require_capturable(source, numbers)
+            packed += [node["copy"] for node in source["nodes"] if "copy" in node]
+        for each in packed:
+            capture.intern_again(each, saving)
 
     @property
     def _shards(self) -> list[Any]:
         return [shard.envs for shard in self.core.shards]
 
-    @property
-    def _envs(self) -> dict[int, Any]:
-        return {m: env for shard in self.core.shards for m, env in shard.envs.by_member.items()}
-
-    def _callers_generators(self, is_whole: bool) -> dict[str, Any]:
-        """The states of those that the envs were seen to draw from."""
-        seen = self.core.draw_watch.seen if self.core.draw_watch and is_whole else ()
-        return {name: BY_NAME[name].now() for name in sorted(seen)}
+    def _caller(self) -> Process:
+        """This process, without any env."""
+        given = {} if self.core.backend.isolates else self._shards[0].host.process.given
+        return Process({}, self.core.supervisor._factories, given, is_worker=False)
 
     @guarded
     def prepare_load(
@@ -179,10 +209,29 @@ class Checkpoints(Part, InPlace):
             spans = (range(starts[place[member]], starts[place[member] + 1]) for member in some)
             return saved.export([row for span in spans for row in span], arrays=True)
 
-        sources = dict(enumerate(state.get("processes", ())))
-        is_whole = chosen is None and any(each["is_whole"] for each in sources.values())
-        is_whole = loading.is_whole = is_whole and loading.is_whole
-        shared = None
+        for member, memo in memos.items():
+            self._keep_excluded_settings(member, memo, loading)
+        sources = [dict(source) for source in state.get("processes", ())]
+        is_whole = chosen is None and any(source["is_whole"] for source in sources)
+        loading.is_whole = is_whole and loading.is_whole
+        here = self._caller()
+        self._annotate(sources, envs, here, loading)
+        differences: list[Difference] = []
+        changes: list[Callable[[], Any]] = []
+        if loading.is_whole:
+            in_streams, changes = streams.deal_streams(
+                self.core, progress["members"], sources, loading
+            )
+            differences = [] if loading.force else in_streams
+        target = None
+        if not self.core.backend.isolates:
+            live = {each.number: each for shard in self._shards for each in shard.members}
+            own = [live[member] for member in members], [envs[place[m]] for m in members]
+            process = process_of(self._shards, members)
+            target = Target(process, *own, dict(enumerate(sources)), loading)
+            if differences or target.differences:
+                raise refusal(target.differences + differences, loading.passed_names)
+            changes.append(target.commit)
 
         def request(some: Sequence[int]) -> PrepareLoad:
             own = [envs[place[member]] for member in some]
@@ -193,21 +242,18 @@ class Checkpoints(Part, InPlace):
                 rows=rows_for(some),
                 loading=loading,
                 sources={e["process"]: sources[e["process"]] for e in own if e and "process" in e},
-                is_whole=is_whole,
-                shared=shared,
+                target=target,
             )
 
-        changes: list[Callable[[], Any]] = []
-        if is_whole:
-            changes += deal(self.core, envs, progress["members"], sources, loading)
-        if not self.core.backend.isolates and (
-            shared := start_loading(self._shards, self._envs, members, request(members))
-        ):
-            changes.append(shared.commit)
         late = self._set_aside_late_call()
         try:
-            # One at a time: each worker's message may hold a copy of the same large array.
-            self.core.ask("load_state", self.core.maker.orders(members, request, encode_now=False))
+            in_workers = self._ask_to_prepare(members, request, loading)
+            places = {each.place for each in in_workers if each.reason is Reason.NO_COPY}
+            if [at for at in places if caller.lend_copy(sources[at[0]], at[1], here)]:
+                self._cancel_load(members, None)
+                in_workers = self._ask_to_prepare(members, request, loading)
+            if differences or in_workers:
+                raise refusal(in_workers + differences, loading.passed_names)
         except Exception:
             if self.machine.phase is IDLE:
                 self._cancel_load(members, late)
@@ -220,6 +266,42 @@ class Checkpoints(Part, InPlace):
             cancel=lambda: self._cancel_load(members, late),
             fail=lambda: self.machine.note_lost(members),
         )
+
+    def _keep_excluded_settings(self, member: int, memo: Memo, loading: Loading) -> None:
+        recovery, exclusions = self.core.recovery, loading.exclusions
+        for key in [key for key in memo.settings if is_excluded_setting(key, None, exclusions)]:
+            del memo.settings[key]
+        for key, value in recovery.memos[member].settings.items() if recovery.restarts else ():
+            if is_excluded_setting(key, None, exclusions):
+                memo.settings[key] = value
+
+    def _annotate(
+        self, sources: list[Source], envs: list[Any], here: Process, loading: Loading
+    ) -> None:
+        """Adds to each source what only the caller knows of the target."""
+        splits = [list(range(len(envs)))]
+        if self.core.backend.isolates:
+            splits = [list(lane.members) for lane in self.core.scheduler.lanes]
+        own_labels = set().union(*(source.get("own_labels", ()) for source in sources))
+        for number, source in enumerate(sources):
+            members = [at for at, env in enumerate(envs) if env["process"] == number]
+            source |= {"number": number, "is_split_alike": members in splits}
+            # Where envs of several saved workers meet, one's setting may be another's own.
+            source["own_elsewhere"] = () if members in splits else own_labels
+            if loading.is_whole and self.core.backend.isolates and "nodes" in source:
+                source["at_load"] = caller.compare(source, here, loading.exclusions).disagreements()
+
+    def _ask_to_prepare(
+        self, members: Sequence[int], request: Callable[[Sequence[int]], Request], loading: Loading
+    ) -> list[Difference]:
+        """Returns what differs in the worker processes."""
+        # One at a time: each worker's message may hold a copy of the same large array.
+        orders = self.core.maker.orders(members, request, encode_now=False)
+        results, differences = self.core.ask("load_state", orders), []
+        for own, matched in {id(each): each for each in results.values()}.values():
+            differences += own
+            loading.exclusions.matched |= matched
+        return differences
 
     def _set_aside_late_call(self) -> PendingCall | None:
         """A call that has timed out must end first, yet still be there if the load is refused."""
@@ -280,18 +362,11 @@ class Checkpoints(Part, InPlace):
 
 def _opened(state: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """Each env's capture, and the progress."""
-    if "members" in state:  # Format 1 has both in one.
-        members = state["members"]
-        progress = [{key: item for key, item in each.items() if key != "env"} for each in members]
-        return [each["env"] for each in members], {**state, "members": progress}
+    if "members" in state:
+        return old_formats.open_format_1(state)
     if "contents" not in state["progress"]:  # From a copy of the pool, which packs nothing.
         return state["envs"], state["progress"]
-    try:
-        return state["envs"], capture.Unpacker(None, state["progress"], Loading()).load()
-    except Exception as error:
-        raise ValueError(
-            f"The state is for other envs: it does not unpickle ({error!r})."
-        ) from error
+    return state["envs"], capture.Unpacker(None, state["progress"], Loading()).load_or_refuse("it")
 
 
 def _memo(stored: dict[str, Any]) -> Memo:
@@ -299,10 +374,6 @@ def _memo(stored: dict[str, Any]) -> Memo:
     memo = Memo(**{name: stored[key] for name, key in names.items() if key in stored})
     memo.settings = dict(memo.settings)  # The only field that is changed in place.
     return memo
-
-
-def _is_storable(value: Any) -> bool:
-    return is_plain(value) or capture.can_pack(value)
 
 
 def _outline(space: Any) -> str:

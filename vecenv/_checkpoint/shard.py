@@ -5,29 +5,28 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from vecenv._checkpoint import old_formats, specs
 from vecenv._checkpoint.capture import (
+    Exclusions,
     Loading,
     Restoration,
     Saving,
-    SharedLoader,
-    SharedSaver,
-    Uncapturable,
     can_pack,
     capture,
     note_sharing,
 )
+from vecenv._checkpoint.outside.process import Process
+from vecenv._checkpoint.outside.saving import OutsideSaver
+from vecenv._checkpoint.target import Target
 from vecenv._data.infos import Info
 from vecenv._data.values import is_plain
 from vecenv._engine.messages import FeatureRequest, Memo, Reply
 from vecenv._engine.shard.assignments import is_in_place, replay_settings
 from vecenv._engine.shard.envs import ShardEnvs
 from vecenv._engine.shard.episodes import Episodes
-from vecenv._layers import layers_of
-from vecenv._reach.reach import reached_by
-from vecenv._reach.snapshot import Snapshot
-from vecenv._wording import name_envs
+from vecenv._engine.streams import POLICY, WORKER
 
 _UPCOMING = ("step", "autoreset", "loss")
 """The stored names of what a member's next step will do."""
@@ -42,15 +41,45 @@ class Save(FeatureRequest):
     """Members whose envs are not captured, because they can copy themselves."""
     saving: Saving | None
     """For shards in the caller's process, whose envs may share objects with each other."""
-    is_whole: bool = False
+    exclusions: Exclusions
+    is_whole: bool
 
     def run(self, shard: Any, unfinished: Any) -> Reply:
-        return save(shard.episodes, shard.envs.indices(self.members), self)
+        return save(shard, shard.envs.indices(self.members), self)
+
+
+class Saved(NamedTuple):
+    """The result of `Save` for one member."""
+
+    env: dict[str, Any] | None
+    progress: dict[str, Any]
+    memo: Memo
+    source: dict[str, Any] | None
+    """What its worker process used from outside."""
+    matched: set[str]
+    """The names in `exclude` that have matched something in that process."""
+
+
+@dataclass(kw_only=True)
+class SaveLarge(FeatureRequest):
+    """Add these copies, which `Save` had left out until the caller had compared its own."""
+
+    numbers: list[int]
+
+    def run(self, shard: Any, unfinished: Any) -> Reply:
+        if not isinstance(unfinished, OutsideSaver):
+            problem = "A worker was lost during `save_state`. Save the state again."
+            return Reply(failures={None: RuntimeError(problem)})
+        changed = unfinished.add_copies(self.numbers)
+        return Reply(results=[changed] * len(shard.envs.indices(self.members)))
 
 
 @dataclass(kw_only=True)
 class PrepareLoad(FeatureRequest):
-    """Unpack and check these states, and keep them for `FinishLoad`."""
+    """Unpack and check these states, and keep them for `FinishLoad`.
+
+    Each member's result is what differs in its worker, and which excluded names have matched there.
+    """
 
     envs: list[dict[str, Any] | None]
     progress: list[dict[str, Any]]
@@ -59,10 +88,9 @@ class PrepareLoad(FeatureRequest):
     """As `Buffers.export` gives them."""
     loading: Loading
     sources: dict[int, Any]
-    """What the envs shared, by the process that saved it."""
-    is_whole: bool
-    shared: Any = None
-    """In the caller's process, its `SharedLoader`. A worker process makes its own."""
+    """What the envs used from outside, by the process that saved it."""
+    target: Target | None
+    """For shards in the caller's process. A worker process makes its own."""
 
     def run(self, shard: Any, unfinished: Any) -> Reply:
         load = PreparedLoad(shard.episodes, shard.envs.indices(self.members), self)
@@ -82,69 +110,45 @@ class FinishLoad(FeatureRequest):
         return finish_load(unfinished, self)
 
 
-def _snapshot(shards: Sequence[ShardEnvs]) -> Snapshot:
-    layers, env_fns = {}, {}
+def process_of(shards: Sequence[ShardEnvs], members: Sequence[int]) -> Process:
+    """For these members, of the shards of one process."""
+    envs, factories, wanted = {}, {}, set(members)
     for shard in shards:
-        for member, env, env_fn in zip(shard.member_ids, shard.envs, shard.env_fns, strict=True):
-            layers[member], env_fns[member] = layers_of(env), env_fn
-    flat = [layer for own in layers.values() for layer in own]
-    reached = reached_by(flat, env_fns.values()) if shards[0].host.isolated else None
-    return Snapshot(layers, env_fns, reached)
+        factories.update(zip(shard.member_ids, shard.env_fns, strict=True))
+        for member in sorted(wanted.intersection(shard.member_ids)):
+            envs[member] = shard.envs[member - shard.first]
+    host = shards[0].host
+    return Process(envs, factories, host.process.given, is_worker=host.isolated)
 
 
-def start_saving(
-    shards: Sequence[ShardEnvs],
-    envs: dict[int, Any],
-    members: Sequence[int],
-    saving: Saving,
-    is_whole: bool,
-) -> Saving:
-    """For these members, of the `envs` of one process."""
-    given = shards[0].host.process.given
-    shared = SharedSaver(_snapshot(shards), envs, list(members), given, saving, is_whole)
-    return saving.with_shared(shared)
+def is_excluded_setting(key: Any, value: Any, exclusions: Exclusions) -> bool:
+    """For an item of a memo's settings. The key of what a `call` assigned ends with the name."""
+    while type(key) is tuple:
+        key = key[-1]
+    return exclusions.covers_label(key) or id(value) in exclusions.objects
 
 
-def finish_saving(saving: Saving, states: dict[int, Any]) -> dict[str, Any]:
-    """Returns what those envs shared."""
-    try:
-        shared: dict[str, Any] = saving.shared.finish(states)
-    except TypeError as error:
-        raise Uncapturable(
-            f"The state of {name_envs(states)} cannot be saved: {error}. Keep it in the env, and "
-            "give that the methods `state_dict()` and `load_state_dict(state)`."
-        ) from error
-    return shared
-
-
-def start_loading(
-    shards: Sequence[ShardEnvs], envs: dict[int, Any], members: Sequence[int], request: PrepareLoad
-) -> SharedLoader | None:
-    """None for a state that holds nothing shared, as those before format 3."""
-    states = {m: s for m, s in zip(members, request.envs, strict=True) if s and "process" in s}
-    if not states:
-        return None
-    how = shards[0].host.process.given, request.loading, request.is_whole
-    return SharedLoader(_snapshot(shards), envs, states, request.sources, *how)
-
-
-def save(episodes: Episodes, indices: Sequence[int], request: Save) -> Reply:
-    """Each result is the env's capture, what the shard knows of it, and what its process shared."""
+def save(shard: Any, indices: Sequence[int], request: Save) -> Reply:
+    episodes, envs = shard.episodes, shard.envs
+    output, streams = episodes.output, envs.streams
     states: dict[int, Any] = dict.fromkeys(indices)
-    roster, output, streams = episodes.envs, episodes.output, episodes.envs.streams
-    members = [roster.first + index for index in indices]
-    # Before any `state_dict` runs, which might draw.
-    drawn = {index: streams.saved(index) for index in indices} if streams else {}
-    saving = request.saving or start_saving(
-        [roster], roster.by_member, members, Saving(request.exact), request.is_whole
-    )
-    skipped = set(episodes.envs.indices(request.skipped))
+    # This comes before any `state_dict` runs, which might draw.
+    drawn = {owner: streams.saved(owner) for owner in (*indices, WORKER, POLICY)} if streams else {}
+    saving = request.saving
+    if saving is None:
+        process = process_of([envs], [envs.first + index for index in indices])
+        saving = Saving(request.exact, exclusions=request.exclusions)
+        saving = saving.with_outside(OutsideSaver(process, saving, request.is_whole))
+    skipped = set(envs.indices(request.skipped))
     infos = output.records.latest_infos().own()
 
     async def save_one(index: int) -> None:
         member, env = episodes.members[index], None
         if index not in skipped:
             env = await capture(member.env, member.name, saving, episodes.runner.result)
+        if env and saving.outside:
+            keywords = specs.stored_keywords(member.env, saving.exclusions, saving.outside.node_of)
+            env |= {"member": member.number, "keywords": keywords}
         states[index] = (
             env,
             {
@@ -167,11 +171,34 @@ def save(episodes: Episodes, indices: Sequence[int], request: Save) -> Reply:
     failures = episodes.runner.finish()
     if failures:
         return Reply(failures=failures)
-    shared = None
+    source = None
     if not request.saving:
-        note_sharing(saving, (env for index, env in enumerate(roster.envs) if index not in states))
-        shared = finish_saving(saving, {roster.first + i: env for i, (env, _) in states.items()})
-    return Reply(results=[(*states[index], shared, roster.memo(index)) for index in indices])
+        note_sharing(saving, (env for index, env in enumerate(envs.envs) if index not in states))
+        source = saving.outside.finish()
+        if request.is_whole and streams:
+            source |= {"worker_streams": drawn[WORKER], "policy_streams": drawn[POLICY]}
+        if source["left_out"]:
+            shard.unfinished = saving.outside
+    results = []
+    for index, (env, progress) in states.items():
+        memo = storable_memo(envs.memo(index), saving.exclusions)
+        results.append(Saved(env, progress, memo, source, saving.exclusions.matched))
+    return Reply(results=results)
+
+
+def storable_memo(memo: Memo, exclusions: Exclusions) -> Memo:
+    """A memo serves only a restart, so it is no reason to refuse a save.
+
+    An env that has kept an unpicklable value as an attribute has been refused already, unless its
+    `state_dict()` saves it some other way.
+    """
+    memo = copy.copy(memo)
+    settings = memo.settings.items()
+    memo.settings = _storable(
+        {key: value for key, value in settings if not is_excluded_setting(key, value, exclusions)}
+    )
+    memo.options = _storable({"": memo.options}).get("")
+    return memo
 
 
 def _storable(info: Info) -> Info:
@@ -193,24 +220,35 @@ class PreparedLoad:
         self._episodes, self._indices = episodes, indices
         self._progress, self._memos, self._rows = request.progress, request.memos, request.rows
         self._restorations: dict[int, Restoration] = {}
-        roster, loading = episodes.envs, request.loading
-        self._own_shared = None
-        if roster.host.isolated:
-            members = [roster.first + index for index in indices]
-            self._own_shared = start_loading([roster], roster.by_member, members, request)
-        shared = self._own_shared or request.shared
+        envs, loading = episodes.envs, request.loading
+        self._own_target = None
+        self._streams: dict[int, Any] = {}
+        """The saved ones of the worker and of a policy, if this worker has the same envs."""
+        if envs.host.isolated:
+            members = [episodes.members[index] for index in indices]
+            process = process_of([envs], [member.number for member in members])
+            self._own_target = Target(process, members, request.envs, request.sources, loading)
+            for source in request.sources.values():
+                if loading.is_whole and source["is_split_alike"] and "worker_streams" in source:
+                    self._streams[WORKER] = source["worker_streams"]
+                    self._streams[POLICY] = source["policy_streams"]
+        target = self._own_target or request.target
+        assert target
 
         async def prepare_one(index: int, state: dict[str, Any]) -> None:
             member = episodes.members[index]
-            resolver = shared and shared.resolver(member.number)
+            resolver = target.resolver(member.number)
             self._restorations[index] = Restoration(
                 member.env, member.name, state, loading, resolver
             )
 
         for index, state in zip(indices, request.envs, strict=True):
-            if state and not episodes.runner.failures:
+            if state and not (episodes.runner.failures or target.differences):
                 episodes.runner.start(index, prepare_one(index, state))
-        self.reply = Reply(failures=episodes.runner.finish())
+        failures = episodes.runner.finish()
+        differences = self._own_target.differences if self._own_target else []
+        results = [(differences, loading.exclusions.matched)] * len(indices)
+        self.reply = Reply(results=results, failures=failures)
 
     def finish(self, request: FinishLoad) -> Reply:
         episodes, rows = self._episodes, self._episodes.rows_of(self._indices)
@@ -220,14 +258,16 @@ class PreparedLoad:
             return Reply()
         episodes.output.buffers.absorb(slice(None) if rows is None else rows, self._rows)
         episodes.output.flags_are_clear = False
-        if self._own_shared:
-            self._own_shared.commit()
+        if self._own_target:
+            self._own_target.commit()
         for index, progress, memo in zip(self._indices, self._progress, self._memos, strict=True):
             episodes.runner.start(index, self._load_one(index, progress, memo))
         failures = episodes.runner.finish()
         for index, progress in zip(self._indices, self._progress, strict=True):
-            if episodes.envs.streams and progress.get("streams"):
-                episodes.envs.streams.load(index, progress["streams"])
+            self._streams[index] = progress.get("streams")
+        for owner, saved in self._streams.items():
+            if episodes.envs.streams and saved:
+                episodes.envs.streams.load(owner, saved)
         episodes.output.records.tell_forms_again()
         return episodes.output.reply(failures, rows)
 
@@ -254,9 +294,8 @@ class PreparedLoad:
             if "starts" in progress:
                 output.starts[row] = progress["starts"][at]
                 output.note_info(row, progress["infos"][at])
-            else:  # Format 1 shows a new episode only where it began in the step of an ending.
-                has_ended = output.buffers.terminated[row] or output.buffers.truncated[row]
-                output.starts[row] = bool(output.keeps_endings and has_ended)
+            else:
+                output.starts[row] = old_formats.starts_in_format_1(output, row)
         is_lost = restoration is not None and not restoration.is_exact
         if restoration and is_lost:
             await episodes.start_afresh(index, memo, None)

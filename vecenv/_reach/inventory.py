@@ -67,6 +67,8 @@ class Inventory:
         opens_closures: bool = True,
     ) -> None:
         self.objects: list[Any] = []
+        self.numbers: dict[int, int] = {}
+        """The place of each among the `objects`, by its `id`."""
         self.code: dict[int, Any] = {}
         """By `id`, the classes, functions and modules in it, and the classes of its objects."""
         self.stopped_at: list[Any] = []
@@ -75,12 +77,11 @@ class Inventory:
         self.num_bytes = 0
         """Roughly its size. It is known only with the digest."""
         self.is_plain = True
-        """Whether it is made of nothing but dicts, lists, tuples, numbers and texts."""
+        """Whether it is only dicts, lists, tuples and scalars, of which none holds the root."""
         self.unpicklable: list[Any] = []
         """The objects in it that can neither be seen into nor pickled. Only their classes count."""
         self._stops, self._opens_closures = stops, opens_closures
         self._with_digest, self._with_generators = with_digest, with_generators
-        self._numbers: dict[int, int] = {}
         self._records: dict[type, str] = {}
         self._hash = hashlib.sha256()
         level, outline = [root], list[Any]()
@@ -100,7 +101,7 @@ class Inventory:
         """What these objects hold, and for each of them a summary of everything else about it."""
         parts: list[Any] = []
         outline: list[Any] = []
-        numbers, found, stops, records = self._numbers, self.objects, self._stops, self._records
+        numbers, found, stops, records = self.numbers, self.objects, self._stops, self._records
         for value in holders:
             kind, key = type(value), id(value)
             if key in stops:
@@ -111,6 +112,7 @@ class Inventory:
                 outline.append(value)  # Whether equal constants are one object is up to Python.
             elif key in numbers:
                 outline.append(("again", numbers[key]))
+                self.is_plain = self.is_plain and numbers[key] != 0
             elif kind is dict or kind is list or kind is tuple or kind in records:
                 numbers[key] = len(found)
                 found.append(value)
@@ -144,7 +146,7 @@ class Inventory:
                 return name
             if kind in objects.METHODS_IN_C and objects.contents_of(value) is None:
                 return name
-        self._numbers[id(value)] = len(self.objects)
+        self.numbers[id(value)] = len(self.objects)
         self.objects.append(value)
         if is_connection(value):
             return name

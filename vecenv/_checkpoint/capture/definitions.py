@@ -20,10 +20,10 @@ from vecenv._checkpoint.capture.in_place import Saving
 from vecenv._checkpoint.capture.layers import attributes_of
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import dumps_keeping_classes, loads_keeping_classes
+from vecenv._reach.modules import is_importable
 from vecenv._script import SCRIPT, Namespace, script_namespaces
 
 _MOST_SPARE_BYTES = 1 << 20
-_HEAP_TYPE = 1 << 9
 _NOT_STATE = (type(None), int, float, str, bytes, tuple, type, types.FunctionType, types.ModuleType)
 
 
@@ -35,15 +35,7 @@ def home_of(namespace: Namespace) -> str | None:
     return name if getattr(sys.modules.get(str(name)), "__dict__", None) is namespace else None
 
 
-def is_importable(definition: Any) -> bool:
-    if isinstance(definition, type) and not definition.__flags__ & _HEAP_TYPE:
-        return True  # Written in C.
-    module = definition.__module__
-    found = _look_up(getattr(sys.modules.get(module), "__dict__", {}), definition.__qualname__)
-    return found is definition and module not in SCRIPT
-
-
-def _look_up(namespace: Namespace, dotted_name: str) -> Any:
+def look_up(namespace: Namespace, dotted_name: str) -> Any:
     first, *others = dotted_name.split(".")
     value = namespace.get(first)
     for name in others:
@@ -158,7 +150,8 @@ class Namer:
                 is_code = is_function or isinstance(part, type)
                 if is_own and id(part) not in self._searched and (is_code or type(part) is object):
                     self._places.setdefault(id(part), (holder, name))
-                    self._unsearched += [part] * is_function
+                    if is_function:
+                        self._unsearched.append(part)
         return self._places.get(id(value))
 
     def global_name(self, value: Any) -> tuple[str, str] | None:
@@ -187,7 +180,7 @@ class Namer:
         if key not in self._cache:
             variable, name = self.global_name(definition), definition.__qualname__
             is_declared = definition.__module__ in SCRIPT and any(
-                _look_up(namespace, name) for namespace in script_namespaces()
+                look_up(namespace, name) for namespace in script_namespaces()
             )
             is_ambiguous = isinstance(definition, type) and not is_declared
             spare = self.spare_copy(definition, is_limited=bool(variable or is_declared))
@@ -243,11 +236,9 @@ class Finder:
         short_name = name.rpartition(".")[2]
         if getattr(found, "__name__", None) != short_name:
             in_scripts = [
-                _look_up(each, variable[1] if variable else name) for each in (own, *others)
+                look_up(each, variable[1] if variable else name) for each in (own, *others)
             ]
-            candidates = (
-                c for source in (self._named(short_name), in_scripts) for c in source if c
-            )
+            candidates = (c for source in (self.named(short_name), in_scripts) for c in source if c)
             found = next((c for c in candidates if self._fits(c, short_name, mark)), None)
         if found is None:
             if not spare:
@@ -256,17 +247,12 @@ class Finder:
         self._taken.append(found)
         return found
 
-    def by_name_alone(self, name: str) -> Any:
-        """As states of format 1 name a definition. None if the target lacks it."""
-        namesakes = self._named(name.rpartition(".")[2])
-        return next((each for each in namesakes if each.__qualname__ == name), None)
-
     def _fits(self, candidate: Any, name: str, mark: str | None) -> bool:
         is_free = all(candidate is not taken for taken in self._taken)
         has_name = getattr(candidate, "__name__", None) == name
         return is_free and has_name and (not mark or fingerprint(candidate) == mark)
 
-    def _named(self, name: str) -> Iterator[Any]:
+    def named(self, name: str) -> Iterator[Any]:
         yield from (each for each in self._met[:] if each.__name__ == name)
         for value in self._walk:
             if isinstance(value, type | types.FunctionType) and not is_importable(value):

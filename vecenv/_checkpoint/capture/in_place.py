@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from vecenv._checkpoint.capture.exclusions import Exclusions
 from vecenv._data.rows import RowTracker
 from vecenv._data.values import Array
 from vecenv._engine import Pool
@@ -18,8 +20,13 @@ OURS_IN_PLACE = Pool, RowTracker
 class Saving:
     """What all the envs of one process share during one save."""
 
-    def __init__(self, exact: bool, chunks: dict[bytes, bytes] | None = None) -> None:
-        self.exact = exact
+    def __init__(
+        self,
+        exact: bool,
+        chunks: dict[bytes, bytes] | None = None,
+        exclusions: Exclusions | None = None,
+    ) -> None:
+        self.exact, self.exclusions = exact, exclusions or Exclusions()
         self.chunks = {} if chunks is None else chunks
         """One object for equal byte strings, so that pickle writes them once."""
         self.large_arrays: dict[int, tuple[Any, dict[str, Any], Any]] = {}
@@ -27,34 +34,45 @@ class Saving:
         self.definitions: dict[Any, Any] = {}
         """What has been worked out about classes, functions and globals."""
         self.lock = threading.Lock()
-        self.shared: Any = None
-        """The `SharedSaver` of the envs that are being saved, if they are to keep their links."""
+        self.outside: Any = None
+        """The `OutsideSaver` of the envs that are being saved, if they are to keep their links."""
 
-    def with_shared(self, shared: Any) -> Saving:
+    def with_outside(self, outside: Any) -> Saving:
         saving = copy.copy(self)
-        saving.shared = shared
+        saving.outside = outside
         return saving
+
+    def intern(self, chunk: bytes) -> bytes:
+        return self.chunks.setdefault(chunk, chunk)
 
     def split(self, data: Any, size: int) -> list[bytes]:
         view = memoryview(data)
         pieces = (view[start : start + size].tobytes() for start in range(0, len(view), size))
-        return [self.chunks.setdefault(piece, piece) for piece in pieces]
+        return [self.intern(piece) for piece in pieces]
 
 
+@dataclasses.dataclass
 class Loading:
     """What all the envs of one process share during one load."""
 
-    def __init__(
-        self, force: bool = False, is_in_worker: bool = False, is_whole: bool = True
-    ) -> None:
-        self.force, self.is_in_worker = force, is_in_worker
-        self.is_whole = is_whole
-        """False beneath a selection, even for an inner vector env that is loaded entirely."""
+    force: bool = False
+    exclusions: Exclusions = dataclasses.field(default_factory=Exclusions)
+    passed_names: tuple[str, ...] = ()
+    """Those of the exclusions that the caller has passed. The state has remembered the others."""
+    unpacker: Any = None
+    """A subclass of `Unpacker`, if the state's format needs one."""
+    is_whole: bool = True
+    """False beneath a selection, even for an inner vector env that is loaded entirely."""
+    is_in_worker: bool = False
+
+    def __post_init__(self) -> None:
         self.large_arrays: dict[Any, Any] = {}
         self.lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Loading, (self.force, True, self.is_whole)  # It is on its way to a worker.
+        """It is on its way to a worker."""
+        how = self.force, self.exclusions, self.passed_names, self.unpacker, self.is_whole
+        return Loading, (*how, True)
 
 
 class Change(NamedTuple):

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gymnasium import Env, Wrapper
 from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorWrapper
 
+from vecenv._checkpoint.capture.exclusions import Exclusions, Match
+from vecenv._checkpoint.capture.fields import Variables
 from vecenv._checkpoint.capture.in_place import OURS_IN_PLACE
 from vecenv._layers import records_video as records_video
 from vecenv._layers import wrapped_layers as wrapped_layers
@@ -102,18 +104,40 @@ def saves_itself(env: Any) -> bool:
     return any(map(has_state_dict, find_layers(env).values()))
 
 
-def saved_attributes(env: Any) -> dict[tuple[Path, str], Any]:
-    """Those of all its layers that a capture pickles, by the layer's path and their name.
+def excluded_in(root: Any, exclusions: Exclusions) -> dict[Path, list[Match]]:
+    """What the names match among the attributes of each layer, by that layer's path."""
+    if not exclusions.names:
+        return {}
+    if id(root) not in exclusions.in_envs:
+        layers = find_layers(root)
+        own = {path: attributes_of(layer) for path, layer in layers.items()}
+        values = (value for attributes in own.values() for value in attributes.values())
+        stops = {id(each) for each in values if isinstance(each, OURS_IN_PLACE)}
+        stops.update(map(id, layers.values()))
+        exclusions.in_envs[id(root)] = {
+            path: exclusions.note_all(Variables(own[path]), type(layer).__name__, stops)
+            for path, layer in layers.items()
+        }
+    return exclusions.in_envs[id(root)]  # type: ignore[no-any-return]
 
-    The names of a recorder's films are left out, as they are output and not settings.
-    """
-    return {
-        (path, name): value
-        for path, layer in find_layers(env).items()
-        if not has_state_dict(layer)
-        for name, value in attributes_of(layer).items()
-        if not is_for_display(layer, value) and not (type(value) is str and records_video(layer))
-    }
+
+def kept_by_target(layer: Any, matches: Iterable[Match]) -> list[str]:
+    """The names of the attributes that are excluded, or for display."""
+    shown = [name for name, value in attributes_of(layer).items() if is_for_display(layer, value)]
+    return shown + [match.path[0] for match in matches if len(match.path) == 1]
+
+
+def saved_values(env: Any, exclusions: Exclusions) -> list[Any]:
+    """Those of the attributes that a capture pickles, but for the names of a recorder's films."""
+    values, matches = [], excluded_in(env, exclusions)
+    for path, layer in find_layers(env).items():
+        if has_state_dict(layer):
+            continue
+        kept, is_recorder = kept_by_target(layer, matches.get(path, ())), records_video(layer)
+        for name, value in attributes_of(layer).items():
+            if name not in kept and not (is_recorder and type(value) is str):
+                values.append(value)
+    return values
 
 
 def name_of(layer: Any) -> str:
@@ -136,9 +160,12 @@ def attributes_of(layer: Any) -> dict[str, Any]:
 
 def settings_of(layer: Any) -> frozenset[str]:
     """The attributes that the target keeps."""
-    output = ["video_folder", "name_prefix"] * records_video(layer)
-    of_sb3_wrapper = ["class_attributes"] * ("venv" in getattr(layer, "__dict__", ()))
-    return _CONSTRUCTION.union(_declared_settings(type(layer)), output, of_sb3_wrapper)
+    settings = _CONSTRUCTION | _declared_settings(type(layer))
+    if records_video(layer):
+        settings |= {"video_folder", "name_prefix"}
+    if "venv" in getattr(layer, "__dict__", ()):  # It is one of SB3's vector wrappers.
+        settings |= {"class_attributes"}
+    return settings
 
 
 def _declared_settings(cls: type) -> frozenset[str]:

@@ -138,8 +138,8 @@ def copy_by_pickle(struct: Any) -> Any:
     return new_struct(type(struct).__name__, [struct.__getstate__()])
 
 
-def is_spec(value: Any) -> bool:
-    return _is_mujocos(value) and type(value).__module__.startswith("mujoco._specs")
+def is_class_of_spec(kind: Any) -> bool:
+    return isinstance(kind, type) and str(kind.__module__).startswith("mujoco._specs")
 
 
 def require_unchanged(originals: list[Any], copies: list[Any]) -> None:
@@ -160,7 +160,7 @@ class Mujoco(InPlace):
     def save_state(self, saving: Saving) -> Any:
         struct = self._struct
         require_capturable(struct)
-        if saving.shared and saving.shared.holds_mujoco_spec:
+        if saving.outside and saving.outside.holds_mujoco_spec:
             raise TypeError(NO_BINDING)
         chunks = saving.split(struct.__getstate__(), _CHUNK_BYTES)
         if type(struct).__name__ != "MjData":

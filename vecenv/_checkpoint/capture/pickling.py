@@ -23,6 +23,8 @@ from gymnasium.utils import EzPickle
 
 from vecenv._checkpoint.capture import definitions, mujoco, views
 from vecenv._checkpoint.capture.definitions import Finder, Namer
+from vecenv._checkpoint.capture.exclusions import value_at
+from vecenv._checkpoint.capture.fields import ABSENT, Variables
 from vecenv._checkpoint.capture.in_place import OURS_IN_PLACE, Loading, Saving
 from vecenv._checkpoint.capture.large_arrays import (
     ArrayLoader,
@@ -31,36 +33,60 @@ from vecenv._checkpoint.capture.large_arrays import (
     geometry_of,
     view_of,
 )
-from vecenv._checkpoint.capture.layers import Path, follow
+from vecenv._checkpoint.capture.layers import Path, attributes_of, follow
 from vecenv._checkpoint.capture.views import Later, Views
-from vecenv._data.values import owner_of
+from vecenv._checkpoint.refusals import Lacking
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import Pickler, Unpickler, load_code, reduce_code, reduce_count
 from vecenv._reach import objects
+from vecenv._reach.modules import is_importable
 from vecenv._script import Namespace
+from vecenv._sharing import is_shared_on_purpose, is_tensor
 
 Anchors = Mapping[int, tuple[Path, Any]]
 """By `id`, the objects that the target has too, such as layers. Each is stored as its path."""
 Packed = dict[str, Any]
 
+_LINKS = ("excluded", "outside", "cell", "layer of")
+"""The keys that stand for objects which the target has itself, or is to get only once."""
 _SMALLEST_BLOB = 1 << 13
-_PLAIN = frozenset({type(None), bool, int, float, str, tuple, list, dict})
+_NEVER_KEYED = objects.SCALARS - {bytes}
+_PLAIN = frozenset({tuple, list, dict})
 _DICT_VIEWS: dict[type, Any] = {types.MappingProxyType: types.MappingProxyType} | {
     type(getattr(kind(), name)()): operator.methodcaller(name)
     for kind in (dict, collections.OrderedDict)
     for name in ("keys", "values", "items")
 }
 _DROP_ATTRIBUTES: Any = (collections.Counter.__reduce__, collections.defaultdict.__reduce__)
-_TRUSTED = ("dm_control", "gym", "gymnasium", "numpy", "pandas", "scipy", "torch", "vecenv")
-_FUNCTION_FIELDS = ("__module__", "__name__", "__qualname__", "__defaults__", "__kwdefaults__")
+_TRUSTED = (
+    "dm_control",
+    "gym",
+    "gymnasium",
+    "numpy",
+    "omegaconf",
+    "pandas",
+    "scipy",
+    "torch",
+    "vecenv",
+)
+FUNCTION_FIELDS = ("__module__", "__name__", "__qualname__", "__defaults__", "__kwdefaults__")
 
 
-def pack(value: Any, saving: Saving, anchors: Anchors | None = None, root: Any = None) -> Packed:
-    """Pickle `value`, and prove that it unpickles. Raises if it would not come back the same."""
-    packer = _Packer(root, anchors or {}, saving, None)
+def pack(
+    value: Any,
+    saving: Saving,
+    anchors: Anchors | None = None,
+    root: Any = None,
+    excluded: Anchors | None = None,
+) -> Packed:
+    """Pickle `value`, and prove that it unpickles. Raises if it would not come back the same.
+
+    The path of an `excluded` object is that of a layer, and then one within its attributes.
+    """
+    packer = _Packer(root, anchors or {}, excluded or {}, saving, None)
     pickled = packer.dumps(value)
     if packer.views.needs_another_pass:
-        packer = _Packer(root, anchors or {}, saving, packer.views)
+        packer = _Packer(root, anchors or {}, excluded or {}, saving, packer.views)
         pickled = packer.dumps(value)
         if packer.views.has_unlinked_memory:
             raise TypeError("two objects in there share memory in a way that cannot be rebuilt")
@@ -68,7 +94,8 @@ def pack(value: Any, saving: Saving, anchors: Anchors | None = None, root: Any =
     trial = Unpacker(root, packed, Loading(), packer=packer)
     try:
         trial.load()
-        mujoco.require_unchanged(packer.views.pickled_structs, trial.made(mujoco.is_struct))
+        if structs := packer.views.pickled_structs:
+            mujoco.require_unchanged(structs, trial.made(mujoco.is_struct))
     except Exception as error:
         raise TypeError(f"it would not load again: {type(error).__name__}: {error}") from error
     finally:
@@ -76,16 +103,16 @@ def pack(value: Any, saving: Saving, anchors: Anchors | None = None, root: Any =
     return packed
 
 
-def can_pack(value: Any) -> bool:
+def can_pack(value: Any, saving: Saving | None = None) -> bool:
     try:
-        pack(value, Saving(exact=True))
+        pack(value, saving or Saving(exact=True))
     except Exception as error:
         pass_on_interrupt(error)
         return False
     return True
 
 
-def is_users_code(function: Any) -> bool:
+def may_have_effects(function: Any) -> bool:
     """Whether it is Python code that we cannot trust to have no effect outside its object."""
     if type(function) is not types.FunctionType:
         return False
@@ -96,11 +123,14 @@ def is_users_code(function: Any) -> bool:
 class _Packer:
     """One pass of pickle over the values, with the hooks that apply the rules."""
 
-    def __init__(self, root: Any, anchors: Anchors, saving: Saving, earlier: Views | None) -> None:
+    def __init__(
+        self, root: Any, anchors: Anchors, excluded: Anchors, saving: Saving, earlier: Views | None
+    ) -> None:
         structs = [anchor for _, anchor in anchors.values() if mujoco.is_struct(anchor)]
         self.views = Views(root, structs, saving, earlier)
         self.blobs: list[bytes] = []
-        self.shared: dict[Any, Any] = {}
+        self.linked: dict[Any, Any] = {}
+        """By key, the objects that are excluded or from outside."""
         self.named: list[Any] = []
         """The objects that are stored by name, in the order of their numbers."""
         self.met: set[int] = set()
@@ -109,10 +139,16 @@ class _Packer:
         self._saving, self._namer = saving, Namer(saving, layers)
         self._keys: dict[int, Any] = {id(h): ("helper", name) for name, h in _HELPERS.items()}
         self._weakly_held: list[Any] = []
+        self._ordinary: set[type] = set()
+        """Classes whose objects need none of our rules. A data set may have a million of them."""
+        self._excluded_arrays = [v for _, v in excluded.values() if isinstance(v, np.ndarray)]
+        for path, value in excluded.values():
+            self._keys[id(value)] = key = "excluded", *path
+            self.linked[key] = value
         for path, anchor in anchors.values():
             self._keys[id(anchor)] = "anchor", path
             for name, cls in _classes_of(anchor).items():
-                if not definitions.is_importable(cls):
+                if not is_importable(cls):
                     self._keys.setdefault(id(cls), ("class of", path, name))
         for name, generator in _global_generators().items():
             self._keys[id(generator)] = "global generator", name
@@ -130,18 +166,19 @@ class _Packer:
         return pickled
 
     def _refer(self, value: Any) -> Any:
-        kind, shared = type(value), self._saving.shared
-        if kind in objects.SCALARS and kind is not bytes:
+        kind = type(value)
+        if kind in _NEVER_KEYED:
             return None
-        if key := self._keys.get(id(value)) or (shared and shared.key_for(value)):
-            if key[0] == "shared" or key[0] == "layer of":
-                self.shared[key] = value
+        if key := self._keys.get(id(value)):
             return key
-        if kind in _PLAIN or (kind is np.ndarray and self._is_in_shared(value)):
+        if (outside := self._saving.outside) and (key := outside.key_for(value)):
+            self.linked[key] = value
+            return key
+        if kind in _PLAIN or (kind is np.ndarray and self._array_around(value) is not None):
             return None
         self.met.add(id(value))
         if kind is bytes and len(value) >= _SMALLEST_BLOB:
-            self.blobs.append(self._saving.chunks.setdefault(value, value))
+            self.blobs.append(self._saving.intern(value))
             return "blob", len(self.blobs) - 1
         if kind is np.ndarray:
             return self.views.refer(value)
@@ -149,16 +186,21 @@ class _Packer:
             self.views.note_buffer(value)
         return None
 
-    def _is_in_shared(self, array: Any) -> bool:
-        owner, shared = owner_of(array), self._saving.shared
-        is_usable = not owner.dtype.hasobject and bytes_of(owner) is not None
-        return bool(shared and owner is not array and is_usable and shared.key_for(owner))
+    def _array_around(self, view: Any) -> Any:
+        """The array, excluded or from outside, of which the target is to get this view."""
+        for array in self._excluded_arrays:
+            if views.lies_in(view, array):
+                return array
+        return self._saving.outside.array_around(view) if self._saving.outside else None
 
     def _reduce(self, value: Any) -> Any:
         kind = type(value)
+        if kind in self._ordinary:
+            return None
         if kind in weakref.ProxyTypes:  # First, as `isinstance` looks through a proxy.
             referent = value.__reduce_ex__.__self__
-            self._weakly_held += [referent] * (id(referent) not in self._keys)
+            if id(referent) not in self._keys:
+                self._weakly_held.append(referent)
             return weakref.proxy, (referent,)
         if kind is object or isinstance(value, type | types.FunctionType):
             return self._reduce_code(value)
@@ -172,35 +214,31 @@ class _Packer:
             return types.CellType, (), (None, {"cell_contents": contents[0]}) if contents else None
         elif kind in _DICT_VIEWS:
             return _DICT_VIEWS[kind], (gc.get_referents(value)[0],)
-        elif kind is np.ndarray and self._is_in_shared(value):
-            owner = owner_of(value)
-            return _view_in, (owner, geometry_of(value, address(owner)))
         elif isinstance(value, np.ndarray):
-            if (
-                kind is np.memmap
-                and objects.is_shared_on_purpose(value)
-                and not self._is_in_shared(value)
-            ):
+            around = self._array_around(value)
+            if kind is np.ndarray and around is not None:
+                return _view_in, (around, geometry_of(value, address(around)))
+            if kind is np.memmap and is_shared_on_purpose(value) and around is None:
                 raise TypeError("what is written to a memory map would no longer reach its file")
             return self.views.reduce_array(value)
         elif isinstance(value, np.void):
             return self.views.reduce_record(value)
-        elif views.is_tensor(value):
+        elif is_tensor(value):
             return self.views.reduce_tensor(value)
         elif mujoco.is_settings(value):
             return self.views.reduce_settings(value)
         elif mujoco.is_struct(value):
             mujoco.require_capturable(value)
-            if self._saving.shared and self._saving.shared.holds_mujoco_spec:
+            if self._saving.outside and self._saving.outside.holds_mujoco_spec:
                 raise TypeError(mujoco.NO_BINDING)
             if kind.__name__ == "MjData" and (lost := mujoco.omitted_fields(value)):
                 raise TypeError(f"MuJoCo does not save `{lost[0]}` of an MjData in there")
             self.views.pickled_structs.append(value)
-        elif mujoco.is_spec(value):
+        elif mujoco.is_class_of_spec(kind):
             raise TypeError(mujoco.NO_BINDING)
         elif kind is itertools.count:
             return reduce_count(value)
-        elif is_users_code(getattr(kind, "__del__", None)):
+        elif may_have_effects(getattr(kind, "__del__", None)):
             raise TypeError(
                 f"a load would drop a {kind.__name__} in there, and so run its `__del__`"
             )
@@ -215,12 +253,15 @@ class _Packer:
             return *reduction[:2], vars(value), *reduction[3:]
         else:
             self.views.note_buffer(value)
-            return _with_users_code_marked(value)
+            reduction = _with_users_code_marked(value)
+            if kind.__reduce_ex__ is object.__reduce_ex__ and not (reduction or _may_vary(kind)):
+                self._ordinary.add(kind)
+            return reduction
         return None
 
     def _reduce_code(self, value: Any) -> Any:
         is_sentinel, is_class = type(value) is object, isinstance(value, type)
-        if not is_sentinel and definitions.is_importable(value):
+        if not is_sentinel and is_importable(value):
             self._namer.note_class(value if is_class else object)
             return None
         if is_class and self._namer.belongs_to_env(value):
@@ -254,17 +295,23 @@ class _Packer:
             namespace = Later(_script_globals, code, spares)
         else:
             namespace = Later(vars, Later(importlib.import_module, home))
-        fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
+        fields = {name: getattr(function, name) for name in FUNCTION_FIELDS}
         is_bare = not (definitions.parts_of(function) or vars(function))
         parts = function.__code__, namespace, function.__closure__, is_bare
         return _function, parts, (vars(function), fields)
 
 
+def _may_vary(kind: type) -> bool:
+    """Whether our rules may treat one object of this class differently from another."""
+    is_buffer = issubclass(kind, (memoryview, *views.BUFFERS))
+    return is_buffer or issubclass(kind, (dict, io.IOBase)) or hasattr(kind, "__setstate__")
+
+
 def _with_users_code_marked(value: Any) -> Any:
     """The trial load of a save must not run it: it may, say, open a log file anew."""
     kind = type(value)
-    makes = any(is_users_code(getattr(kind, name)) for name in ("__reduce__", "__reduce_ex__"))
-    if not (makes or is_users_code(getattr(kind, "__setstate__", None))):
+    makes = any(may_have_effects(getattr(kind, name)) for name in ("__reduce__", "__reduce_ex__"))
+    if not (makes or may_have_effects(getattr(kind, "__setstate__", None))):
         return None
     reduction = value.__reduce_ex__(4)
     if isinstance(reduction, str) or len(reduction) > 5:
@@ -320,22 +367,33 @@ class Unpacker:
         loading: Loading,
         replacements: Mapping[Any, Any] | None = None,
         packer: _Packer | None = None,
-        shared: Callable[[Any], Any] | None = None,
+        outside: Callable[[Any], Any] | None = None,
     ) -> None:
-        self._shared = packer.shared.__getitem__ if packer else shared
+        self.targets_own: dict[int, Any] = {}
+        """By `id`, the objects in what was loaded that are not new."""
+        self._outside = outside
         self._root, self._packed, self._packer = root, packed, packer
         self._replacements = {} if replacements is None else replacements
         self._arrays = ArrayLoader(root, packed.get("arrays", []), loading)
         self._finder = Finder(root)
-        self._of_format_1: dict[Any, Any] = {}
         self._made: list[Any] = []
 
     def load(self) -> Any:
-        unpickler = Unpickler(self._packed["contents"], self._resolve)
+        unpickler = Unpickler(self._packed["contents"], self._resolve_and_note)
         try:
             return unpickler.load()
         finally:
             self._made = list(unpickler.memo.copy().values())
+
+    def load_or_refuse(self, subject: str = "what they used") -> Any:
+        try:
+            return self.load()
+        except Lacking:
+            raise
+        except Exception as error:
+            pass_on_interrupt(error)
+            problem = f"The state is for other envs: {subject} does not unpickle here ({error!r})."
+            raise ValueError(problem) from error
 
     def made(self, test: Any) -> list[Any]:
         return [value for value in self._made if test(value)]
@@ -343,12 +401,12 @@ class Unpacker:
     def discard(self) -> None:
         """For copies that no env will get: their `__del__` would release what live ones hold."""
         live = self._packer.met if self._packer else ()
-        for value in self._made:
-            cls: Any = type(value)
-            has_finalizer = type(getattr(cls, "__del__", None)) is types.FunctionType
-            if has_finalizer and id(value) not in live:
+        kinds = set(map(type, self._made))
+        kinds = {cls for cls in kinds if type(getattr(cls, "__del__", None)) is types.FunctionType}
+        for value in self._made if kinds else ():
+            if type(value) in kinds and id(value) not in live and id(value) not in self.targets_own:
                 with contextlib.suppress(TypeError):
-                    object.__setattr__(value, "__class__", _without_finalizer(cls))
+                    object.__setattr__(value, "__class__", _without_finalizer(type(value)))
 
     def _anchor(self, path: Path) -> Any:
         if path in self._replacements:
@@ -356,8 +414,19 @@ class Unpacker:
         anchor = follow(self._root, path)
         return self._replacements.get(id(anchor), anchor)
 
+    def _resolve_and_note(self, key: Any) -> Any:
+        found = self._resolve(key)
+        if key[0] in ("anchor", *_LINKS) and found is not None:
+            self.targets_own[id(found)] = found
+        return found
+
     def _resolve(self, key: Any) -> Any:
+        if self._packer and key[0] in _LINKS:
+            return self._packer.linked[key]
         match key:
+            case "excluded", layer, path:
+                found = value_at(Variables(attributes_of(follow(self._root, layer))), path)
+                return None if found is ABSENT else found
             case "blob", index:
                 return bytes(memoryview(self._packed["blobs"][index]))  # NumPy may write to it.
             case "anchor", path:
@@ -371,8 +440,6 @@ class Unpacker:
             case "global generator", name:
                 importlib.import_module(name.split()[0])
                 return _global_generators()[name]
-            case ("shared", _) | ("layer of", _, _) if self._shared:
-                return self._shared(key)
             case "helper", "make" if self._packer:
                 return lambda make, arguments: _StandIn()
             case "helper", "set state" if self._packer:
@@ -383,7 +450,9 @@ class Unpacker:
                 return self._finder.script_globals
             case "helper", name:
                 return _HELPERS[name]
-        return self._resolve_format_1(key)
+        if self._outside is None:
+            raise pickle.UnpicklingError(f"unknown key {key!r}")
+        return self._outside(key)
 
     def _find(self, number: int, variable: Any, *description: Any) -> Any:
         if self._packer:
@@ -391,30 +460,6 @@ class Unpacker:
         if description:
             return self._finder.definition(variable, *description)
         return self._finder.variable(*variable)
-
-    def _resolve_format_1(self, key: Any) -> Any:
-        known = self._of_format_1
-        match key:
-            case "field", path, name, (shape, dtype, offset, strides):
-                return np.ndarray(shape, dtype, getattr(self._anchor(path), name), offset, strides)
-            case "definition", name, pickled:
-                if name not in known:
-                    known[name] = self._finder.by_name_alone(name) or pickle.loads(pickled)
-                return known[name]
-            case "closure", copy:
-                if copy not in known:
-                    known[copy] = self._in_targets_script(copy)
-                return known[copy]
-        raise pickle.UnpicklingError(f"unknown key {key!r}")
-
-    def _in_targets_script(self, copy: Any) -> Any:
-        live = getattr(self._finder.by_name_alone(copy.__qualname__), "__globals__", {})
-        if not live or any(n not in live for n in copy.__globals__ if not n.startswith("__")):
-            return copy
-        function = _function(copy.__code__, live, copy.__closure__, is_bare=False)
-        for name in (*_FUNCTION_FIELDS, "__dict__"):
-            setattr(function, name, getattr(copy, name))
-        return function
 
 
 @functools.cache

@@ -10,6 +10,8 @@ from typing import Any
 from vecenv._checkpoint.capture import layers as finding
 from vecenv._checkpoint.capture import mujoco
 from vecenv._checkpoint.capture.atari import Atari
+from vecenv._checkpoint.capture.exclusions import Exclusions, keep_targets_own
+from vecenv._checkpoint.capture.fields import Variables, fields_of, name_of_step
 from vecenv._checkpoint.capture.in_place import (
     OURS_IN_PLACE,
     Change,
@@ -19,15 +21,17 @@ from vecenv._checkpoint.capture.in_place import (
     TrackedRows,
 )
 from vecenv._checkpoint.capture.layers import Path
-from vecenv._checkpoint.capture.pickling import Anchors, Unpacker, pack
-from vecenv._checkpoint.capture.settings import spec_of
+from vecenv._checkpoint.capture.pickling import Packed, Unpacker, pack
 from vecenv._engine import Pool, bullet
 from vecenv._interrupts import pass_on_interrupt
+from vecenv._reach import objects
 
 Resolve = Callable[[Any], Awaitable[Any]]
 """Gives what a user's `state_dict` or `load_state_dict` returned, awaited if need be."""
-_Fault = tuple[Path, str, BaseException]
+_Fault = tuple[Path, tuple[str, ...], BaseException]
+"""A layer's path, the names that lead from there to what cannot be captured, and the cause."""
 
+_DEEPEST_CULPRIT = 6
 _GENERATOR = ("_np_random", "_np_random_seed", "np_random")
 
 
@@ -60,23 +64,37 @@ async def capture(
     if may_truncate and bullet.has_client() and not finding.saves_itself(root):
         innermost = list(layers)[-1]
         problem = "this process has a PyBullet client, whose world is outside the env"
-        faults += [(innermost, "", TypeError(problem))] * (not _holds_pool(layers[innermost]))
+        if not _holds_pool(layers[innermost]):
+            faults.append((innermost, (), TypeError(problem)))
+    matches = finding.excluded_in(root, saving.exclusions)
+    excluded = {
+        id(match.value): ((path, match.path), match.value)
+        for path, own in matches.items()
+        for match in own
+        if id(match.value) in saving.exclusions.objects
+    }
     for path, layer in layers.items():
         if finding.has_state_dict(layer):
             contents[path] = {"state_dict": await resolve(layer.state_dict())}
             continue
         attributes = finding.attributes_of(layer)
-        kept = [key for key, value in attributes.items() if finding.is_for_display(layer, value)]
+        kept = finding.kept_by_target(layer, matches.get(path, ()))
         changing = {key: value for key, value in attributes.items() if key not in kept}
         contents[path] = {"attributes": changing, "kept": kept}
         faults += _save_natives(path, layer, changing, anchors, natives, saving)
 
+    def try_to_pack(value: Any) -> Packed:
+        trial = Saving(exact=True).with_outside(saving.outside)
+        return pack(value, trial, anchors, root, excluded)
+
+    packed = None
     try:
-        packed = None if faults and saving.exact else pack(contents, saving, anchors, root)
+        if not (faults and saving.exact):
+            packed = pack(contents, saving, anchors, root, excluded)
     except Exception as error:
         pass_on_interrupt(error)
-        culprits = [*_culprits(root, contents, anchors, saving)]
-        faults += culprits or [(path, "__dict__", error) for path in contents]
+        culprits = [*_culprits(contents, try_to_pack)]
+        faults += culprits or [(path, ("__dict__",), error) for path in contents]
     if faults and (saving.exact or not may_truncate):
         path, culprit, cause = faults[0]
         raise _refusal(name, layers[path], culprit, cause, may_truncate) from cause
@@ -87,11 +105,10 @@ async def capture(
                 "generator": {k: attributes[k] for k in _GENERATOR if k in attributes}
             }
         natives = {path: state for path, state in natives.items() if path[:-1] not in faulty}
-        packed = pack(contents, saving, anchors, root)
+        packed = pack(contents, saving, anchors, root, excluded)
     names = {path: finding.name_of(layer) for path, layer in layers.items()}
     structs = mujoco.describe(anchors.values())
-    rest = {"natives": natives, "structs": structs, "spec": spec_of(root)}
-    return {"layers": names, **(packed or {}), **rest}
+    return {"layers": names, **(packed or {}), "natives": natives, "structs": structs}
 
 
 def _holds_pool(layer: Any) -> bool:
@@ -111,16 +128,16 @@ def _save_natives(
     for key, value in attributes.items():
         if id(value) not in anchors and (native := _in_place(value)):
             anchors[id(value)] = (*path, key), value
+            is_ours = isinstance(value, OURS_IN_PLACE)
             try:
-                own = saving.with_shared(None) if isinstance(value, OURS_IN_PLACE) else saving
-                natives[(*path, key)] = native.save_state(own)
+                natives[(*path, key)] = native.save_state(
+                    saving.with_outside(None) if is_ours else saving
+                )
             except TypeError as error:
                 pass_on_interrupt(error)
-                if isinstance(
-                    value, OURS_IN_PLACE
-                ):  # One of ours, whose error names the env already.
+                if is_ours:  # Its error names the env already.
                     raise
-                yield path, key, error
+                yield path, (key,), error
 
 
 def intern_again(state: dict[str, Any], saving: Saving) -> None:
@@ -129,35 +146,75 @@ def intern_again(state: dict[str, Any], saving: Saving) -> None:
     natives = (n.get("chunks") if type(n) is dict else n for n in state.get("natives", {}).values())
     for chunks in (state["blobs"], *entries, *natives):
         if type(chunks) is list:
-            chunks[:] = [saving.chunks.setdefault(chunk, chunk) for chunk in chunks]
+            chunks[:] = map(saving.intern, list(chunks))
+    state["contents"] = saving.intern(state["contents"])
 
 
 def _culprits(
-    root: Any, contents: dict[Path, dict[str, Any]], anchors: Anchors, saving: Saving
+    contents: dict[Path, dict[str, Any]], try_to_pack: Callable[[Any], Any]
 ) -> Iterator[_Fault]:
-    for path, content in contents.items():
-        for key, value in content.get("attributes", content).items():
+    """Each layer's first attribute that fails, followed down to the field that is at fault."""
+
+    def first_failure(values: dict[Any, Any]) -> tuple[Any, Any, Exception] | None:
+        for step, value in values.items():
             try:
-                pack(value, Saving(exact=True).with_shared(saving.shared), anchors, root)
+                try_to_pack(value)
             except Exception as error:
                 pass_on_interrupt(error)
-                yield path, key, error
-                break
+                return step, value, error
+        return None
+
+    for path, content in contents.items():
+        if not (failure := first_failure(content.get("attributes", content))):
+            continue
+        names, value, cause = [failure[0]], failure[1], failure[2]
+        while len(names) < _DEEPEST_CULPRIT and (failure := first_failure(_named_fields(value))):
+            names.append(name_of_step(failure[0]))
+            value = failure[1]
+        yield path, tuple(names), cause
 
 
-def _refusal(name: str, layer: Any, culprit: str, cause: BaseException, is_env: bool) -> Exception:
+def _named_fields(value: Any) -> dict[Any, Any]:
+    own = {} if objects.is_code(value) else fields_of(value)
+    return {step: part for step, part in own.items() if type(step[0]) is str and step[:2] != "__"}
+
+
+def _refusal(
+    name: str, layer: Any, culprit: tuple[str, ...], cause: BaseException, is_env: bool
+) -> Exception:
     owner = type(layer).__name__
-    problem = f"`{owner}.{culprit}` cannot be captured ({cause})" if culprit else cause
-    way_out = (
-        "Or pass `exact=False`: such an env then keeps only its generator, and its next step "
-        "reports a truncation."
-        if is_env
-        else "`exact=False` does not apply to a vector wrapper."
+    problem, ways = str(cause), []
+    if culprit:
+        problem = f"`{owner}.{culprit[0]}` cannot be captured ({cause})"
+    if culprit and culprit[0] not in ("state_dict", "__dict__"):
+        path = ".".join([owner, *culprit])
+        ways.append(f'If no result depends on it, pass `exclude=["{path}"]`.')
+    ways.append(
+        f"To save it, give {owner} the methods `state_dict()` and `load_state_dict(state)`."
     )
-    return Uncapturable(
-        f"The state of {name} cannot be saved: {problem}. "
-        f"Give {owner} the methods `state_dict()` and `load_state_dict(state)`. {way_out}"
-    )
+    if is_env:
+        ways.append(
+            "Or pass `exact=False`: such an env then keeps only its generator, and its next step "
+            "reports a truncation."
+        )
+    else:
+        ways.append("`exact=False` does not apply to a vector wrapper.")
+    return Uncapturable(f"The state of {name} cannot be saved: {problem}. {' '.join(ways)}")
+
+
+def layers_for(root: Any, name: str, state: dict[str, Any]) -> dict[Path, Any]:
+    """The target's layers that are to take this state. Raises ValueError if they are others."""
+    layers = {path: finding.follow(root, path) for path in state["layers"]}
+    for path, layer in layers.items():
+        if finding.name_of(layer) not in (saved := state["layers"][path], saved.split("<")[0]):
+            raise _misfit(name, f"it has {saved} in place of {finding.name_of(layer)}")
+    if len(set(map(id, layers.values()))) < len(layers):
+        raise _misfit(name, "two of its inner envs are one object here")
+    return layers
+
+
+def _misfit(name: str, problem: str) -> ValueError:
+    return ValueError(f"The state is for other envs: for {name}, {problem}.")
 
 
 class Restoration:
@@ -168,24 +225,25 @@ class Restoration:
     """
 
     def __init__(
-        self, root: Any, name: str, state: dict[str, Any], loading: Loading, shared: Any = None
+        self, root: Any, name: str, state: dict[str, Any], loading: Loading, outside: Any = None
     ) -> None:
-        self._name = name
-        self._layers = {path: finding.follow(root, path) for path in state["layers"]}
-        for path, layer in self._layers.items():
-            if finding.name_of(layer) not in (saved := state["layers"][path], saved.split("<")[0]):
-                raise self._misfit(f"it has {saved} in place of {finding.name_of(layer)}")
-        if len(set(map(id, self._layers.values()))) < len(self._layers):
-            raise self._misfit("two of its inner envs are one object here")
+        self._name, self._layers = name, layers_for(root, name, state)
         self._changes: list[Change] = []
         self._replacements: dict[Any, Any] = {}
-        self._unpacker = Unpacker(root, state, loading, self._replacements, shared=shared)
+        unpacker = loading.unpacker or Unpacker
+        self._unpacker = unpacker(root, state, loading, self._replacements, outside=outside)
+        matches = finding.excluded_in(root, loading.exclusions)
+        excluded = {(*path, *match.path) for path, own in matches.items() for match in own}
         try:
             for path, native_state in state["natives"].items():
                 struct = state.get("structs", {}).get(path)
+                if path in excluded:
+                    continue
                 if not (struct and self._add_struct(root, path, native_state, *struct)):
                     self._prepare(finding.follow(root, path), path[-1], native_state, loading)
-            self._contents = self._unpack()
+            self._contents = self._unpacker.load_or_refuse(f"for {name}, it")
+            if loading.exclusions.names:
+                self._keep_excluded(matches, loading.exclusions)
         except BaseException:
             self.cancel()
             raise
@@ -209,26 +267,30 @@ class Restoration:
 
     def _prepare(self, value: Any, key: str, state: Any, loading: Loading) -> None:
         if not (native := _in_place(value)):
-            raise self._misfit(f"there is no simulator in `{key}` to take it")
+            raise _misfit(self._name, f"there is no simulator in `{key}` to take it")
         try:
             self._changes.append(change := native.prepare_load(state, loading))
         except ValueError as error:
-            raise error if isinstance(value, OURS_IN_PLACE) else self._misfit(str(error)) from None
+            raise (
+                error if isinstance(value, OURS_IN_PLACE) else _misfit(self._name, str(error))
+            ) from None
         # A new MjData brings a model along, which must win over one that came by itself.
         is_data = len(change.replacements) > 1
         for old, new in change.replacements.items():
             if is_data or old not in self._replacements:
                 self._replacements[old] = new
 
-    def _unpack(self) -> Any:
-        try:
-            return self._unpacker.load()
-        except Exception as error:
-            pass_on_interrupt(error)
-            raise self._misfit(f"it does not unpickle here ({error!r})") from error
-
-    def _misfit(self, problem: str) -> ValueError:
-        return ValueError(f"The state is for other envs: for {self._name}, {problem}.")
+    def _keep_excluded(self, matches: dict[Path, list[Any]], exclusions: Exclusions) -> None:
+        """A name may match in the target, in the state, or in both."""
+        in_state, stops, pairs = Exclusions(exclusions.names), self._unpacker.targets_own, []
+        for path, content in self._contents.items():
+            if "attributes" in content:
+                layer, saved = self._layers[path], Variables(content["attributes"])
+                found = in_state.note_all(saved, type(layer).__name__, stops)
+                paths = [match.path for match in (*found, *matches.get(path, ()))]
+                pairs.append((saved, Variables(finding.attributes_of(layer)), paths))
+        exclusions.matched |= in_state.matched
+        keep_targets_own(pairs, stops)
 
     def cancel(self) -> None:
         self._unpacker.discard()

@@ -20,8 +20,9 @@ from vecenv._checkpoint.capture import large_arrays, mujoco
 from vecenv._checkpoint.capture.in_place import Saving
 from vecenv._checkpoint.capture.large_arrays import address, bytes_of, geometry_of, view_of
 from vecenv._data.values import Array, owner_of
+from vecenv._sharing import is_tensor
 
-_BUFFERS = (bytearray, array.array, ctypes.Array)
+BUFFERS = (bytearray, array.array, ctypes.Array)
 _NUMPYS_REDUCERS = (np.ndarray.__reduce__, np.ma.MaskedArray.__reduce__)
 
 
@@ -162,7 +163,7 @@ class Views:
         return None
 
     def note_buffer(self, value: Any) -> None:
-        if isinstance(value, _BUFFERS) and (size := memoryview(value).nbytes):
+        if isinstance(value, BUFFERS) and (size := memoryview(value).nbytes):
             start = ctypes.addressof(ctypes.c_char.from_buffer(value))
             self._foreign[id(value)] = start, start + size
 
@@ -221,8 +222,12 @@ class Views:
         return memory
 
 
-def is_tensor(value: Any) -> bool:
-    return hasattr(type(value), "untyped_storage")
+def lies_in(view: Array, array: Array) -> bool:
+    """Whether it is a view of that other array's memory, which has no gaps."""
+    if view is array or not view.size or owner_of(view) is not owner_of(array):
+        return False
+    (start, stop), (low, high) = _span(view), _span(array)
+    return low <= start and stop <= high and array.flags.forc and not array.dtype.hasobject
 
 
 def _span(view: Array) -> tuple[int, int]:

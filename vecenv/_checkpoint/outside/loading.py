@@ -1,0 +1,316 @@
+"""What each saved node becomes in the target: its own object, a filled one, or a new one."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from vecenv import _generators as generators
+from vecenv._checkpoint.capture import fields
+from vecenv._checkpoint.capture.fields import ABSENT
+from vecenv._checkpoint.capture.in_place import Loading
+from vecenv._checkpoint.capture.pickling import Unpacker
+from vecenv._checkpoint.outside import process as live
+from vecenv._checkpoint.outside.comparison import Comparison, Field, Pair, agrees
+from vecenv._checkpoint.outside.process import Process
+from vecenv._checkpoint.refusals import Difference, Lacking, Reason
+from vecenv._reach import objects
+from vecenv._reach.objects import Contents
+
+
+class OutsideLoader:
+    """For what one process saved, and some envs of one process of the target.
+
+    `members` gives the target's env for each saved one. Nothing changes before `commit`.
+    """
+
+    def __init__(
+        self,
+        source: dict[str, Any],
+        process: Process,
+        members: Mapping[int, int],
+        loading: Loading,
+    ) -> None:
+        self.differences: list[Difference] = []
+        """Those that refuse the load."""
+        self._source, self._nodes = source, source["nodes"]
+        self._process, self._members, self._loading = process, members, loading
+        self._comparison = Comparison(source, process, members, loading.exclusions)
+        self._matches: dict[int, Any] = {}
+        """The object that each node stands for from now on."""
+        self._claims: dict[int, int] = {}
+        """For the `id` of each of the target's objects that has been matched, the node."""
+        self._kept_leaves: set[int] = set()
+        self._copies: dict[int, tuple[Any, dict[int, Any]]] = {}
+        self._cells: dict[tuple[int, str], Any] = {}
+        self._unfilled: list[int] = []
+        self._writes: list[tuple[Pair, Field, bool]] = []
+        """The fields that differ, each with whether its object can be filled in place."""
+        self._changes: list[Callable[[], Any]] = []
+        self._lock = threading.RLock()
+        self._match_equal_pairs()
+        if loading.is_whole:
+            self._match_the_rest()
+        self._link_what_is_left_alone()
+        if loading.is_whole:
+            self._judge()
+
+    def has_compared(self, number: int | None) -> bool:
+        return any(pair.number == number for pair in self._comparison.pairs)
+
+    # Matching. Two nodes must never fill one object, as they would if `current` led to one task at
+    # the save, and leads to another now.
+
+    def _match(self, number: int, value: Any) -> None:
+        self._matches.setdefault(number, value)
+        self._claims.setdefault(id(value), number)
+
+    def _match_equal_pairs(self) -> None:
+        pairs = [pair for pair in self._comparison.pairs if pair.is_equal and pair.counts]
+        for pair in pairs:
+            node = self._nodes[pair.number]
+            if "digest" in node and pair.number not in self._kept_leaves:
+                self._kept_leaves.add(pair.number)
+                self._matches[pair.number] = pair.value
+                inventory = self._process.inventory(pair.value)
+                if inventory.digest == node["digest"]:
+                    for place, member in node.get("members", {}).items():
+                        self._match(member, inventory.objects[place])
+                    self._claims = dict.fromkeys(inventory.numbers, pair.number) | self._claims
+        for pair in pairs:
+            self._match(pair.number, pair.value)
+
+    def _is_free_for(self, pair: Pair) -> bool:
+        if pair.number in self._matches:
+            return self._matches[pair.number] is pair.value
+        return id(pair.value) not in self._claims
+
+    def _match_the_rest(self) -> None:
+        pending: list[tuple[Pair, Any]] = [(pair, None) for pair in self._comparison.roots]
+        seen = set()
+        for pair, origin in pending:
+            if pair in seen or pair.is_equal:
+                continue
+            seen.add(pair)
+            self._match(pair.number, pair.value)
+            for field in pair.fields:
+                if not field.differs:
+                    continue
+                inner = field.pair
+                is_free = inner is not None and (field.is_code or self._is_free_for(inner))
+                if inner and is_free and "fields" in self._nodes[inner.number]:
+                    self._match(inner.number, inner.value)
+                    pending.append((inner, (pair, field)))
+                elif inner and is_free and self._can_fill(inner):
+                    self._match(inner.number, inner.value)
+                    self._writes.append((pair, field, True))
+                elif fields.can_set_fields(pair.value):
+                    self._writes.append((pair, field, False))
+                elif origin and not origin[1].is_code:  # A method is replaced as a whole.
+                    self._matches.pop(pair.number, None)
+                    self._writes.append((*origin, False))
+
+    def _can_fill(self, pair: Pair) -> bool:
+        node, value = self._nodes[pair.number], pair.value
+        if "copy" not in node:
+            return True
+        if "blank" in node:
+            return fields.form_of_blank(value) is not None
+        return node.get("layout") is not None and node["layout"] == fields.layout_of(value)
+
+    def _link_what_is_left_alone(self) -> None:
+        """What stays, what is excluded, and under a selection all that differs."""
+        is_whole = self._loading.is_whole
+        personal = self._source.get("personal", ())
+        has_moved = any(saved != own for saved, own in self._members.items())
+        for pair in self._comparison.pairs:
+            is_alone = not pair.counts or not is_whole
+            is_its_own = has_moved and pair.number in personal
+            if is_alone and not is_its_own and self._is_free_for(pair):
+                self._match(pair.number, pair.value)
+                self._kept_leaves.add(pair.number)
+            for field in pair.fields:
+                if field.number is None or field.pair or field.is_code:
+                    continue
+                node, value = self._nodes[field.number], field.value
+                if field.is_excluded or node.get("is_excluded"):
+                    self._matches.setdefault(field.number, None if value is ABSENT else value)
+                elif not (field.differs or value is ABSENT or objects.is_value(value)):
+                    self._matches.setdefault(field.number, value)
+
+    # The rule
+
+    def _judge(self) -> None:
+        for pair, field, _ in self._writes:
+            node = {} if field.number is None else self._nodes[field.number]
+            reason, advice = self._reason_against(pair, field), ""
+            if _lacks_copy(node) and reason is not Reason.SETTING:
+                reason = Reason.NO_COPY
+            elif self._loading.force or not reason:
+                continue
+            elif _lacks_copy(node):
+                advice = f"The state has no copy of `{field.label}`, so even `force` leaves it."
+            overwrites = not (self._process.is_worker or _lacks_copy(node))
+            saved, now = node.get("shown", live.shown(ABSENT)), live.shown(field.value)
+            place = self._source["number"], field.number
+            difference = Difference(field.label, saved, now, reason, overwrites, place, advice)
+            self.differences.append(difference)
+
+    def _reason_against(self, pair: Pair, field: Field) -> Reason | None:
+        source, at_save = self._source, self._source.get("at_save")
+        is_own = at_save is not None and not agrees(at_save, pair.number, field.step)
+        if not self._process.is_worker:
+            # A vector env inside a worker is covered by the comparison of the outer one.
+            return None if self._loading.is_in_worker else Reason.SETTING
+        if is_own or field.label in source["own_elsewhere"]:
+            return None if source["is_split_alike"] else Reason.SPLIT
+        if agrees(source["at_load"], pair.number, field.step):
+            return None
+        # One that nobody has seeded differs in every run, even where the envs have not drawn yet.
+        is_generator = generators.is_generator(field.value) and at_save is not None
+        return None if is_generator else Reason.SETTING
+
+    def prepare(self) -> None:
+        """Unpickles all that `commit` will write. For a load that is not refused."""
+        filled, assigned = {}, []
+        for pair, field, is_in_place in self._writes:
+            if field.number is not None and _lacks_copy(self._nodes[field.number]):
+                self._matches[field.number] = field.value
+                self._kept_leaves.add(field.number)
+            elif field.number is not None and is_in_place:
+                filled[field.number] = field.value
+            else:
+                assigned.append((pair.value, field))
+        # An equal leaf must follow if it has objects in common with one that gets new ones.
+        renewed = {field.number for _, field, _ in self._writes} - self._kept_leaves
+        for number in sorted(self._kept_leaves if renewed else ()):
+            node = self._nodes[number]
+            if (
+                "blank" in node
+                and "copy" in node
+                and not renewed.isdisjoint(node.get("borrows", ()))
+            ):
+                self._kept_leaves.discard(number)
+                filled[number] = self._matches[number]
+        for holder, field in assigned:
+            value = ABSENT if field.number is None else self._object_for(field.number)
+            self._changes.append(
+                functools.partial(fields.set_field, holder, field.live_step, value)
+            )
+        # The copy of a view is a view of the target's own array, and so is read last.
+        for number in sorted(filled, key=lambda n: bool(self._nodes[n].get("is_view"))):
+            self._changes.append(functools.partial(self._fill, number, filled[number]))
+            self._copy_of(number)
+        if self._loading.is_whole and (self._loading.force or self._loading.is_in_worker):
+            for pair in self._comparison.pairs:
+                order = self._nodes[pair.number].get("order")
+                if order and pair.counts and self._matches.get(pair.number) is pair.value:
+                    self._changes.append(functools.partial(_put_in_order, pair.value, order))
+        self._fill_new_objects()
+
+    def commit(self) -> None:
+        for change in self._changes:
+            change()
+
+    # Objects
+
+    def resolve(self, key: tuple[Any, ...]) -> Any:
+        """For the keys that `OutsideSaver.key_for` gave."""
+        with self._lock:  # The thread class unpacks its envs at the same time.
+            found = self._resolve(key)
+            self._fill_new_objects()
+        return found
+
+    def _resolve(self, key: tuple[Any, ...]) -> Any:
+        match key:
+            case "outside", number, None:
+                return self._object_for(number)
+            case "outside", number, place:
+                return self._inside(number, place)
+            case "cell", number, name:
+                return self._cell(number, name)
+            case "layer of", member, path if member in self._members:
+                return self._process.layers[self._members[member]].get(path)
+        return None
+
+    def _inside(self, number: int, place: int) -> Any:
+        if number in self._kept_leaves:
+            own = self._process.inventory(self._matches[number]).objects
+            kind = self._nodes[number].get("types", {}).get(place)
+            if place < len(own) and type(own[place]).__name__ == kind:
+                return own[place]
+        return self._copy_of(number)[1][place]
+
+    def _cell(self, number: int, name: str) -> Any:
+        function = self._matches.get(number)
+        if type(function) is types.FunctionType and name in fields.cells_of(function):
+            return fields.cells_of(function)[name]
+        if (number, name) not in self._cells:
+            cell = self._cells[number, name] = types.CellType()
+            if (part := self._nodes[number]["fields"][name]) is not None:
+                cell.cell_contents = self._object_for(part)
+        return self._cells[number, name]
+
+    def _object_for(self, number: int) -> Any:
+        node = self._nodes[number]
+        if number in self._matches:
+            return self._matches[number]
+        if "value" in node:
+            return node["value"]
+        if "blank" in node and ("fields" in node or "copy" in node):
+            # It is filled later, because what it holds may lead back to it.
+            self._matches[number] = fields.blank(*self._unpack(node["blank"]))
+            self._unfilled.append(number)
+        else:
+            self._matches[number] = self._copy_of(number)[0]
+        return self._matches[number]
+
+    def _fill_new_objects(self) -> None:
+        while self._unfilled:
+            number = self._unfilled.pop()
+            made, node = self._matches[number], self._nodes[number]
+            if "fields" not in node:
+                self._fill(number, made)
+            for step, part in node.get("fields", {}).items():
+                if part is not None:
+                    fields.set_field(made, step, self._object_for(part))
+
+    def _fill(self, number: int, target: Any) -> None:
+        saved = self._copy_of(number)[0]
+        if "blank" in self._nodes[number]:
+            objects.put_back(target, Contents(*saved))
+        else:
+            fields.copy_numbers(target, saved)
+
+    def _copy_of(self, number: int) -> tuple[Any, dict[int, Any]]:
+        if number not in self._copies:
+            node = self._nodes[number]
+            if "copy" not in node:
+                raise Lacking(
+                    f"The saved envs hold `{node['label']}`, {node['shown']} which the target "
+                    "lacks, and of which the state has no copy. Give the target one, or pass "
+                    f"`exclude=[{node['label']!r}]`."
+                )
+            self._copies[number] = self._unpack(node["copy"])
+        return self._copies[number]
+
+    def _unpack(self, packed: Any) -> Any:
+        root = self._process.envs[next(iter(self._members.values()))]
+        return Unpacker(root, packed, self._loading, outside=self._resolve).load_or_refuse()
+
+
+def _lacks_copy(node: dict[str, Any]) -> bool:
+    can_be_made = "value" in node or "copy" in node or ("blank" in node and "fields" in node)
+    return bool(node) and not can_be_made
+
+
+def _put_in_order(mapping: dict[str, Any], order: list[str]) -> None:
+    if list(mapping) != order:
+        for key in order:
+            if dict.__contains__(mapping, key):
+                value = dict.__getitem__(mapping, key)
+                fields.set_field(mapping, (key,), ABSENT)
+                fields.set_field(mapping, (key,), value)

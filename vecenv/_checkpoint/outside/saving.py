@@ -1,0 +1,291 @@
+"""Storing a survey: keys for the envs' pickles to hold, and copies of what a load may need."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import logging
+import pickle
+import sys
+import threading
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from vecenv import _generators as generators
+from vecenv._checkpoint.capture import fields, layers, mujoco
+from vecenv._checkpoint.capture.in_place import Saving
+from vecenv._checkpoint.capture.large_arrays import LARGE_BYTES, address
+from vecenv._checkpoint.capture.pickling import Packed, can_pack, may_have_effects, pack
+from vecenv._checkpoint.capture.views import lies_in
+from vecenv._checkpoint.outside.process import Process, is_running_iterator
+from vecenv._checkpoint.outside.survey import Survey
+from vecenv._data.values import owner_of
+from vecenv._interrupts import pass_on_interrupt
+from vecenv._reach import objects
+from vecenv._reach.inventory import Inventory, is_connection
+from vecenv._sharing import is_tensor
+
+Key = tuple[Any, ...]
+
+_BY_VALUE = (tuple, frozenset, functools.partial, logging.Logger)
+_MOST_BYTES_IN_CALLER = 1 << 24
+"""In the caller's process, nothing shows whether the envs change an object that none of them holds.
+
+So a state has a copy of it, for `force=True`. A larger one is only compared.
+"""
+
+
+def _can_be_linked(value: Any) -> bool:
+    """Of anything else, a copy that holds the same objects is as good, or pickle finds it."""
+    kind = type(value)
+    if objects.is_value(value) or objects.is_code(value) or issubclass(kind, _BY_VALUE):
+        return False
+    if kind in (object, objects.CACHED) or fields.is_method(value) or mujoco.is_struct(value):
+        return False
+    return not (generators.global_source(value) or value is sys.stdout or value is sys.stderr)
+
+
+class OutsideSaver:
+    """For the envs of one process. A selection, which is not whole, stores only what they hold."""
+
+    def __init__(self, process: Process, saving: Saving, is_whole: bool) -> None:
+        self._process, self._is_whole = process, is_whole
+        self._saving = saving.with_outside(self)
+        self._survey = survey = Survey(process, saving.exclusions)
+        self._nodes, self._objects = survey.nodes, survey.objects
+        self._lock = threading.RLock()
+        self._layers = {
+            id(layer): ("layer of", member, path)
+            for member, own in process.layers.items()
+            for path, layer in own.items()
+        }
+        self._inventories: dict[int, Inventory] = {}
+        self._owners: dict[int, int] = {}
+        """For the `id` of each object inside a leaf, the first leaf that has it."""
+        self._cells: dict[int, Key] = {}
+        self._wanted: dict[int, set[int]] = {}
+        """The nodes that need a copy, each with the places in it that some pickle refers to."""
+        self._unpacked: set[int] = set()
+        self._packing: int | None = None
+        for number, (node, value) in enumerate(zip(self._nodes, self._objects, strict=True)):
+            if "digest" in node and not objects.is_value(value):
+                self._register_leaf(number, process.inventory(value))
+            elif "fields" in node and type(value) is types.FunctionType:
+                for name, cell in fields.cells_of(value).items():
+                    if name in node["fields"]:
+                        self._cells.setdefault(id(cell), ("cell", number, name))
+        kinds = {type(value) for value in self._objects}
+        kinds.update(
+            kind
+            for each in self._inventories.values()
+            for kind in each.code.values()
+            if isinstance(kind, type)
+        )
+        self.holds_mujoco_spec = any(map(mujoco.is_class_of_spec, kinds))
+        self._arrays = self._arrays_by_owner()
+        self._add_nameless()
+
+    def _register_leaf(self, number: int, inventory: Inventory) -> None:
+        node, places = self._nodes[number], inventory.numbers
+        self._inventories[number] = inventory
+        named = self._survey.numbers
+        inside = places.keys() & named.keys() - {id(self._objects[number])}
+        node["members"] = {places[key]: named[key] for key in inside}
+        borrowed = {key: self._owners[key] for key in places.keys() & self._owners.keys()}
+        node["borrows"] = {owner for key, owner in borrowed.items() if key not in named}
+        self._owners.update(dict.fromkeys(places, number) | borrowed)
+
+    def _add_nameless(self) -> None:
+        """What several envs hold, and nothing else leads to, is made once again by a load."""
+        shared = []
+        for key, value in self._survey.held.shared.items():
+            is_outside = key in self._survey.numbers or key in self._owners
+            is_large = isinstance(value, np.ndarray) and owner_of(value).nbytes >= LARGE_BYTES
+            if _can_be_linked(value) and not (is_outside or is_large or is_connection(value)):
+                shared.append(value)
+        if shared and not can_pack(shared, self._saving):
+            # Each env's own pickle will then fail, and its refusal names the attribute.
+            shared = [value for value in shared if can_pack(value, self._saving)]
+        if shared:
+            self._nodes.append({"type": "list", "label": "shared", "shown": "an object"})
+            self._objects.append(shared)
+            inventory = Inventory(shared, self._process.own_objects, with_digest=False)
+            self._register_leaf(len(self._nodes) - 1, inventory)
+
+    def _arrays_by_owner(self) -> dict[int, list[tuple[int, int, Any]]]:
+        """The arrays without gaps, by the `id` of their memory's owner, and sorted by address."""
+        arrays: dict[int, list[tuple[int, int, Any]]] = {}
+        candidates = [value for value in self._objects if isinstance(value, np.ndarray)]
+        for inventory in self._inventories.values():
+            if id(np.ndarray) in inventory.code:
+                candidates += [value for value in inventory.objects if type(value) is np.ndarray]
+        for array in candidates:
+            if array.size and not array.dtype.hasobject and array.flags.forc:
+                own = arrays.setdefault(id(owner_of(array)), [])
+                own.append((address(array), -array.nbytes, array))
+        for key, own in arrays.items():
+            outermost: list[tuple[int, int, Any]] = []
+            for start, size, array in sorted(own, key=lambda entry: entry[:2]):
+                if not outermost or start - size > outermost[-1][1]:
+                    outermost.append((start, start - size, array))
+            arrays[key] = outermost
+        return arrays
+
+    # What a pickle asks
+
+    def key_for(self, value: Any) -> Key | None:
+        """What a pickle is to hold in place of this object, if that is from outside."""
+        key = id(value)
+        if key in self._layers:
+            return self._layers[key]
+        number, place = self._survey.numbers.get(key), None
+        if number is None:
+            if key in self._cells:
+                _, function, name = self._cells[key]
+                if (part := self._nodes[function]["fields"][name]) is not None:
+                    self._want(part)
+                return self._cells[key]
+            number = self._owners.get(key)
+            if number is None or number == self._packing:
+                return None
+            place = self._inventories[number].numbers[key]
+        elif number == self._packing and "blank" not in self._nodes[number]:
+            return None
+        if not _can_be_linked(value):
+            return None
+        self._want(number, place)
+        return "outside", number, place
+
+    def array_around(self, view: Any) -> Any:
+        """The array from outside in whose memory this view lies, if there is one."""
+        if own := self._arrays.get(id(owner_of(view))):
+            at = bisect.bisect_right(own, address(view), key=lambda entry: entry[0]) - 1
+            if lies_in(view, own[at][2]):
+                return own[at][2]
+        return None
+
+    def node_of(self, value: Any) -> int | None:
+        return self._survey.numbers.get(id(value))
+
+    def _want(self, number: int, place: int | None = None) -> None:
+        with self._lock:
+            pending = [number]
+            for each in pending:
+                if each not in self._wanted:
+                    self._wanted[each] = set()
+                    self._unpacked.add(each)
+                    inner = self._nodes[each].get("fields", {}).values()
+                    pending += [part for part in inner if part is not None]
+            if place is not None and place not in self._wanted[number]:
+                self._wanted[number].add(place)
+                self._unpacked.add(number)
+
+    # Copies
+
+    def finish(self) -> dict[str, Any]:
+        """After the envs' own captures. A worker leaves out large leaves that no env holds."""
+        source: dict[str, Any] = {"is_whole": self._is_whole, "members": list(self._process.envs)}
+        if not (self._is_whole or self._wanted):
+            return source | {"nodes": [], "roots": [], "left_out": [], "must_be_exact": False}
+        self._pack_wanted(are_held=True)
+        left_out = []
+        for number, node in enumerate(self._nodes if self._is_whole else ()):
+            for part in node.get("fields", {}).values():
+                if part is not None and self._is_large(part) and part not in self._wanted:
+                    left_out.append(part)
+                elif part is not None and part not in self._wanted:
+                    self._wanted[part] = set()
+                    self._unpacked.add(part)
+            self._note_problem(number)
+        if not self._process.is_worker:
+            sizes = {number: self._inventories[number].num_bytes for number in left_out}
+            self.add_copies(n for n, size in sizes.items() if size <= _MOST_BYTES_IN_CALLER)
+            left_out = []
+        self._pack_wanted()
+        save_themselves = all(map(layers.saves_itself, self._process.envs.values()))
+        return source | {
+            "nodes": self._nodes,
+            "roots": self._survey.roots,
+            "left_out": sorted(set(left_out) - self._wanted.keys()),
+            "must_be_exact": self._is_whole and self._saving.exact and not save_themselves,
+        }
+
+    def add_copies(self, numbers: Iterable[int]) -> dict[int, dict[str, Any]]:
+        """Returns the nodes that this has changed."""
+        for number in numbers:
+            self._want(number)
+        return {number: self._nodes[number] for number in self._pack_wanted()}
+
+    def _is_large(self, number: int) -> bool:
+        return number in self._inventories and self._inventories[number].num_bytes >= LARGE_BYTES
+
+    def _note_problem(self, number: int) -> None:
+        node, value = self._nodes[number], self._objects[number]
+        if number in self._survey.used_by_envs and not node.get("is_excluded"):
+            parts = [value] if node.get("stays") else []
+            if number in self._inventories:
+                parts = self._inventories[number].unpicklable
+            if any(map(is_running_iterator, parts)):
+                node["problem"] = "nobody can see how far a running iterator has got"
+
+    def _pack_wanted(self, are_held: bool = False) -> list[int]:
+        """A leaf refers only to places in earlier ones, so the last comes first."""
+        done = []
+        while self._unpacked:
+            for number in sorted(self._unpacked, reverse=True):
+                self._unpacked.discard(number)
+                node, self._packing = self._nodes[number], number
+                try:
+                    self._pack(number, are_held)
+                except Exception as error:
+                    pass_on_interrupt(error)
+                    node.pop("copy", None)
+                    node["error"] = str(error)
+                done.append(number)
+        self._packing = None
+        return done
+
+    def _pack(self, number: int, is_held: bool) -> None:
+        node, value = self._nodes[number], self._objects[number]
+        if type(value) in objects.SCALARS:
+            node["value"] = value
+            return
+        if node.get("stays"):
+            # A target may lack shared memory that `set_attr` gave. Its env then gets a copy.
+            is_array = type(value) is np.ndarray
+            if is_held and (is_array or is_tensor(value)) and not node.get("is_excluded"):
+                copy = np.array(value) if is_array else value
+                node["copy"] = pack((copy, {}), self._saving.with_outside(None), root=self)
+            return
+        if form := fields.form_of_blank(value):
+            if may_have_effects(getattr(type(value), "__del__", None)):
+                raise TypeError(f"a load would drop a {node['type']}, and so run its `__del__`")
+            node["blank"] = self._blank(form)
+            if "fields" in node:
+                return
+        inventory = self._inventories.get(number)
+        inside = {at: inventory.objects[at] for at in self._wanted[number]} if inventory else {}
+        node["types"] = {at: type(part).__name__ for at, part in inside.items()}
+        node["layout"] = fields.layout_of(value)
+        if inventory and inventory.is_plain and not (node["members"] or node["borrows"]):
+            contents = pickle.dumps((copy_of_leaf(value, node), inside), 4)
+            node["copy"] = {"contents": self._saving.intern(contents), "blobs": [], "arrays": []}
+        else:
+            node["copy"] = pack((copy_of_leaf(value, node), inside), self._saving, root=self)
+        if isinstance(value, np.ndarray):
+            node["is_view"] = self.array_around(value) is not None
+
+    def _blank(self, form: tuple[Any, ...]) -> Packed:
+        key = "blank", *map(id, form)
+        if key not in self._saving.definitions:
+            self._saving.definitions[key] = pack(form, self._saving.with_outside(None)), form
+        return self._saving.definitions[key][0]  # type: ignore[no-any-return]
+
+
+def copy_of_leaf(value: Any, node: dict[str, Any]) -> Any:
+    """What is pickled for it: its contents if a blank can take them, and else the object."""
+    contents = objects.contents_of(value) if "blank" in node else None
+    return value if contents is None else (contents.attributes, contents.items)

@@ -1,0 +1,357 @@
+"""Finding what some envs use from outside, as nodes. Nothing is pickled here."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import inspect
+import os
+import types
+from typing import Any
+
+import gymnasium
+from gymnasium.utils import EzPickle
+
+from vecenv._checkpoint.capture import definitions, fields
+from vecenv._checkpoint.capture.exclusions import Exclusions
+from vecenv._checkpoint.capture.fields import ABSENT, Step, Variables, fields_of, name_of_step
+from vecenv._checkpoint.outside import process as live
+from vecenv._checkpoint.outside.held import Held, step_named
+from vecenv._checkpoint.outside.process import Node, Process, Root
+from vecenv._reach import objects
+from vecenv._reach.modules import namespace_of
+from vecenv._reach.names import Steps, Variable, uses_of_local, variables_in, variables_named_by
+from vecenv._reach.users_code import module_of
+from vecenv._script import SCRIPT
+
+_MOST_KEYS_OF_A_RECORD, _DEEPEST_RECORD = 1000, 12
+"""Beyond these, an object is compared as a whole. That changes only how a difference is named."""
+_CACHES_OF_PICTURES = {("minigrid.core.grid", "tile_cache")}
+
+
+class Survey:
+    """First it follows the envs' code, and then their factories."""
+
+    def __init__(self, process: Process, exclusions: Exclusions) -> None:
+        self.nodes: list[Node] = []
+        self.objects: list[Any] = []
+        """The live object of each node."""
+        self.roots: list[tuple[Root, str, int]] = []
+        """Each with its name in a dotted path, and its node."""
+        self.numbers: dict[int, int] = {}
+        self.used_by_envs: set[int] = set()
+        """The nodes that do more than help a factory to build its env."""
+        self.held = Held(process, exclusions)
+        self._process, self._exclusions = process, exclusions
+        self._users_code = process.users_code
+        self._uses = collections.deque[tuple[int, Steps]]()
+        self._leaves = collections.deque[int]()
+        self._done: dict[Any, Any] = {}
+        self._depths: list[int] = []
+        self._fields: dict[int, dict[Step, Any]] = {}
+        self._is_in_factories = False
+
+        for member, own in process.layers.items():
+            for path, layer in own.items():
+                if self._is_users_class(type(layer)):
+                    self._add_root(("class", member, path), type(layer).__name__, type(layer))
+                self._meet_code(type(layer))
+            if process.given_to(member).namespace:
+                self._add_root(("given", member), "", process.given_to(member))
+        for code in self.held.code.values():
+            self._meet_code(code)
+        self._finish()
+        self._is_in_factories = True
+        for member in process.envs:
+            factory = process.factories[member]
+            is_instance = not (objects.is_code(factory) or type(factory) is functools.partial)
+            steps = ("__call__",) if is_instance and not fields.is_method(factory) else ()
+            name = factory.__name__ if isinstance(factory, type) else ""
+            node = self.nodes[self._add_root(("factory", member), name, factory, steps)]
+            if type(factory) in (types.FunctionType, functools.partial):
+                own = fields_of(factory).items()
+                node["positions"] = [
+                    step for step, v in own if not live.is_definition(factory, step, v)
+                ]
+                node["callee"] = live.type_of(live.callee_of(factory))
+        self._finish()
+        self._mark_excluded()
+
+    def _finish(self) -> None:
+        """Leaves come last, so that the time is not spent on one that turns out to be excluded."""
+        while self._uses or self._leaves:
+            if self._uses:
+                self._use(*self._uses.popleft())
+            else:
+                self._open_leaf(self._leaves.popleft())
+
+    def _is_first(self, *key: Any, keep: Any = None) -> bool:
+        if key in self._done:
+            return False
+        self._done[key] = keep  # Or another object could get the `id` that is in the key.
+        return True
+
+    # Nodes
+
+    def _add_root(self, root: Root, name: str, value: Any, steps: Steps = ()) -> int:
+        number = self._add(value, name, depth=0)
+        if self._is_first("root", root):
+            self.roots.append((root, name, number))
+            self._exclusions.note(None, name, value)
+        self._uses.append((number, steps))
+        return number
+
+    def _add(self, value: Any, label: str, depth: int) -> int:
+        if id(value) in self.numbers:
+            return self.numbers[id(value)]
+        number = len(self.nodes)
+        node: Node = {"type": live.type_of(value), "label": label, "shown": live.shown(value)}
+        self.nodes.append(node)
+        self.objects.append(value)
+        self._depths.append(depth)
+        if not objects.is_value(value):
+            self.numbers[id(value)] = number
+        uses = self.held.uses_of(value)
+        if uses or not self._is_in_factories:
+            self.used_by_envs.add(number)
+        if self._process.stays(value):
+            node["stays"] = True
+        elif self._is_record(value, depth):
+            node |= {"fields": {}, "code": {}, "ignored": set(), "is_whole": False}
+            self._fields[number] = fields_of(value)
+            self._uses += [(number, steps) for steps in uses]
+        else:
+            self._leaves.append(number)
+        return number
+
+    def _is_record(self, value: Any, depth: int) -> bool:
+        kind = type(value)
+        if issubclass(kind, type):
+            return self._is_users_class(value)
+        if kind is types.FunctionType:
+            is_closure = bool(value.__closure__) or "<" in value.__qualname__
+            return is_closure or self._users_code.defines(value)
+        if kind in (Variables, functools.partial) or fields.is_method(value):
+            return True
+        if live.wrapped_by(value) is not None:
+            return True
+        if objects.is_value(value) or depth > _DEEPEST_RECORD or kind in (list, tuple):
+            return False
+        if issubclass(kind, dict):
+            return len(value) <= _MOST_KEYS_OF_A_RECORD and set(map(type, dict.keys(value))) <= {
+                str
+            }
+        if issubclass(kind, (list, tuple, set, frozenset, collections.deque)):
+            return False
+        contents = None if hasattr(kind, "__array__") else objects.contents_of(value)
+        if contents is None or contents.data is not None or contents.fixed:
+            return False
+        return kind.__name__ != "ListConfig" and kind is not types.CellType
+
+    def _is_users_class(self, cls: type) -> bool:
+        return any(map(self._users_code.defines, cls.__mro__))
+
+    def _open_leaf(self, number: int) -> None:
+        node, value = self.nodes[number], self.objects[number]
+        if id(value) in self._exclusions.objects:
+            return
+        if self._process.cannot_be_pickled(value):
+            node["stays"] = True
+            return
+        inventory = self._process.inventory(value)
+        node["digest"] = inventory.digest
+        if not issubclass(type(value), types.ModuleType):  # Its holder has said what it needs.
+            for code in inventory.code.values():
+                self._meet_code(code)
+
+    def _mark_excluded(self) -> None:
+        for node, value in zip(self.nodes, self.objects, strict=True):
+            if id(value) in self._exclusions.objects:
+                for key in node.keys() - {"type", "label", "shown"}:
+                    del node[key]
+                node |= {"stays": True, "is_excluded": True}
+            for step in node.get("fields", ()):
+                if self._exclusions.covers(value, step):
+                    node["ignored"].add(step)
+
+    # Fields
+
+    def _use(self, number: int, steps: Steps) -> None:
+        """The code needs this part of a node. With no steps, that is all of it."""
+        node, value = self.nodes[number], self.objects[number]
+        if "fields" not in node or id(value) in self._exclusions.objects:
+            return
+        if not self._is_first("use", number, steps):
+            return
+        if type(value) is Variables and steps:
+            self._add_field(number, steps[0], [steps[1:]])
+        elif self._is_librarys_decorator(value):
+            self._add_field(number, "__wrapped__")
+            if type(value) is objects.CACHED and live.has_generator_in_cache(value):
+                node["problem"] = "its cache holds a random generator"
+        elif not (steps and self._use_part(number, steps)):
+            self._use_all(number)
+
+    def _is_librarys_decorator(self, value: Any) -> bool:
+        code = value if type(value) is types.FunctionType else type(value)
+        return live.wrapped_by(value) is not None and not self._users_code.defines(code)
+
+    def _use_part(self, number: int, steps: Steps) -> bool:
+        """Returns False if the first step is no plain field or method: all may be needed."""
+        value, name = self.objects[number], steps[0]
+        if type(value) in (types.FunctionType, functools.partial) or fields.is_method(value):
+            return False
+        if isinstance(value, type):
+            if type(inspect.getattr_static(value, name, None)) is classmethod:
+                return False
+            if name not in self._fields[number]:
+                bases = [base for base in value.__bases__ if _has_member(base, name)]
+                for base in bases[:1]:
+                    self._add_field(number, f"base {base.__name__}", [steps])
+                    self._add_field(number, name)  # A subclass may get a value of its own.
+                return bool(bases)
+        if (step := step_named(value, name)) is not ABSENT:
+            self._add_field(number, step, [steps[1:]])
+            return True
+        kind: Any = type(value)
+        member = inspect.getattr_static(kind, name, ABSENT)
+        method = member.fget if type(member) is property else member
+        if type(method) is types.FunctionType and self._users_code.defines(method):
+            self._uses += [(number, own) for own in _uses_of_self(method)]
+        elif member is ABSENT or hasattr(type(member), "__get__"):
+            return False
+        else:
+            self._add_field(number, name)  # The class has this field, and the object may get it.
+        self._add_field(number, "__class__", [steps])
+        return True
+
+    def _use_all(self, number: int) -> None:
+        node, value = self.nodes[number], self.objects[number]
+        if node["is_whole"]:
+            return
+        node["is_whole"] = True
+        is_enum = isinstance(value, type) and issubclass(value, enum.Enum)
+        for step, part in list(self._fields[number].items()):
+            if is_enum and not live.is_definition(value, step, part):
+                node["ignored"].add(step)
+            else:
+                self._add_field(number, step, _uses_by_holder(value, step))
+        if type(value) is types.FunctionType:
+            self._follow_variables(value, number)
+        elif not isinstance(value, type):
+            self._add_field(number, "__class__")
+        if isinstance(value, dict):
+            node["order"] = list(value)
+
+    def _add_field(self, number: int, step: Step, uses: list[Steps] | None = None) -> None:
+        node, holder = self.nodes[number], self.objects[number]
+        value = self._process.field_at(holder, self._fields[number], step)
+        uses = [()] if uses is None else uses
+        self._exclusions.note(holder, step, value)
+        if issubclass(type(value), types.ModuleType) and type(holder) is not Variables:
+            for steps in uses:
+                self._add_variables(variables_in(module_of(value), steps, self._users_code))
+        is_code = step == "__globals__" or live.is_definition(holder, step, value)
+        if is_code and not (step == "__globals__" or self._is_record(value, 0)):
+            return
+        if not is_code and (not uses or self._does_not_count(holder, step, value)):
+            if step not in node["fields"]:
+                node["ignored"].add(step)
+            return
+        known = node["code" if is_code else "fields"]
+        if step not in known:
+            label = label_of(node["label"], step, value)
+            depth = 0 if is_code else self._depths[number] + 1
+            known[step] = None if value is ABSENT else self._add(value, label, depth)
+        if known[step] is not None and step != "__globals__":
+            self._uses += [(known[step], steps) for steps in uses]
+
+    def _does_not_count(self, holder: Any, step: Step, value: Any) -> bool:
+        if isinstance(holder, type):
+            return (holder.__module__, step) in _CACHES_OF_PICTURES
+        if not self._is_in_factories:
+            return False
+        if issubclass(type(value), (gymnasium.Env, EzPickle)):  # The factory returns or copies it.
+            return True
+        is_text = issubclass(type(value), (str, bytes, os.PathLike))
+        return is_text and not isinstance(value, enum.Enum) and not self.held.contains_text(value)
+
+    # Code
+
+    def _meet_code(self, code: Any) -> None:
+        """For code that was found inside an object, and so has no field that leads to it."""
+        if not self._is_first("code", id(code), keep=code):
+            return
+        kind = type(code)
+        if issubclass(kind, types.ModuleType):
+            self._add_variables(variables_in(module_of(code), (), self._users_code))
+        elif self._is_record(code, 0):
+            module, name = code.__module__, getattr(code, "__qualname__", "")
+            module = "__main__" if module in SCRIPT else module
+            if definitions.look_up(namespace_of(module), name) is code:
+                self._add_root(("definition", module, name), name, code)
+            elif id(code) not in self.numbers:
+                self._meet_nameless(code)
+
+    def _meet_nameless(self, code: Any) -> None:
+        """A class or function that an env has made is the env's own, but not what that names."""
+        if type(code) is types.FunctionType:
+            self._follow_variables(code, None)
+        for part in fields_of(code).values():
+            if live.is_code_or_wraps_it(part):
+                self._meet_code(part)
+
+    def _follow_variables(self, function: types.FunctionType, number: int | None) -> None:
+        if not self._users_code.defines(function):
+            return
+        for variable in variables_named_by(function, self._users_code):
+            if definitions.home_of(variable.namespace):
+                self._add_variables([variable])
+            elif number is not None:  # Its globals are no module's, as under `exec` or a profiler.
+                self._add_field(number, "__globals__")
+                own = self.nodes[number]["code"]["__globals__"]
+                self._uses.append((own, (variable.name, *variable.steps)))
+
+    def _add_variables(self, variables: list[Variable]) -> None:
+        for namespace, name, steps in variables:
+            if module := definitions.home_of(namespace):
+                label = "" if module == "__main__" else module
+                holder = self._process.variables(namespace)
+                self._add_root(("module", module), label, holder, (name, *steps))
+
+
+def label_of(holder: str, step: Step, value: Any) -> str:
+    """The dotted path of a field, as the user would write it."""
+    name = name_of_step(step)
+    if name == "__globals__":
+        return ""
+    if name == "__class__" or (type(step) is str and name.startswith("base ")):
+        return str(getattr(value, "__name__", name))
+    if name in ("__func__", "__wrapped__", "fget", "fset", "fdel"):
+        return holder
+    name = "self" if name == "__self__" else name
+    return f"{holder}.{name}" if holder else name
+
+
+def _has_member(cls: type, name: str) -> bool:
+    return any(name in vars(base) for base in cls.__mro__)
+
+
+def _uses_of_self(method: types.FunctionType) -> list[Steps]:
+    parameters = fields.parameters_of(method)
+    return uses_of_local(method, parameters[0]) if parameters else [()]
+
+
+def _uses_by_holder(holder: Any, step: Step) -> list[Steps]:
+    """Where code holds a value for its own use, it may need only some of that value's fields."""
+    function = holder
+    if type(holder) in (functools.partial, types.MethodType):
+        function = fields_of(holder)["__func__"]
+    if type(function) is not types.FunctionType:
+        return [()]
+    if step == "__self__":
+        return _uses_of_self(function)
+    code = function.__code__
+    named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] + code.co_freevars
+    return uses_of_local(function, step) if step in named else [()]
