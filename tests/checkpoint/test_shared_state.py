@@ -161,7 +161,7 @@ def test_a_generator_in_a_functions_cache_refuses_the_save():
         save_state(envs)
         envs.set_attr("table", "generator")
         future(envs, 1)
-        with pytest.raises(ValueError, match="_cached`.*cache holds a random generator"):
+        with pytest.raises(ValueError, match=r"_cached`.*cache holds a random generator"):
             save_state(envs)
 
 

@@ -45,6 +45,7 @@ class Checkpoints(Part, InPlace):
 
     @guarded
     def save_state(self, saving: Saving, chosen: Selection | None = None) -> dict[str, Any]:
+        self.core.require_support("save_state")
         is_whole = chosen is None
         chosen, machine = chosen or self.core.everyone, self.machine
         machine.require_idle("save_state")
@@ -182,13 +183,14 @@ class Checkpoints(Part, InPlace):
     def _caller(self) -> Process:
         """This process, without any env."""
         given = {} if self.core.backend.isolates else self._shards[0].host.process.given
-        return Process({}, self.core.supervisor._factories, given, is_worker=False)
+        return Process({}, self.core.factories, given, is_worker=False)
 
     @guarded
     def prepare_load(
         self, state: dict[str, Any], loading: Loading, chosen: Selection | None = None
     ) -> Change:
         """The state of one member may fill any number of `chosen` ones."""
+        self.core.require_support("load_state")
         if self.machine.phase is not TIMED_OUT:
             self.machine.require_idle("load_state")
         members = (chosen or self.core.everyone).members

@@ -268,7 +268,6 @@ class PreparedLoad:
         for owner, saved in self._streams.items():
             if episodes.envs.streams and saved:
                 episodes.envs.streams.load(owner, saved)
-        episodes.output.records.tell_forms_again()
         return episodes.output.reply(failures, rows)
 
     async def _load_one(self, index: int, progress: dict[str, Any], memo: Memo) -> None:

@@ -1,6 +1,6 @@
 """Looking inside ordinary objects, one level at a time, and putting their contents back in place.
 
-None of this runs the user's code: no `__getstate__`, property or `__setattr__`.
+This runs no `__getstate__`, property or `__setattr__` of the user's.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import pathlib
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,11 +26,8 @@ import numpy as np
 from vecenv import _generators as generators
 from vecenv._data.values import Array, owner_of
 from vecenv._interrupts import pass_on_interrupt
-from vecenv._reach.modules import Variables, globals_used, is_own
-from vecenv._script import is_inline_function
-from vecenv._sharing import is_shared_on_purpose as is_shared_on_purpose
-from vecenv._sharing import is_tensor as is_tensor
-from vecenv._sharing import package_of as package_of
+from vecenv._reach.users_code import UsersCode
+from vecenv._sharing import is_shared_on_purpose, is_tensor, package_of
 
 Path = tuple[Any, ...]
 """A root's name, and then steps: attribute names, and keys or indices each in a tuple of one."""
@@ -45,9 +42,6 @@ CACHED = type(functools.cache(len))
 METHODS_IN_C = (types.BuiltinMethodType, types.MethodWrapperType)
 _CODE = (types.ModuleType, types.CodeType, *METHODS_IN_C, np.ufunc)
 _PLAIN_RECORDS = ("Namespace", "SimpleNamespace", "UserDict", "UserList", "ChainMap")
-_NARROW, _PARTS_OF_WIDE_CONTAINERS = 32, 512
-LONGEST = 4096
-"""A longer container is taken for a data set, and a walk does not go through it."""
 
 
 class Contents(NamedTuple):
@@ -81,7 +75,7 @@ def name_of_code(code: Any) -> str:
 
 
 def contents_of(value: Any) -> Contents | None:
-    """None for a value, for a library's code, and for an object that we cannot see into."""
+    """None for a value, a class or a module, and for an object that we cannot see into."""
     kind = type(value)
     if kind is dict:
         return Contents(items=_flat(value))
@@ -89,13 +83,8 @@ def contents_of(value: Any) -> Contents | None:
         return Contents(items=list(value))
     if kind in METHODS_IN_C and not is_code(value.__self__) and value.__self__ is not None:
         return Contents(fixed={"__self__": value.__self__})
-    if issubclass(kind, (*_VALUES, *_CODE)) or is_shared_on_purpose(value):
+    if issubclass(kind, (type, *_VALUES, *_CODE)) or is_shared_on_purpose(value):
         return None
-    if kind is Variables:
-        names = value.names
-        return Contents(_data(value.namespace, lambda name: names is None or name in names))
-    if issubclass(kind, type):
-        return _of_class(value)
     if kind is types.FunctionType:
         return _of_function(value)
     if kind is types.CellType:
@@ -125,22 +114,7 @@ def _flat(mapping: Any) -> list[Any]:
     return list(itertools.chain.from_iterable(list(base.items(mapping))))
 
 
-def _data(namespace: Mapping[str, Any], is_wanted: Callable[[str], bool]) -> dict[str, Any]:
-    pairs = list(namespace.items())
-    return {k: v for k, v in pairs if type(k) is str and not k.startswith("__") and is_wanted(k)}
-
-
-def _of_class(cls: type) -> Contents | None:
-    if not is_own(getattr(cls, "__module__", None)) or issubclass(cls, enum.Enum):
-        return None
-    special = {n: v for n, v in vars(cls).items() if n[:2] == "__" and callable(v)}
-    bases = {f"base {base.__name__}": base for base in cls.__bases__}
-    return Contents(_data(vars(cls), lambda name: name != "_abc_impl"), fixed=special | bases)
-
-
-def _of_function(function: types.FunctionType) -> Contents | None:
-    if not (is_own(function.__module__) or is_inline_function(function)):
-        return None
+def _of_function(function: types.FunctionType) -> Contents:
     fixed: dict[str, Any] = dict(
         zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     )
@@ -223,7 +197,7 @@ def _is_opaque(kind: type) -> bool:
     """Whether its attributes are not all of its state, or are none of our business."""
     if not (package := package_of(kind)):
         return True
-    if is_own(kind.__module__) or kind.__name__ in _PLAIN_RECORDS:
+    if UsersCode().defines(kind) or kind.__name__ in _PLAIN_RECORDS:
         return False
     is_pythons = package in sys.stdlib_module_names and package != "abc"
     is_ours = package == "vecenv" and kind.__module__ != "vecenv.wrappers"
@@ -261,83 +235,6 @@ def parts(value: Any, contents: Contents) -> Iterator[tuple[Any, Any]]:
         else:
             yield ("key", at), key
             yield ("value", at), item
-
-
-def part_at(value: Any, contents: Contents, step: Any) -> Any:
-    """None if there is no such step."""
-    if type(step) is str:
-        return contents.attributes.get(step, contents.fixed.get(step))
-    return next((part for own, part in parts(value, contents) if own == step), None)
-
-
-def is_long(value: Any) -> bool:
-    kind = type(value)
-    if kind is dict or kind is list:
-        return len(value) > LONGEST
-    if issubclass(kind, np.ndarray):
-        return bool(value.dtype.hasobject and value.size > LONGEST)
-    base = dict if issubclass(kind, dict) else _sequence_base(kind)
-    return bool(base) and base.__len__(value) > LONGEST
-
-
-def walk(
-    roots: Mapping[Any, Any],
-    most: int,
-    look: Callable[[Any], Contents | None] = contents_of,
-    follows_globals: bool = False,
-    seen: dict[int, Any] | None = None,
-    inside: Callable[[Any, Contents], Iterator[tuple[Any, Any]]] = parts,
-) -> Iterator[tuple[Path, Any, Contents | None]]:
-    """Each object that the roots lead to, once, nearest first. Scalars come wherever they stand.
-
-    It goes on from `most` objects at most. With `follows_globals`, a function leads to the
-    variables that it names. `seen` are objects to pass over, by `id`; it is added to.
-    """
-    seen = {} if seen is None else seen
-    pending = collections.deque[tuple[Path, Any]](((name,), root) for name, root in roots.items())
-    while pending:
-        path, value = pending.popleft()
-        if type(value) in SCALARS:
-            yield path, value, None
-        elif id(value) not in seen:
-            seen[id(value)] = value
-            contents = look(value) if most > 0 and not is_long(value) else None
-            yield path, value, contents
-            if contents is not None:
-                most -= 1
-                pending.extend(((*path, step), part) for step, part in inside(value, contents))
-                if follows_globals and type(value) is types.FunctionType:
-                    pending.extend(((*path, n), v) for n, v in globals_used(value).items())
-
-
-def survey(
-    roots: Mapping[Any, Any],
-    most: int,
-    look: Callable[[Any], Contents | None] = contents_of,
-    follows_globals: bool = False,
-    seen: dict[int, Any] | None = None,
-    wanted: frozenset[int] = frozenset(),
-) -> Iterator[tuple[Path, Any, Contents | None]]:
-    """As `walk`, but quick enough for a constructor, even over a data set of many small parts.
-
-    It leaves out scalars, and goes into wide containers only until it has met so many parts there.
-    After that it takes from them only the items whose `id` is `wanted`.
-    """
-    budget = _PARTS_OF_WIDE_CONTAINERS
-
-    def inside(value: Any, contents: Contents) -> Iterator[tuple[Any, Any]]:
-        nonlocal budget
-        if len(contents.items) > _NARROW:
-            cost = len(contents.items) // (1 + isinstance(value, dict))
-            if cost <= budget and not SCALARS.issuperset(map(type, contents.items)):
-                budget -= cost
-            elif wanted.isdisjoint(map(id, contents.items)):
-                contents = contents._replace(items=[])
-            else:
-                return (pair for pair in parts(value, contents) if id(pair[1]) in wanted)
-        return (pair for pair in parts(value, contents) if type(pair[1]) not in SCALARS)
-
-    return walk(roots, most, look, follows_globals, seen, inside)
 
 
 def name_path(path: Path) -> str:
@@ -390,7 +287,7 @@ def assign(owner: Any, attributes: Mapping[str, Any], deleted: Any = ()) -> None
             else:
                 slot.__delete__(owner)
         else:
-            namespace = owner.namespace if kind is Variables else vars(owner)
+            namespace = vars(owner)
             if is_set:
                 namespace[name] = attributes[name]
             else:

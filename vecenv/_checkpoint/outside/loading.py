@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from gymnasium import Space
+
 from vecenv import _generators as generators
 from vecenv._checkpoint.capture import fields
 from vecenv._checkpoint.capture.fields import ABSENT
@@ -162,12 +164,14 @@ class OutsideLoader:
     def _reason_against(self, pair: Pair, field: Field) -> Reason | None:
         source, at_save = self._source, self._source.get("at_save")
         is_own = at_save is not None and not agrees(at_save, pair.number, field.step)
+        # Building a vector env seeds the generators of its spaces from the system.
+        is_of_space = isinstance(pair.value, Space) and field.step in ("_np_random", "spaces")
         if not self._process.is_worker:
             # A vector env inside a worker is covered by the comparison of the outer one.
-            return None if self._loading.is_in_worker else Reason.SETTING
+            return None if self._loading.is_in_worker or is_of_space else Reason.SETTING
         if is_own or field.label in source["own_elsewhere"]:
             return None if source["is_split_alike"] else Reason.SPLIT
-        if agrees(source["at_load"], pair.number, field.step):
+        if is_of_space or agrees(source["at_load"], pair.number, field.step):
             return None
         # One that nobody has seeded differs in every run, even where the envs have not drawn yet.
         is_generator = generators.is_generator(field.value) and at_save is not None
