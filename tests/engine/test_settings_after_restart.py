@@ -184,7 +184,7 @@ def test_a_state_saved_after_a_death_still_knows_its_settings():
     with build(np.zeros(3)) as source, build(np.ones(3)) as target:
         source.reset(seed=0)
         assert source.step([FAIL])[3].all()
-        with pytest.raises(ValueError, match=r"other settings.*curriculum"):
+        with pytest.raises(ValueError, match="`curriculum`: an array"):
             vecenv.load_state(target, vecenv.save_state(source))
 
 
