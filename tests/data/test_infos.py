@@ -66,7 +66,9 @@ class _Shards:
         self._memory = np.zeros(Table.size(count, _ROOM), np.uint8)
         self.table = Table(count, _ROOM, self._memory)
         self._shown = [None] * count if way == IN_PROCESS else None
-        self._reader = TableReader(self.table) if way == SHARED else ListReader(count, self._shown)
+        self._reader = (
+            TableReader(self.table) if way == SHARED else ListReader(count, self._shown, False)
+        )
         bounds = sorted({0, *(cut for cut in cuts if cut < count), count})
         self.writers = dict.fromkeys(itertools.starmap(range, itertools.pairwise(bounds)))
         self.replace_workers()
@@ -78,7 +80,7 @@ class _Shards:
             elif self._way == PACKED:
                 self.writers[rows] = InfoWriter(rows, _ROOM)
             else:
-                self.writers[rows] = ListWriter(rows, _ROOM, self._shown)
+                self.writers[rows] = ListWriter(rows, _ROOM, self._shown, False)
 
     def step(self, infos, endings=(), order=None, hidden=(), restarted=(), is_lost=False):
         if self._reader.builds_ahead:

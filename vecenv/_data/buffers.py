@@ -129,18 +129,18 @@ class Buffers:
         columns = zip(self._forms, self.observations, strict=True)
         return [carver.take(*form) if form else column for form, column in columns]
 
-    def info_writer(self, rows: range) -> InfoWriter:
+    def info_writer(self, rows: range, gives_away: bool) -> InfoWriter:
         """For the shard that fills these rows of the pool."""
         if self._info_list:
-            return ListWriter(rows, self._info_room, self._info_list)
+            return ListWriter(rows, self._info_room, self._info_list, gives_away)
         if self._info_memory.size:
             return TableWriter(rows, Table(len(self.rewards), self._info_room, self._info_memory))
         return InfoWriter(rows, self._info_room)
 
-    def info_reader(self) -> ListReader | TableReader:
+    def info_reader(self, gives_away: bool) -> ListReader | TableReader:
         if self._info_memory.size:
             return TableReader(Table(len(self.rewards), self._info_room, self._info_memory))
-        return ListReader(len(self.rewards), self._info_list)
+        return ListReader(len(self.rewards), self._info_list, gives_away)
 
     def part(self, rows: slice) -> Buffers:
         """A view of these rows' results, which it numbers from 0."""

@@ -120,16 +120,18 @@ def snapshot_info(info: Any, owner: str) -> dict[Any, Any]:
         values = info.values()
     except AttributeError:
         raise TypeError(f"An env's info must be a dict, but that of {owner} is {info!r}.") from None
+    copied = {**info}
     # A plain loop beats `all` or `issuperset`, whose code an env's step pushes out of the cache.
     for value in values:
         if type(value) not in _IMMUTABLE:
             break
     else:
-        return {**info}
-    copied = {**info}
+        return copied
     try:
         for key, value in info.items():
-            if type(value) not in _IMMUTABLE:
+            if type(value) is np.ndarray and not value.dtype.hasobject:
+                copied[key] = value.copy()
+            elif type(value) not in _IMMUTABLE:
                 copied[key] = _copy_tree(value, None, MOST_INFO_LEVELS - 1)
     except RecursionError:
         raise ValueError(
@@ -237,7 +239,9 @@ def as_reward(value: Any, who: str) -> float:
             return float(number)
     except (TypeError, ValueError) as error:
         pass_on_interrupt(error)
-    advice = " For a vector of rewards, give the env a `reward_space`." if np.iterable(value) else ""
+    advice = (
+        " For a vector of rewards, give the env a `reward_space`." if np.iterable(value) else ""
+    )
     raise ValueError(f"The reward of {who} must be one number, but is {value!r}.{advice}")
 
 

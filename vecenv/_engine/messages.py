@@ -50,6 +50,11 @@ class Plan(NamedTuple):
     """The shape of one env's reward, if that is a vector."""
     broadcasts: bool = False
     """Whether an observation may have any shape that NumPy can assign to its space's."""
+    infos_as_list: bool = False
+    """Whether the front gives out each env's own dict, and serves no rollout.
+
+    A shard in the caller's process then gives its dicts away, which spares a copy of each.
+    """
     # The pool fills in the rest.
     row_starts: Sequence[int] = ()
     """Each member's first row, then the number of rows."""

@@ -6,7 +6,7 @@ carries infos carries plain dicts, and knows nothing of episodes.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from vecenv._data.infos.rows import FINAL_INFO, FINAL_OBS, RESTARTED, Info, join_rows
@@ -32,13 +32,15 @@ class Infos:
     restarted: Sequence[int] = ()
     """The places whose truncation only reports that their env was lost."""
 
-    def __init__(self, entries: Entries, count: int, are_borrowed: bool = False) -> None:
+    def __init__(
+        self, entries: Mapping[int, Info | None], count: int, are_borrowed: bool = False
+    ) -> None:
         """The entries are by place. Borrowed ones stay their shard's, so we give out copies."""
         self._are_borrowed = are_borrowed
         self._own: list[Any] = [None] * count
         self._endings: dict[int, Ending] = {}
         for place, entry in entries.items():
-            if ENDING_OBS in entry or WAS_RESTARTED in entry:
+            if entry and (ENDING_OBS in entry or WAS_RESTARTED in entry):
                 entry = entry.copy()
                 if ENDING_OBS in entry:
                     self._endings[place] = Ending(entry.pop(ENDING_OBS), entry.pop(ENDING_INFO))

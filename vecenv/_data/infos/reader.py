@@ -46,8 +46,9 @@ class ListReader:
 
     builds_ahead = False
 
-    def __init__(self, num_rows: int, shown: list[Info | None] | None) -> None:
+    def __init__(self, num_rows: int, shown: list[Info | None] | None, gives_away: bool) -> None:
         self._are_packed = shown is None
+        self._are_borrowed = not (self._are_packed or gives_away)
         self._shown: list[Info | None] = shown or [None] * num_rows
 
     def absorb(self, rows: slice | list[int], carried: Packed | None) -> None:
@@ -65,8 +66,7 @@ class ListReader:
             picked[place] = None
         if not any(picked):
             return None
-        entries = {place: entry for place, entry in enumerate(picked) if entry}
-        return Infos(entries, len(rows), are_borrowed=not self._are_packed)
+        return Infos(dict(enumerate(picked)), len(rows), self._are_borrowed)
 
 
 class TableReader:

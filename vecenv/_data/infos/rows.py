@@ -82,9 +82,13 @@ def merge(values: Sequence[Any]) -> Array:
                 return _merge_numbers(values)
     except OverflowError as error:  # An int is wider than NumPy's usual one.
         pass_on_interrupt(error)
-    are_arrays = kind is np.ndarray and is_one_type and not first.dtype.hasobject
-    if are_arrays and len({(value.shape, value.dtype) for value in values}) == 1:
-        return np.array(values, first.dtype)
+    if kind is np.ndarray and is_one_type and not first.dtype.hasobject:
+        shape, dtype = first.shape, first.dtype
+        for value in values:
+            if value.shape != shape or value.dtype is not dtype:
+                break
+        else:
+            return np.array(values, dtype)
     if type(first) in PYTHON_NUMBERS or isinstance(first, np.number | np.ndarray):
         numeric = (*PYTHON_NUMBERS, np.number, np.bool_, np.ndarray)
         accepted = (*numeric, list, tuple) if isinstance(first, np.ndarray) else numeric

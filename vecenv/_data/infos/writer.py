@@ -179,7 +179,7 @@ class InfoWriter:
         self.is_blank = False
         self.latest.update(entries)
         carried = self._deliver(self._all if rows is None else rows, entries)
-        self.is_blank = rows is None and not self.latest
+        self.is_blank = rows is None and not (entries or self.latest)
         return carried
 
     def _deliver(self, rows: Sequence[int], entries: Entries) -> Any:
@@ -224,13 +224,19 @@ class TableWriter(InfoWriter):
 
 
 class ListWriter(InfoWriter):
-    """For a shard in the caller's process, which lends its entries through a list of all rows."""
+    """For a shard in the caller's process, which puts its entries in a list of all rows.
 
-    def __init__(self, rows: range, room: int, shown: list[Info | None]) -> None:
+    It only lends them, unless it `gives_away`. It then keeps no latest entries.
+    """
+
+    def __init__(self, rows: range, room: int, shown: list[Info | None], gives_away: bool) -> None:
         super().__init__(rows, room)
+        self._gives_away = gives_away
         self._shown, self._span = shown, slice(rows.start, rows.stop)
 
     def _deliver(self, rows: Sequence[int], entries: Entries) -> None:
+        if self._gives_away:
+            self.latest = {}
         if rows is self._all:
             self._shown[self._span] = map(entries.get, rows)
         else:

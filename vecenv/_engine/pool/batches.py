@@ -23,7 +23,7 @@ class Batches:
     def __init__(self, plan: Plan, backend: Backend, restarts: bool) -> None:
         self._plan = plan
         self.buffers = plan.buffers(plan.row_starts[-1], backend.memory)
-        self.infos = self.buffers.info_reader()
+        self.infos = self.buffers.info_reader(plan.infos_as_list)
         self.last_good = LastGood(self.buffers) if restarts else None
         self._has_own_block = False
         self.lender = None

@@ -7,8 +7,8 @@ from typing import Any
 
 from vecenv._data.values import check_seconds
 from vecenv._engine.exceptions import ResetRequired
-from vecenv._engine.messages import Keywords
-from vecenv._engine.pool.calls import PendingCall
+from vecenv._engine.messages import QUIET, Keywords, Request, Reset
+from vecenv._engine.pool.calls import Order, PendingCall
 from vecenv._engine.pool.core import Core, Part, guarded
 from vecenv._engine.pool.results import StepResult
 from vecenv._engine.pool.selection import Selection
@@ -16,6 +16,8 @@ from vecenv._engine.pool.state import TIMED_OUT, AsyncState
 from vecenv._engine.pool.step_options import StepOptions
 
 _RESET, _STEP = AsyncState.WAITING_RESET, AsyncState.WAITING_STEP
+_LOCAL_RESET, _LOCAL_STEP = PendingCall(_RESET, ()), PendingCall(_STEP, ())
+"""They only tell the state machine what kind of call is running."""
 
 
 class LockStep(Part):
@@ -30,6 +32,7 @@ class LockStep(Part):
         """The places of the rows that the pending call will show, though it leaves them alone."""
         self.lost_rows: Sequence[int] = ()
         """Those that the last call reported as restarted. An env's own info could fake that key."""
+        self._local_lane: Any = None if core.backend.has_workers else core.scheduler.lanes[0]
 
     @guarded
     def reset(
@@ -46,6 +49,13 @@ class LockStep(Part):
         `keeps_rows` says that some of the rows to report are not reset. `cancel` drops a pending
         call, as any reset does with one that has timed out.
         """
+        if self._local_lane and keywords and self._may_run_here():
+            request = Reset(keywords=keywords, is_partial=masked or chosen is not None)
+            if len(keywords) < self.core.num_members:
+                request.members = sorted(keywords)
+            chosen = chosen or self.core.everyone
+            hidden = self._places_outside(chosen, keywords) if keeps_rows else ()
+            return self._run_here(_LOCAL_RESET, request, chosen, copy, hidden)
         call = self._begin_reset(keywords, chosen, masked, keeps_rows, cancel, copy)
         return self._finish_rows(call, None, copy)
 
@@ -57,6 +67,13 @@ class LockStep(Part):
 
     @guarded
     def step(self, actions: Any, chosen: Selection | None = None, copy: bool = True) -> StepResult:
+        if self._local_lane and self._may_run_here():
+            core = self.core
+            chosen = chosen or core.everyone
+            if self.machine.halted:
+                core.require_steppable(chosen)
+            if orders := core.maker.step_orders(core.plan, core.buffers, actions, chosen, None):
+                return self._run_here(_LOCAL_STEP, orders[0].request, chosen, copy, ())
         return self._finish_rows(self._begin_step(actions, chosen, copy), None, copy)
 
     @guarded
@@ -72,6 +89,42 @@ class LockStep(Part):
         if timeout is not None:
             check_seconds(timeout)
         return self._finish_rows(self.machine.resume(state), timeout, copy)
+
+    # Envs in the caller's own thread can be neither late nor lost, and so need no scheduler.
+
+    def _may_run_here(self) -> bool:
+        machine = self.machine
+        if machine.call or machine.needs_reset or machine.underway or self.step_options:
+            return False
+        return not (self._local_lane.worker.busy or self.core.scheduler.on_submit)
+
+    def _run_here(
+        self,
+        stand_in: PendingCall,
+        request: Request,
+        chosen: Selection,
+        copy: bool,
+        hidden: Sequence[int],
+    ) -> StepResult:
+        machine, batches, lane = self.machine, self.core.batches, self._local_lane
+        machine.begin(stand_in)
+        if batches.lender:
+            batches.prepare(
+                for_lending=copy and chosen.is_everyone and not (hidden or request.members)
+            )
+        lane.worker.send(request)
+        reply = lane.worker.receive(0)
+        if reply is not QUIET or machine.halted or machine.closed_because:
+            machine.require_open()  # A signal handler or an env may have closed the pool.
+            call = PendingCall(stand_in.state, [Order(lane, request)], chosen)
+            self.core.scheduler.accept(call, reply)
+            self.core.wait_for_rows(call, None)
+        result = batches.result(chosen, copy, hidden)
+        self.lost_rows = result.restarted
+        machine.finish()
+        return result
+
+    # Through the scheduler
 
     def _begin_reset(
         self,

@@ -166,6 +166,12 @@ class Scheduler:
                 self._finish(call.orders[index], reply)
         return call.is_done
 
+    def accept(self, call: PendingCall, reply: Reply) -> None:
+        """The reply to a call's only order, which its caller has sent and received itself."""
+        (order,) = call.orders
+        self._busy[order.lane] = call
+        self._finish(order, reply)
+
     def advance(self, deadline: float) -> bool:
         """Wait for any reply, for one slice at most. Returns whether there is time left."""
         if self._volley:

@@ -44,7 +44,7 @@ class Output:
         self.starts: Any = np.zeros(self.num_rows, np.bool_).data
         """Whether each row holds the first observation of an episode."""
         self.flags_are_clear = False
-        self.records = self._whole.info_writer(range(self.first_row, stop))
+        self.records = self._whole.info_writer(range(self.first_row, stop), plan.infos_as_list)
         self.writer = RowWriter(self.buffers)
         self.blocks = Blocks(self._whole, host.spare) if plan.lends and host.spare else None
         self._views = {0: (self.buffers.observations, self.writer)}
