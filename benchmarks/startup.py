@@ -54,7 +54,7 @@ def medians(env_id, num_envs, context, rounds):
     return [list(map(statistics.median, zip(*each, strict=True))) for each in runs.values()]
 
 
-def main(context="fork", rounds=7):
+def main(context="fork", rounds=5):
     from benchmarks.harness import show
 
     rows = []
@@ -79,7 +79,7 @@ def main(context="fork", rounds=7):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--context", default="fork", help="the start method")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--one", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.one:

@@ -110,7 +110,6 @@ def test_a_call_keeps_no_argument(backend):
     envs.call("take", None)
     tracemalloc.start()
     envs.call("take", np.ones(1 << 20))
-    envs.reset()  # A thread holds its last request until the next.
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert kept < 1 << 20

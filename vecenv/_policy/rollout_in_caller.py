@@ -61,7 +61,7 @@ class Rollouts(Part):
         if backend.isolates:
             if core not in _known:
                 _known[core] = _Known(core)
-            known, environ = _known[core], getattr(backend, "_first_variables", None)
+            known, environ = _known[core], backend.first_variables
             request.attachment, outline = pickle_policy(request.policy, known.env_modules, environ)
             request.policy, request.runs_trial = None, outline not in known.passed_trial
         else:

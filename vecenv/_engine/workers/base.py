@@ -82,6 +82,8 @@ class Backend(ABC):
     forks = False
     """Whether workers start as copies of the caller."""
     shares_boards = True
+    first_variables: dict[str, str] | None = None
+    """The caller's environment when local processes first started. Their successors get it too."""
 
     @property
     def can_start(self) -> bool:

@@ -28,6 +28,14 @@ class _Exchange:
         self.request = request
         self.reply: Reply | None = None
 
+    def answer(self, shard: Shard) -> None:
+        try:
+            reply = shard.handle(self.request) if self.request else QUIET
+        except BaseException as error:
+            reply = Reply(failures={None: error})
+        self.request = None  # Its arguments may be large, and the call is over with the reply.
+        self.reply = reply
+
 
 def _is_unanswered(exchange: _Exchange) -> bool:
     return exchange.reply is None
@@ -53,11 +61,7 @@ class ThreadWorker(Worker):
         while not shard.envs.closed:
             if spinner.spin(queue.SimpleQueue.empty, requests) and self._home:
                 self._home.go_back()
-            exchange = requests.get()
-            try:
-                exchange.reply = shard.handle(exchange.request) if exchange.request else QUIET
-            except BaseException as error:
-                exchange.reply = Reply(failures={None: error})
+            requests.get().answer(shard)
             self._bell.ring(self)
 
     @property

@@ -89,8 +89,6 @@ class ProcessBackend(Backend):
             environ.check_keyword(worker_environ, context)
             context = "spawn"
         self._worker_environ = worker_environ
-        self._first_variables: environ.Variables | None = None
-        """The caller's environment when the first workers started. Their successors get it too."""
         self._context: Any = multiprocessing.get_context(context)
         self._method: str = self._context.get_start_method()
         self.forks = self._method == "fork"
@@ -157,8 +155,8 @@ class ProcessBackend(Backend):
     def starting(self) -> Iterator[None]:
         # An interrupt anywhere in here could leave a worker unrecorded, or the caller changed.
         with handlers_deferred(), _start_lock, clear_mpi_env_vars(), _known_default(self._method):
-            if self._first_variables is None:
-                self._first_variables = dict(os.environ)
+            if self.first_variables is None:
+                self.first_variables = dict(os.environ)
             system.start_helpers(self._method)
             with system.signals_blocked(), self._shared.threads.inherited():
                 yield
@@ -181,7 +179,7 @@ class ProcessBackend(Backend):
             self._started += 1
             # A fork server still has the environment of its own start.
             inherits_variables = not is_restart and self._method != "forkserver"
-            variables = None if inherits_variables else self._first_variables
+            variables = None if inherits_variables else self.first_variables
             own_variables = self._own_variables[index]
             setup = Setup(index, self._started, server, lifeline, notes, variables, own_variables)
             self._launch(worker, setup, shard)
