@@ -1,13 +1,15 @@
 """What a worker holds in memory, and what a program has to import."""
 
 import functools
+import sysconfig
+import tracemalloc
 
 import numpy as np
 import psutil
 import pytest
 
 import vecenv
-from tests.support import run_script, wait_until
+from tests.support import run_script
 from tests.toy_envs import Counter
 
 pytestmark = pytest.mark.posix
@@ -26,6 +28,10 @@ def _own_bytes():
     return usage.rss - usage.shared
 
 
+@pytest.mark.skipif(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+    reason="This build's allocator gives freed memory back to the system only some time later.",
+)
 @pytest.mark.parametrize(
     "build",
     [
@@ -44,10 +50,10 @@ def test_a_worker_holds_the_data_of_its_factory_once(build):
 
 def test_a_worker_does_not_keep_its_last_reply():
     with vecenv.AsyncVectorEnv([Counter]) as envs:
-        worker = psutil.Process(envs.processes[0].pid)
-        before = worker.memory_info().rss
+        envs.call("run", tracemalloc.start)
         envs.call("run", functools.partial(bytes, _SIZE))
-        assert wait_until(lambda: worker.memory_info().rss - before < _SIZE / 2, 5)
+        ((now, peak),) = envs.call("run", tracemalloc.get_traced_memory)
+    assert now < _SIZE / 2 < peak
 
 
 def test_a_program_imports_only_what_its_class_needs(tmp_path):
