@@ -195,11 +195,12 @@ class Streams(EnvHook):
 
     def start(self, owner: int, origin: Origin, stored: dict[str, Any] | None = None) -> None:
         """Put an owner's streams at this origin, except for those that have a `stored` state."""
-        self._origins[owner] = origin
-        self._streams[owner] = own = {}
+        own = {}
         for name, generator in BY_NAME.items():
             state = generator.opened(stored[name]) if stored and name in stored else None
             own[generator] = _Stream(generator, origin[name], state)
+        # Only now, so that an interrupt cannot leave the owner with some of its streams.
+        self._origins[owner], self._streams[owner] = origin, own
 
     def start_env(self, index: int, origin: Origin, num_steps: int = 0) -> None:
         """For an env whose turn it is: all its streams start anew, and it is watched."""
