@@ -79,12 +79,14 @@ def test_only_the_attributes_that_the_code_names_are_sent(tmp_path):
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_an_installed_project_counts_if_it_defines_the_policy_or_the_envs(tmp_path, context):
     module = """
+        import threading
         from tests.toy_envs import Counter
 
         level = 0
+        settings = {"handle": threading.Lock(), "sign": 1}  # The worker has to use its own.
 
         def act(rows):
-            return [level] * len(rows)
+            return [level * settings["sign"]] * len(rows)
 
         class Agent:
             def act(self, rows):

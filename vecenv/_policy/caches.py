@@ -48,7 +48,8 @@ def send_from_now_on(error: ResultNeeded) -> bool:
     return False
 
 
-def reduce_cached(function: Any) -> tuple[Any, ...]:
+def reduce_cached(function: Any, may_refuse: bool) -> tuple[Any, ...]:
+    """Without `may_refuse`, a worker makes its own result for a call that we cannot look up."""
     results = None
     if function.cache_info().currsize:
         calls = _calls_to_send.setdefault(function, [])
@@ -56,7 +57,8 @@ def reduce_cached(function: Any) -> tuple[Any, ...]:
             calls.append(((), ()))
         results = {call: function(*call[0], **dict(call[1])) for call in calls}
     uncached = _Uncached(function) if is_importable(function) else function.__wrapped__
-    return _with_new_cache, (uncached, function.cache_parameters(), results, id(function))
+    parameters = function.cache_parameters()
+    return _with_new_cache, (uncached, parameters, results, id(function), may_refuse)
 
 
 class _Uncached:
@@ -78,6 +80,7 @@ def _with_new_cache(
     cache_parameters: dict[str, Any],
     results: dict[Call, Any] | None,
     function_id: int,
+    may_refuse: bool,
 ) -> Any:
     """`results` is None if the caller's cache is empty, so that all results are ours to make."""
 
@@ -88,7 +91,8 @@ def _with_new_cache(
         if call in results:
             return results[call]
         result = function(*arguments, **keywords)
-        if _is_immutable(result):
+        can_be_looked_up = _is_immutable(call)
+        if _is_immutable(result) or not (can_be_looked_up or may_refuse):
             return result
         error = ResultNeeded(
             f"The policy calls the cached function `{function.__name__}`, and cannot be sent the "
@@ -96,7 +100,8 @@ def _with_new_cache(
             f"and let the policy read that. If you never edit it, call `{function.__name__}"
             ".cache_clear()` before `rollout`, so that each worker makes its own."
         )
-        error.function_id, error.call = function_id, call if _is_immutable(call) else None
+        error.function_id = function_id
+        error.call = call if can_be_looked_up else None
         raise error
 
     cached: Any = functools.lru_cache(**cache_parameters)(look_up)

@@ -89,7 +89,7 @@ class EpisodeStream:
         if request is None:
             self._end()
             raise StopAsyncIteration
-        return request.episode  # type: ignore[no-any-return]
+        return request.episode
 
     async def _serve(self, request: Any) -> Any:
         """Other tasks run during every `await`, and any of them might use our envs."""

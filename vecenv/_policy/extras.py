@@ -23,7 +23,7 @@ def checked_extras(extras: Mapping[Any, Any], count: int) -> Extras:
 
 
 def _checked_rows(key: Any, value: Any, count: int) -> Array:
-    shape: tuple[int, ...]
+    shape: tuple[float, ...]
     if isinstance(value, Sequence) and length_of(value) != count:
         shape = (length_of(value),)  # It is not converted, because a `range` may be huge.
     else:

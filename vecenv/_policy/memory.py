@@ -58,7 +58,7 @@ def _checked_new_part(old: Any, new: Any) -> Any:
     return _copied(new)
 
 
-def _refuse_new_part(old: Any, new: Any, shape: tuple[int, ...]) -> NoReturn:
+def _refuse_new_part(old: Any, new: Any, shape: tuple[float, ...]) -> NoReturn:
     raise ValueError(
         f"The policy's new memory must be like the one it was given, a {type(old).__name__} of "
         f"shape {tuple(old.shape)}, but is a {type(new).__name__} of shape {shape}."

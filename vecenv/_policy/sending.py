@@ -52,7 +52,7 @@ def pickle_policy(
     """`workers_environ` is the environment with which the workers started, if we know that."""
     loaded = [sys.modules[name] for name in env_modules if name in sys.modules]
     users_code = UsersCode([*_definitions_of(users_policy(policy)), *loaded])
-    unsent: dict[Place, Any] = {}
+    unsent: dict[Place, Unsent | None] = {}  # With None, each worker keeps its own value.
     while True:
         # A variable that cannot be pickled may be one that the policy never uses. But a failed
         # dump leaves the memo unusable, so we start again with a stand-in for that variable.
@@ -65,8 +65,20 @@ def pickle_policy(
             if place is None or place in unsent:
                 problem = _explain("policy", users_policy(policy), users_code)
                 raise transfer_error(f"{problem} The cause", error) from error
-            problem = _explain(name_of(place), pickler.variables.values[place], users_code)
-            unsent[place] = Unsent(f"{problem} The cause: {error}")
+            owner, name = place
+            if name in ("__defaults__", "__kwdefaults__") or _is_from_an_index(owner):
+                unsent[place] = None
+            else:
+                problem = _explain(name_of(place), pickler.variables.values[place], users_code)
+                unsent[place] = Unsent(f"{problem} The cause: {error}")
+
+
+def _is_from_an_index(owner: Any) -> bool:
+    """Whether it is in a package that counts only because it defines the policy or an env.
+
+    That may well be a library, whose handles and caches the user could not rearrange for us.
+    """
+    return not UsersCode().has_module(owner if isinstance(owner, str) else module_of(owner))
 
 
 def _definitions_of(policy: Any) -> list[Any]:
@@ -118,10 +130,11 @@ class _PolicyPickler(ClassKeeper):
         while found := list(self.variables.values.items())[done:]:  # Each may lead to more.
             done += len(found)
             for place, value in found:
-                if place in unsent and place[1] in ("__defaults__", "__kwdefaults__"):
-                    continue  # The function needs real ones, so it keeps the worker's.
                 self.place = place
-                self.dump((place, unsent.get(place, _by_name(value))))
+                if place not in unsent:
+                    self.dump((place, _by_name(value)))
+                elif unsent[place] is not None:
+                    self.dump((place, unsent[place]))
         self.place = None
         environ = self._environ(workers_environ) if self.variables.reads_environ else {}
         code = self.variables.code.values()
@@ -162,7 +175,7 @@ class _PolicyPickler(ClassKeeper):
         if type(value) is objects.CACHED and self._is_users(value):
             if is_importable(value):
                 self.variables.look_inside(value)
-            return reduce_cached(value)
+            return reduce_cached(value, may_refuse=not _is_from_an_index(value))
         if value is os.environ:
             self.variables.reads_environ = True
             return getattr, (os, "environ")

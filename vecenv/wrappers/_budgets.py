@@ -51,9 +51,10 @@ class _Budget(EitherWrapper):
                 f"`{self._limit_name}` must be a positive integer, got {self._limit!r}."
             )
         super().__init__(env, **limit)
-        self._rows = (
-            RowTracker.of(env) if self._is_vector else RowTracker(1, AutoresetMode.DISABLED)
-        )
+        if self._is_vector:
+            self._rows = RowTracker.of(env)
+        else:
+            self._rows = RowTracker(1, AutoresetMode.DISABLED)
         self._used = 0
         self._closed = False
         # The episodes that a reset would abandon. After an autoreset, a step must come first.
@@ -79,9 +80,9 @@ class _Budget(EitherWrapper):
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         """Reset the env, and close it if that spends the budget."""
         self._require_open()
-        mask = (
-            options.get("reset_mask") if isinstance(options, Mapping) and self._is_vector else None
-        )
+        mask = None
+        if self._is_vector and isinstance(options, Mapping):
+            mask = options.get("reset_mask")
         observations, infos = self.env.reset(seed=seed, options=options)
         started = self._rows.after_reset(mask, infos) & self._awake()
         abandoned = self._begun & (started | ~self._rows.playing)
@@ -103,9 +104,8 @@ class _Budget(EitherWrapper):
         forced_beneath = np.any([budget._forced for budget in self._budgets()], axis=0)
         ended = acted & done & ~forced_beneath
         self._begun = acted & ~done
-        if self._spend(
-            _Usage(ended.sum(), (acted | self._rows.playing & awake).sum(), acted.sum())
-        ):
+        observed = acted | (self._rows.playing & awake)
+        if self._spend(_Usage(ended.sum(), observed.sum(), acted.sum())):
             self._forced = self._begun
             truncated = self._truncate(truncated)
             if self._rows.mode is AutoresetMode.SAME_STEP and self._forced.any():
