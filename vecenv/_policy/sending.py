@@ -50,27 +50,31 @@ def pickle_policy(
     policy: Any, env_modules: Iterable[str], workers_environ: Mapping[str, str] | None
 ) -> PickledPolicy:
     """`workers_environ` is the environment with which the workers started, if we know that."""
-    loaded = [sys.modules[name] for name in env_modules if name in sys.modules]
-    users_code = UsersCode([*_definitions_of(users_policy(policy)), *loaded])
+    modules = [*_modules_that_define(users_policy(policy)), *env_modules]
+    users_code = UsersCode(sys.modules[name] for name in modules if name in sys.modules)
     unsent: dict[Place, Unsent | None] = {}  # With None, each worker keeps its own value.
     while True:
-        # A variable that cannot be pickled may be one that the policy never uses. But a failed
-        # dump leaves the memo unusable, so we start again with a stand-in for that variable.
         pickler = _PolicyPickler(users_code)
         try:
-            return pickler.dump_all(policy, unsent, workers_environ)
+            pickler.dump(policy)
         except Exception as error:
             pass_on_interrupt(error)
-            place = pickler.place
-            if place is None or place in unsent:
-                problem = _explain("policy", users_policy(policy), users_code)
-                raise transfer_error(f"{problem} The cause", error) from error
+            problem = _explain("policy", users_policy(policy), users_code)
+            raise transfer_error(f"{problem} The cause", error) from error
+        errors = pickler.dump_variables(unsent)
+        if not errors:
+            return pickler.finish(workers_environ)
+        # The policy may never use those variables. But a failed dump has spoilt the bytes, so we
+        # start again with stand-ins for them.
+        for place, failure in errors.items():
             owner, name = place
+            if place in unsent:  # It is the variable's class or function that cannot be pickled.
+                raise transfer_error("The policy cannot be pickled for the workers", failure)
             if name in ("__defaults__", "__kwdefaults__") or _is_from_an_index(owner):
                 unsent[place] = None
             else:
                 problem = _explain(name_of(place), pickler.variables.values[place], users_code)
-                unsent[place] = Unsent(f"{problem} The cause: {error}")
+                unsent[place] = Unsent(f"{problem} The cause: {failure}")
 
 
 def _is_from_an_index(owner: Any) -> bool:
@@ -81,16 +85,18 @@ def _is_from_an_index(owner: Any) -> bool:
     return not UsersCode().has_module(owner if isinstance(owner, str) else module_of(owner))
 
 
-def _definitions_of(policy: Any) -> list[Any]:
-    """The functions and classes that define a policy. Their packages count as the user's."""
+def _modules_that_define(policy: Any) -> list[Any]:
+    """Those of its function and its class. A base class is more likely a large framework's."""
     if isinstance(policy, functools.partial):
-        return _definitions_of(policy.func)
+        return _modules_that_define(policy.func)
     if isinstance(policy, types.MethodType):
         owner = policy.__self__ if isinstance(policy.__self__, type) else type(policy.__self__)
-        return [owner, *_definitions_of(policy.__func__)]
-    own = policy if isinstance(policy, types.FunctionType) else type(policy)
-    decorated = getattr(policy, "__dict__", {}).get("__wrapped__")
-    return [own] if decorated is None else _definitions_of(decorated)
+        return [module_of(owner), *_modules_that_define(policy.__func__)]
+    if (decorated := getattr(policy, "__dict__", {}).get("__wrapped__")) is not None:
+        return _modules_that_define(decorated)
+    if isinstance(policy, types.FunctionType):
+        return [module_of(policy)]
+    return [module_of(type(policy)), module_of(type(policy).__call__)]
 
 
 class _NamedModule:
@@ -117,25 +123,26 @@ class _PolicyPickler(ClassKeeper):
         self._bytes = io.BytesIO()
         super().__init__(file=self._bytes)
         self.variables = PolicyVariables(users_code)
-        self.place: Place | None = None
-        """The variable that is being pickled."""
         self._outline: list[Any] = []
         self._generators: list[Any] = []
 
-    def dump_all(
-        self, policy: Any, unsent: dict[Place, Any], workers_environ: Mapping[str, str] | None
-    ) -> PickledPolicy:
-        self.dump(policy)
-        done = 0
+    def dump_variables(self, unsent: dict[Place, Unsent | None]) -> dict[Place, Exception]:
+        """Dump all that the code so far can read. Returns the errors of those that failed."""
+        errors, done = {}, 0
         while found := list(self.variables.values.items())[done:]:  # Each may lead to more.
             done += len(found)
             for place, value in found:
-                self.place = place
-                if place not in unsent:
-                    self.dump((place, _by_name(value)))
-                elif unsent[place] is not None:
-                    self.dump((place, unsent[place]))
-        self.place = None
+                try:
+                    if place not in unsent:
+                        self.dump((place, _by_name(value)))
+                    elif unsent[place] is not None:
+                        self.dump((place, unsent[place]))
+                except Exception as error:
+                    pass_on_interrupt(error)
+                    errors[place] = error
+        return errors
+
+    def finish(self, workers_environ: Mapping[str, str] | None) -> PickledPolicy:
         environ = self._environ(workers_environ) if self.variables.reads_environ else {}
         code = self.variables.code.values()
         outline = hash((*self._outline, *map(_outline_of_code, code), *environ.items()))

@@ -115,11 +115,13 @@ class PolicyVariables:
                 self._add((namespace["__name__"], name), namespace[name])
 
     def _add(self, place: Place, value: Any) -> None:
+        if place in self.values:
+            return
         is_array = is_tensor(value) or hasattr(type(value), "__array__")
         if is_connection(value) and not is_array:
             return  # Each worker uses its own locks, loggers and files.
         if type(value) is not types.MemberDescriptorType:  # That stands for one of `__slots__`.
-            self.values.setdefault(place, value)
+            self.values[place] = value
 
 
 @functools.lru_cache(maxsize=4096)
