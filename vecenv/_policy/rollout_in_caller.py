@@ -58,12 +58,9 @@ class Rollouts(Part):
         request = self._for_this_pool(request)
         layout = ObservationArrays(core.plan.observations, request.num_steps, core.num_rows)
         written: Any = None
+        outline = 0
         if backend.isolates:
-            if core not in _known:
-                _known[core] = _Known(core)
-            known, environ = _known[core], backend.first_variables
-            request.attachment, outline = pickle_policy(request.policy, known.env_modules, environ)
-            request.policy, request.runs_trial = None, outline not in known.passed_trial
+            outline = self._attach_policy(request)
         else:
             written = request.result_arrays = layout.allocate()
 
@@ -82,7 +79,7 @@ class Rollouts(Part):
             try:
                 first_starts = self._begin(orders)
                 if request.runs_trial:
-                    known.passed_trial.append(outline)
+                    _known[core].passed_trial.append(outline)
                 whole = self._proceed(orders, request.seconds_per_reply)
             except multiprocessing.TimeoutError:
                 if self.machine.phase is TIMED_OUT:
@@ -111,6 +108,17 @@ class Rollouts(Part):
             seconds_per_reply=seconds_per_reply,
             draw_watch=None if core.backend.has_workers else core.draw_watch,
         )
+
+    def _attach_policy(self, request: Begin) -> int:
+        """Put the pickled policy in the place of the policy itself, and return its outline."""
+        core = self.core
+        if core not in _known:
+            _known[core] = _Known(core)
+        known = _known[core]
+        pickled = pickle_policy(request.policy, known.env_modules, core.backend.first_variables)
+        request.policy, request.attachment = None, pickled.data
+        request.runs_trial = pickled.outline not in known.passed_trial
+        return pickled.outline
 
     def _for_worker(self, request: Begin, members: Sequence[int]) -> Begin:
         memory = memory_rows(request.memory, self.core.plan.rows_of(members))
