@@ -77,7 +77,9 @@ class Infos:
         """What `shown` gives, or `own`, as Gymnasium's dict of arrays."""
         # Stacking copies most values, so only those that stay objects need a copy of their own.
         infos = [info or {} for info in self._own] if self._are_borrowed else self.own()
-        return join_rows(infos if only_own else self._with_endings(infos), self._are_borrowed)
+        if not only_own:
+            infos = self._with_endings(infos)
+        return join_rows(infos, self._are_borrowed)
 
     def named_values(self, first_row: int = 0) -> Iterator[tuple[str, Any]]:
         """To find out which one cannot be pickled."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ def join_rows(infos: Sequence[Info], copies: bool = False) -> Info:
 
 def _join(rows: Sequence[int], infos: Sequence[Info], num_rows: int, copies: bool) -> Info:
     joined: Info = {}
-    all_rows = np.frombuffer(b"\1" * num_rows, np.bool_)
+    all_rows = _full_mask(num_rows)
     for key, (at, values) in by_key(rows, infos).items():
         joined[key] = join_values(key, at, values, num_rows, copies)
         if len(at) == num_rows:
@@ -38,10 +39,16 @@ def _join(rows: Sequence[int], infos: Sequence[Info], num_rows: int, copies: boo
     return joined
 
 
+@functools.lru_cache(maxsize=64)
+def _full_mask(num_rows: int) -> Array:
+    """To be copied, which is faster than making one."""
+    return np.ones(num_rows, np.bool_)
+
+
 def by_key(rows: Sequence[int], infos: Sequence[Info]) -> dict[Any, tuple[list[int], list[Any]]]:
     """For each key, the rows that have it and their values."""
     gathered: dict[Any, tuple[list[int], list[Any]]] = {}
-    for row, info in zip(rows, infos, strict=True):
+    for row, info in zip(rows, infos):  # noqa: B905 - a keyword makes `zip` slow
         for key, value in info.items():
             if key in gathered:
                 key_rows, values = gathered[key]

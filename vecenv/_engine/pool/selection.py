@@ -40,6 +40,9 @@ class Selector:
         self._recent: dict[tuple[int, ...], Selection] = {}
 
     def select(self, env_ids: Any) -> Selection:
+        is_short_list = type(env_ids) is list and len(env_ids) <= self._row_starts[-1]
+        if is_short_list and {int}.issuperset(map(type, env_ids)):
+            return self.of_rows(env_ids[:])
         if type(env_ids) is np.ndarray and env_ids.ndim == 1 and env_ids.dtype.kind in "iu":
             return self.of_rows(env_ids.tolist())
         if isinstance(env_ids, Iterable) and not hasattr(env_ids, "shape"):

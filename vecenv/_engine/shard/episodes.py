@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -104,42 +104,62 @@ class Episodes:
     # Episodes
 
     def reset(self, indices: Sequence[int], request: messages.Reset) -> Reply:
-        """As in `step`, the usual reset of a single env is written out here, for speed."""
-        output, runner, members, first = self.output, self.runner, self.members, self.envs.first
+        output, runner, first = self.output, self.runner, self.envs.first
         rows = None if indices is self.all else self.rows_of(indices)
         output.clear_flags(rows)
         output.clear_rewards(rows)
+        keywords = request.keywords
         if output.records.latest:
             for index in indices:
-                output.records.clear(members[index].rows_to_reset(request.keywords[first + index]))
-        is_usual = self.is_plain and not (
-            self._streams or self.hooks.before or runner.shows_progress
-        )
-        for index in indices:
-            member, keywords = members[index], request.keywords[first + index]
-            try:
-                has_extras = member.next_reset or member.spare_info or member.options is not None
-                if is_usual and not has_extras and keywords.get("options") is None:
-                    self.upcoming[index] = STEP
-                    result = member.api.reset(**keywords)
-                    if type(result) is tuple and len(result) == 2 and not self.is_revoked:
-                        output.write_start(index, result[0], result[1])
-                        if (seed := keywords.get("seed")) is not None:
-                            member.seed = seed
-                        continue
-                    rest: EnvCoroutine | None = self._await_reset(index, result, keywords, keywords)
-                else:
-                    if runner.shows_progress:
-                        runner.board[RUNNING] = index + 1
-                    if self.hooks.before:
-                        self.hooks.before(index, RESETTING)
-                    rest = self._reset(index, keywords)
-            except BaseException as error:
-                runner.fail(index, error)
-            else:
-                if rest:
-                    runner.go_on(index, rest)
+                output.records.clear(self.members[index].rows_to_reset(keywords[first + index]))
+        if self._are_usual_resets(indices, keywords):
+            self._reset_as_usual(indices, keywords)
+        else:
+            for index in indices:
+                runner.start(index, self._reset_fully(index, keywords[first + index]), RESETTING)
         return self._reply(indices, exports=True)
+
+    def _are_usual_resets(self, indices: Sequence[int], keywords: Mapping[int, Keywords]) -> bool:
+        """Whether nothing watches these single envs, and none has or gets any options."""
+        if not self.is_plain or self._streams or self.hooks.before or self.runner.shows_progress:
+            return False
+        for index in indices:
+            member = self.members[index]
+            if member.next_reset or member.spare_info or member.options is not None:
+                return False
+            if keywords[member.number].get("options") is not None:
+                return False
+        return True
+
+    def _reset_as_usual(self, indices: Sequence[int], keywords: Mapping[int, Keywords]) -> None:
+        """What `_reset` comes to for such envs. It is written out for speed, as `step` is."""
+        output, members, upcoming = self.output, self.members, self.upcoming
+        vectors, starts, output.flags_are_clear = output.writer.vectors, output.starts, False
+        for index in indices:
+            member, upcoming[index] = members[index], STEP
+            own = keywords[member.number]
+            try:
+                result = member.api.reset(**own)
+                if type(result) is not tuple or len(result) != 2 or self.is_revoked:
+                    self.runner.go_on(index, self._await_reset(index, result, own, own))
+                    continue
+                observation, info = result
+                if vectors:
+                    try:  # One C call, so this `except` can catch no signal handler's error.
+                        vectors[index][_WHOLE] = observation
+                    except Exception:
+                        vectors = []
+                if not vectors:
+                    output.store(index, observation, member.name)
+                if info:
+                    output.note_info(index, info)
+                starts[index] = True
+                if output.halted:
+                    output.halted.discard(index)
+                if (seed := own.get("seed")) is not None:
+                    member.seed = seed
+            except BaseException as error:
+                self.runner.fail(index, error)
 
     def step(self, indices: Sequence[int], actions: Iterable[Any], exports: bool = True) -> Reply:
         """The hot loop. For speed, the usual step of a single env is written out here in full.
@@ -243,17 +263,17 @@ class Episodes:
             await self._conclude(index, member.step(action))
         elif upcoming == AUTORESET:
             member.write_no_reward()
-            await self._autoreset(index)
+            await self._reset_fully(index, None)
         else:
             member.write_loss()
             if self._end(index):
-                await self._autoreset(index)
+                await self._reset_fully(index, None)
 
     async def _conclude(self, index: int, result: Any) -> None:
         if type(result) is not tuple or self.is_revoked:
             result = await self.runner.result(result)
         if self.members[index].write_step(result) and self._end(index):
-            await self._autoreset(index)
+            await self._reset_fully(index, None)
 
     def _end(self, index: int) -> bool:
         """Apply the autoreset mode. Returns whether it asks for a reset at once."""
@@ -265,8 +285,8 @@ class Episodes:
             self.output.halted.update(self._rows[index])
         return mode is _SAME_STEP
 
-    async def _autoreset(self, index: int) -> None:
-        if rest := self._reset(index, None):
+    async def _reset_fully(self, index: int, keywords: Keywords | None) -> None:
+        if rest := self._reset(index, keywords):
             await rest
 
     def _reset(self, index: int, keywords: Keywords | None) -> EnvCoroutine | None:

@@ -132,7 +132,11 @@ class Member:
     def write_reset(self, result: Any, keywords: Keywords) -> None:
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(f"The reset of {self.name} must return (observation, info). {_OLD_API}")
-        self.output.write_start(self.rows[0], result[0], result[1])
+        output, row = self.output, self.rows[0]
+        output.store(row, result[0], self.name)
+        output.note_info(row, result[1])
+        output.mark_start(row)
+        output.halted.discard(row)
 
     def write_step(self, result: Any) -> bool:
         """Returns whether the member's episode is over."""

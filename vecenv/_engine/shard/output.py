@@ -106,16 +106,6 @@ class Output:
         if self.plan.reward_shape:
             self.buffers.reward_vectors[slice(None) if rows is None else rows] = 0.0
 
-    def write_start(self, row: int, observation: Any, info: Info | None) -> None:
-        """What a single env's reset has returned."""
-        if not self.writer.write(row, observation):
-            self.cast(row, observation, self.names[row])
-        if info or self.infos:
-            self.note_info(row, info)
-        self.starts[row], self.flags_are_clear = True, False
-        if self.halted:
-            self.halted.discard(row)
-
     def mark_start(self, row: int) -> None:
         self.starts[row], self.flags_are_clear = True, False
 

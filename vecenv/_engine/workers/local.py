@@ -8,6 +8,8 @@ from vecenv._engine.messages import QUIET, Reply, Request
 from vecenv._engine.shard.shard import Shard
 from vecenv._engine.workers.base import Backend, Worker
 
+_MANY_ENVS = 256
+
 
 class LocalWorker(Worker):
     """Runs a request at once in `send`, and keeps the reply for `receive`."""
@@ -22,7 +24,8 @@ class LocalWorker(Worker):
 
     def send(self, message: Request) -> None:
         envs = self.shard.envs
-        if message.members or envs.envs != envs.adopted:
+        # One comparison of the lists is the fastest, unless they are long and few envs are asked.
+        if (message.members and len(envs.envs) > _MANY_ENVS) or envs.envs != envs.adopted:
             envs.follow_replaced_envs(envs.indices(message.members))
         self._reply = self.shard.handle(message)
 
