@@ -20,7 +20,18 @@ from vecenv._measure.timing import FreeLoops
 WORKERS, ENVS_PER_WORKER, WARM_UP, ROUNDS = 64, 4, 40, 100
 SECONDS_FOR_ALL_REPLIES = 0.03
 _ending = functools.partial(Idle, ends=2 / (WORKERS * ENVS_PER_WORKER))
+
+
+class WithoutInfos(Idle):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], {}
+
+    def step(self, action):
+        return *super().step(action)[:4], {}
+
+
 CASES = {
+    "none": (WithoutInfos, {}),
     "four floats": (Idle, {}),
     "two episodes end, with statistics": (lambda: RecordEpisodeStatistics(_ending()), {}),
     "the same, same-step autoreset": (
@@ -115,7 +126,7 @@ def main():
     with contextlib.closing(FreeLoops(factories("HalfCheetah-v5", 1)[0], 1)) as loop:
         rate = statistics.median(loop.steps_per_second(0.2) for _ in range(9))
     work, rows = 1e6 * ENVS_PER_WORKER / rate, []
-    for case in ("four floats", "rich infos"):
+    for case in ("none", "four floats", "rich infos"):
         for cores in (16, 64):
             cost = statistics.median(costs([build(case, cores, wakes=False)])[0])
             # At worst, none of the caller's time overlaps with the workers'.

@@ -105,4 +105,4 @@ class ColumnInfos(Infos):
             cells = BOXED_BOOLS.take(cells)
         if len(places) < len(cells):
             cells = cells.take(places)
-        return cells.tolist() if column.kind in PYTHON_NUMBERS else cells.flat  # type: ignore[no-any-return]
+        return cells.tolist() if column.kind in PYTHON_NUMBERS else cells.flat

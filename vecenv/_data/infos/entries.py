@@ -39,14 +39,17 @@ class Infos:
         self._are_borrowed = are_borrowed
         self._own: list[Any] = [None] * count
         self._endings: dict[int, Ending] = {}
+        restarted = []
         for place, entry in entries.items():
             if entry and (ENDING_OBS in entry or WAS_RESTARTED in entry):
                 entry = entry.copy()
                 if ENDING_OBS in entry:
                     self._endings[place] = Ending(entry.pop(ENDING_OBS), entry.pop(ENDING_INFO))
                 if entry.pop(WAS_RESTARTED, False):
-                    self.restarted = sorted([*self.restarted, place])
+                    restarted.append(place)
             self._own[place] = entry
+        if restarted:
+            self.restarted = sorted(restarted)
 
     def own(self) -> list[Info]:
         """Each row's info as its env gave it. After an ending, that is the info of the reset."""

@@ -120,7 +120,7 @@ class Pattern:
 
     @functools.cached_property
     def places_with_entry(self) -> list[int]:
-        return self.masks.any(axis=0).nonzero()[0].tolist()  # type: ignore[no-any-return]
+        return np.flatnonzero(self.masks.any(axis=0)).tolist()  # type: ignore[no-any-return]
 
     @functools.cached_property
     def runs(self) -> dict[int, list[Run]]:
@@ -145,7 +145,8 @@ class Pattern:
 
     @functools.cached_property
     def _frame_items(self) -> list[tuple[int, Any, str, Array, int]]:
-        items, masks = [], self.masks
+        items = []
+        masks: Any = self.masks
         for parent, key, mask_key, columns, loose, is_one_column in self.outline.keys:
             if len(columns) == 1 and not loose:
                 mask = masks[columns[0].number]

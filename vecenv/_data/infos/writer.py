@@ -197,9 +197,6 @@ class InfoWriter:
         *fixed, loose = self._pack(self.latest)
         return *fixed, snapshot(loose)  # type: ignore[return-value]
 
-    def tell_forms_again(self) -> None:  # TEMPORARY
-        pass
-
     def latest_infos(self) -> Infos:
         return Infos(self.latest, len(self._all), are_borrowed=True)
 
