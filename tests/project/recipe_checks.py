@@ -23,6 +23,40 @@ _CHECKS = {
             kept = episode.rewards, episode.terminations, episode.truncations
             assert np.array_equal(kept, outcomes)
     """,
+    "Resuming with argparse or Hydra": """
+        import omegaconf, pytest
+        def as_flags(steps, scale, resume):
+            return argparse.Namespace(steps=steps, scale=scale, resume=resume)
+        def as_hydras_config(*values):
+            return omegaconf.OmegaConf.create(vars(as_flags(*values)))
+        for make_args in (as_flags, as_hydras_config):
+            train(make_args(20, 0.1, False))
+            with pytest.raises(ValueError, match=r"args\\.scale"):
+                train(make_args(30, 0.5, True))
+            assert (train(make_args(30, 0.1, True)) == unbroken).all()
+    """,
+    "Resuming envs that share your global generators": """
+        import pytest
+        with vecenv.SyncVectorEnv([make_env] * 2) as later:
+            with pytest.raises(ValueError, match="np.random"):
+                vecenv.load_state(later, state)
+    """,
+    "An SB3 policy in a rollout": """
+        for observations, actions in zip(steps.observations, steps.actions):
+            assert (actions == model.predict(observations, deterministic=True)[0]).all()
+    """,
+    "Several ranks on one node": """
+        if rank == 0:
+            import subprocess, sys
+            second = {**os.environ, "RANK": "1", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
+            subprocess.run([sys.executable, __file__], env=second, check=True)
+            its_workers, its_observations = np.load("workers.npy"), np.load("observations.npy")
+            assert its_workers < envs.num_workers or envs.num_workers in (1, num_envs)
+            assert not set(its_observations.flat) & set(observations.flat)
+        else:
+            np.save("workers.npy", envs.num_workers)
+            np.save("observations.npy", observations)
+    """,
     "A JAX policy with its keys in ``memory``": """
         keys = jax.random.split(jax.random.PRNGKey(0), 8)
         for observations, actions in zip(two.observations, two.actions):

@@ -85,7 +85,7 @@ _PROMISED = {
 
 @pytest.mark.parametrize("module", _PROMISED)
 def test_the_public_names_are_those_that_we_have_promised(module):
-    """A name leaves this list only with a line in the changelog. The SB3 front has SB3's."""
+    """A name leaves this list only with a line in the changelog. The names for SB3 are SB3's."""
     assert sorted(importlib.import_module(f"vecenv{module}").__all__) == _PROMISED[module].split()
 
 
