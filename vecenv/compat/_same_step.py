@@ -19,7 +19,7 @@ Turnover = tuple[Any, Info]
 
 def same_step_plan(observation_space: Any, actions: Layout) -> Plan:
     observations = Layout(as_gymnasium_space(observation_space))
-    return Plan(observations, actions, AutoresetMode.SAME_STEP, broadcasts=True)
+    return Plan(observations, actions, AutoresetMode.SAME_STEP, broadcasts=True, infos_as_list=True)
 
 
 def one_action_per_env(space: Space[Any]) -> Layout:

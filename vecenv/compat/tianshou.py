@@ -125,7 +125,7 @@ class BaseVectorEnv:
             if not share_memory and not (are_alike and observations.is_one_array):
                 observations = Layout.opaque()
             actions = one_action_per_env(first.action_space)
-            return Plan(observations, actions, None, broadcasts=True)
+            return Plan(observations, actions, None, broadcasts=True, infos_as_list=True)
 
         dialect = Dialect(adapter=adapter, setter=envs.set_unwrapped)
         self._pool = workers.open(self, env_fns, plan, dialect=dialect, error_class=_assertion)
