@@ -1,10 +1,15 @@
-"""Time and bytes per env of `save_state` and `load_state`; branching; a shared data set."""
+"""Time and bytes per env of `save_state` and `load_state`; branching; data sets."""
 
+import dataclasses
+import functools
+import pickle
 import statistics
 import tracemalloc
 from time import perf_counter
 
+import gymnasium
 import numpy as np
+import pandas
 
 import vecenv
 from benchmarks.harness import show
@@ -56,6 +61,56 @@ def loading_a_data_set(megabytes, count=64):
     return megabytes, f"{seconds:.2f}", f"{peak / data.nbytes:.2f}"
 
 
+@dataclasses.dataclass
+class Record:
+    name: str
+    price: float
+    count: int
+
+
+def _frame(rows):
+    numbers = np.random.default_rng(0).random((rows, 4))
+    return pandas.DataFrame(numbers).assign(name=[f"item {row}" for row in range(rows)])
+
+
+def _records(count):
+    return [{"name": f"item {at}", "price": at / 7, "tags": [at, "a"]} for at in range(count)]
+
+
+DATA = {
+    "data frame, rows": (_frame, 200_000),
+    "dicts": (_records, 30_000),
+    "dataclasses": (lambda n: [Record(f"item {at}", at / 7, at) for at in range(n)], 30_000),
+    "array, floats": (lambda count: np.random.default_rng(0).random(count), 2_000_000),
+}
+
+
+def _holding(data):
+    env = gymnasium.make("CartPole-v1")
+    env.unwrapped.data = data
+    return env
+
+
+def _least_seconds(work):
+    times = []
+    for _ in range(3):
+        start = perf_counter()
+        work()
+        times.append(perf_counter() - start)
+    return min(times)
+
+
+def saving_data(make, size):
+    """Seconds of pickle, the bound on a save, and saves of two envs that were given the data."""
+    env_fns = [functools.partial(_holding, data := make(size))] * 2
+    pickling = _least_seconds(lambda: pickle.dumps(data, 4))
+    times = [pickling, 5 * pickling + 0.2]
+    for cls in (vecenv.SyncVectorEnv, vecenv.AsyncVectorEnv):
+        with cls(env_fns) as envs:
+            times.append(_least_seconds(lambda: vecenv.save_state(envs)))
+    return [f"{seconds:.2f}" for seconds in times]
+
+
 if __name__ == "__main__":
     rows = [
         (f"{name} x{count}", *measure(env_id, count))
@@ -67,3 +122,10 @@ if __name__ == "__main__":
     show("HalfCheetah", ("envs in the vector env", "branches per second"), rows)
     rows = [loading_a_data_set(megabytes) for megabytes in (20, 200)]
     show("64 envs over one data set", ("its MB", "load s", "peak / data set"), rows)
+    rows = [
+        (name, f"{size * factor:,}", *saving_data(make, size * factor))
+        for name, (make, size) in DATA.items()
+        for factor in (1, 10)
+    ]
+    columns = "data", "size", "pickle s", "bound s", "sync s", "two workers s"
+    show("A save of envs that hold data", columns, rows)

@@ -34,6 +34,9 @@ def record(package, env_id):
         envs.reset(seed=0)
         envs.action_space.seed(0)
         actions = [envs.action_space.sample() for _ in range(SAVE_POINTS[-1] + STEPS_AFTER)]
+        with _build(package, env_id) as trial:
+            trial.reset(seed=0)
+            trial.step(actions[0])
     except Exception as error:
         return f"does not run ({type(error).__name__})"
     states, results = {}, []
@@ -50,7 +53,10 @@ def record(package, env_id):
 def resume(package, env_id, states, actions, results):
     for start, state in states.items():
         with _build(package, env_id) as envs:
-            vecenv.load_state(envs, state)
+            try:
+                vecenv.load_state(envs, state)
+            except ValueError as error:
+                return "LOAD REFUSED " + " ".join(re.findall(r"^- (`.*?`)", str(error), re.M))
             for step in range(start, start + STEPS_AFTER):
                 if where := Comparison().first_difference(results[step], envs.step(actions[step])):
                     return f"WRONG at step {step}, from {start}: {where[:60]}"

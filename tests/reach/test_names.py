@@ -82,13 +82,14 @@ def test_the_uses_of_a_parameter(source, uses):
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    def install(name, installer=None):
-        folder = tmp_path / name / "site-packages"
+    def install(name, installer=None, folder_name="site-packages"):
+        folder = tmp_path / name / folder_name
         (folder / name).mkdir(parents=True)
         (folder / name / "__init__.py").write_text("class Thing: pass")
         if installer:
             (record := folder / f"{name}-1.dist-info").mkdir()
-            (record / "direct_url.json").write_text("{}")
+            if installer != "pip from an index":
+                (record / "direct_url.json").write_text("{}")
             (record / "INSTALLER").write_text(installer)
             (record / "RECORD").write_text(f"{name}/__init__.py,,\n")
         monkeypatch.syspath_prepend(folder)
@@ -103,6 +104,11 @@ def test_an_installed_package_counts_if_it_defines_the_given_code_or_came_from_s
     indexed, built, condas = install("indexed"), install("built", "pip"), install("con", "conda")
     assert [UsersCode().defines(each) for each in (indexed, built, condas)] == [False, True, False]
     assert UsersCode([type("Derived", (indexed.Thing,), {})]).defines(indexed)
+
+
+def test_a_folder_of_any_name_may_hold_installed_packages(install):
+    assert not UsersCode().defines(install("vendored", "pip from an index", "lib"))
+    assert UsersCode().defines(install("written", None, "lib"))
 
 
 def test_libraries_never_count():

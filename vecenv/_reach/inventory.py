@@ -7,6 +7,7 @@ the numbers and texts of a whole level to one call of pickle.
 from __future__ import annotations
 
 import enum
+import functools
 import hashlib
 import inspect
 import io
@@ -29,6 +30,8 @@ from vecenv._reach import objects
 from vecenv._reach.modules import is_importable
 from vecenv._reach.objects import SCALARS
 from vecenv._sharing import is_shared_on_purpose, is_tensor, package_of
+
+_LONG = 1000
 
 
 def digest(value: Any, with_generators: bool = True) -> str:
@@ -65,6 +68,7 @@ class Inventory:
         with_digest: bool = True,
         with_generators: bool = True,
         opens_closures: bool = True,
+        leaves_long: bool = False,
     ) -> None:
         self.objects: list[Any] = []
         self.numbers: dict[int, int] = {}
@@ -72,64 +76,91 @@ class Inventory:
         self.code: dict[int, Any] = {}
         """By `id`, the classes, functions and modules in it, and the classes of its objects."""
         self.stopped_at: list[Any] = []
+        self.long_ones: list[Any] = []
+        """With `leaves_long`, the long dicts, lists and tuples, which it does not go into."""
+        self._leaves_long = leaves_long
         self.levels: list[list[Any]] = []
         """All its parts by their depth, with numbers and texts, and as often as they occur."""
-        self.num_bytes = 0
-        """Roughly its size. It is known only with the digest."""
         self.is_plain = True
-        """Whether it is only dicts, lists, tuples and scalars, of which none holds the root."""
+        """Whether it is only dicts, lists, tuples, values and objects of the `record_classes`, of
+        which none holds the root."""
+        self.record_classes: dict[type, str] = {}
+        """Those whose objects are nothing but a `__dict__`, with their names."""
         self.unpicklable: list[Any] = []
         """The objects in it that can neither be seen into nor pickled. Only their classes count."""
         self._stops, self._opens_closures = stops, opens_closures
         self._with_digest, self._with_generators = with_digest, with_generators
-        self._records: dict[type, str] = {}
-        self._hash = hashlib.sha256()
+        self._outlines: list[list[Any]] = []
+        self._bytes_in_leaves = 0
         level, outline = [root], list[Any]()
         while level or outline:
             self.levels.append(level)
-            inner = [part for part in level if type(part) not in SCALARS]
-            if with_digest:
-                if inner:
-                    level = [part if type(part) in SCALARS else () for part in level]
-                pickled = _pickle_without_memo((outline, level))
-                self._hash.update(pickled)
-                self.num_bytes += len(pickled)
-            level, outline = self._open(inner)
-        self.digest = self._hash.hexdigest()[:32]
+            self._outlines.append(outline)
+            is_last = SCALARS.issuperset(map(type, level))
+            level, outline = self._open([] if is_last else level)
 
-    def _open(self, holders: list[Any]) -> tuple[list[Any], list[Any]]:
-        """What these objects hold, and for each of them a summary of everything else about it."""
+    @property
+    def digest(self) -> str:
+        return self._hashed[0]
+
+    @property
+    def num_bytes(self) -> int:
+        """Roughly its size."""
+        return self._hashed[1] + self._bytes_in_leaves
+
+    @functools.cached_property
+    def _hashed(self) -> tuple[str, int]:
+        hasher, size = hashlib.sha256(), 0
+        for level, outline, inner in zip(
+            self.levels, self._outlines, [*self._outlines[1:], []], strict=True
+        ):
+            scalars = [part if type(part) in SCALARS else () for part in level] if inner else level
+            pickled = _pickle_without_memo((outline, scalars))
+            hasher.update(pickled)
+            size += len(pickled)
+        return hasher.hexdigest()[:32], size
+
+    def _open(self, level: list[Any]) -> tuple[list[Any], list[Any]]:
+        """What these objects hold, and a summary of everything else about them."""
         parts: list[Any] = []
         outline: list[Any] = []
-        numbers, found, stops, records = self.numbers, self.objects, self._stops, self._records
-        for value in holders:
+        numbers, found, stops, records = (
+            self.numbers,
+            self.objects,
+            self._stops,
+            self.record_classes,
+        )
+        for value in [part for part in level if type(part) not in SCALARS]:
             kind, key = type(value), id(value)
             if key in stops:
                 self.stopped_at.append(value)
                 self.is_plain = False
                 outline.append("stop")
             elif kind is tuple and SCALARS.issuperset(map(type, value)):
-                outline.append(value)  # Whether equal constants are one object is up to Python.
+                outline.append([*value])  # Whether equal constants are one object is up to Python.
             elif key in numbers:
                 outline.append(("again", numbers[key]))
                 self.is_plain = self.is_plain and numbers[key] != 0
-            elif kind is dict or kind is list or kind is tuple or kind in records:
+            elif kind is dict or kind is list or kind is tuple:
+                if self._leaves_long and len(value) > _LONG and value is not self.levels[0][0]:
+                    self.long_ones.append(value)
+                    continue
                 numbers[key] = len(found)
                 found.append(value)
+                parts += value
                 if kind is dict:
-                    outline.append(len(value))
-                    parts += value
                     parts += value.values()
-                elif kind in records:
-                    attributes = object.__getattribute__(value, "__dict__")
-                    outline.append((records[kind], *attributes))
-                    parts += attributes.values()
-                else:
-                    outline.append((kind is list, len(value)))
-                    parts += value
+                # One number for the length and the type, as a million tuples would take long.
+                outline.append(3 * len(value) + (kind is list) + 2 * (kind is dict))
+            elif kind in records:
+                numbers[key] = len(found)
+                found.append(value)
+                attributes = value.__dict__
+                outline += records[kind], len(attributes), *attributes
+                parts += attributes.values()
             else:
-                self.is_plain = False
                 outline.append(self._open_other(value, parts))
+                self.is_plain = self.is_plain and (kind in records or objects.is_value(value))
         return parts, outline
 
     def _open_other(self, value: Any, parts: list[Any]) -> Any:
@@ -171,14 +202,14 @@ class Inventory:
             items = sorted(items, key=_place_in_set)
         parts += [*contents.attributes.values(), *contents.fixed.values(), *items]
         if objects.has_only_a_dict(kind):
-            self._records[kind] = name
+            self.record_classes[kind] = name
             return name, *contents.attributes
         return name, tuple(contents.attributes), tuple(contents.fixed), len(items)
 
     def _checksum(self, array: Array) -> Any:
         if not self._with_digest:
             return None
-        self.num_bytes += array.nbytes
+        self._bytes_in_leaves += array.nbytes
         return _checksum(array)
 
     def _of_opaque(self, value: Any) -> Any:
@@ -196,7 +227,7 @@ class Inventory:
             except Exception as error:
                 pass_on_interrupt(error)
             else:
-                self.num_bytes += hasher.num_bytes
+                self._bytes_in_leaves += hasher.num_bytes
                 return hasher.checksum
         self.unpicklable.append(value)
         return None

@@ -184,7 +184,10 @@ def has_only_a_dict(kind: type) -> bool:
     is_special = issubclass(kind, (dict, functools.partial, types.FunctionType, staticmethod))
     is_special = is_special or issubclass(kind, (classmethod, type)) or is_omegaconf(kind)
     is_container = _sequence_base(kind) or hasattr(kind, "__array__")
-    return bool(kind.__dictoffset__) and not (is_special or is_container or _slots(kind))
+    is_watched = kind.__getattribute__ is not object.__getattribute__
+    return bool(kind.__dictoffset__) and not (
+        is_special or is_container or is_watched or _slots(kind)
+    )
 
 
 def _sequence_base(kind: type) -> Any:

@@ -28,6 +28,8 @@ _FRAMEWORKS = ("numpy", "scipy", "pandas", "torch", "jax", "jaxlib", "flax", "ke
 LIBRARIES = frozenset({*_REPLACED, *_FRAMEWORKS})
 """Packages that are never the user's, even if an env or a policy is of one of their classes."""
 _FOLDERS_OF_INSTALLED = ("site-packages", "dist-packages")
+_FROM_SOURCE = "direct_url.json"
+"""The record of a package from a folder, a file or a repository, as after `pip install .`."""
 
 
 class UsersCode:
@@ -79,18 +81,24 @@ def _origin(path: str, package: str) -> str | None:
         return None
     for folder in pathlib.Path(path).parents:
         if folder.name in _FOLDERS_OF_INSTALLED:
-            return "user" if package in _installed_from_source(folder) else "index"
+            return "user" if package in _recorded_in(folder, _FROM_SOURCE) else "index"
     pythons_folder = os.path.normcase(sysconfig.get_path("stdlib")) + os.sep
-    return None if os.path.normcase(path).startswith(pythons_folder) else "user"
+    if os.path.normcase(path).startswith(pythons_folder):
+        return None
+    for own in (pathlib.Path(path), *pathlib.Path(path).parents):
+        # `pip install --target` leaves its records beside the package, in a folder of any name.
+        if own.stem == package and package in _recorded_in(own.parent, "RECORD"):
+            return "user" if package in _recorded_in(own.parent, _FROM_SOURCE) else "index"
+    return "user"
 
 
 @functools.cache
-def _installed_from_source(folder: pathlib.Path) -> set[str]:
-    """The packages there that came from a folder, a file or a repository, as by `pip install .`."""
+def _recorded_in(folder: pathlib.Path, record: str) -> set[str]:
+    """The packages that were installed there, of the distributions that have such a record."""
     packages = set()
-    for record in folder.glob("*.dist-info/direct_url.json"):
-        distribution = importlib.metadata.Distribution.at(record.parent)
-        # Conda's packages have such a record too, of the folder in which they were built.
-        if (distribution.read_text("INSTALLER") or "").strip() != "conda":
+    for path in folder.glob(f"*.dist-info/{record}"):
+        distribution = importlib.metadata.Distribution.at(path.parent)
+        # Conda's packages record the folder in which they were built.
+        if record != _FROM_SOURCE or (distribution.read_text("INSTALLER") or "").strip() != "conda":
             packages |= {file.parts[0].removesuffix(".py") for file in distribution.files or ()}
     return packages

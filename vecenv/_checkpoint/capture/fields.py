@@ -203,6 +203,12 @@ def form_of_blank(value: Any) -> tuple[Any, ...] | None:
     return kind, value.maxlen if isinstance(value, collections.deque) else _is_its_own_dict(value)
 
 
+def payload_of(value: Any, has_blank: bool) -> Any:
+    """What is pickled for an object: its contents if a blank is to take them, and else itself."""
+    contents = objects.contents_of(value) if has_blank else None
+    return value if contents is None else (contents.attributes, contents.items)
+
+
 def blank(kind: Any, detail: Any) -> Any:
     """It is made without any code of the user's."""
     maker = next(cls for cls in kind.__mro__ if isinstance(vars(cls).get("__new__"), type(len)))

@@ -39,6 +39,7 @@ from vecenv._checkpoint.refusals import Lacking
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import Pickler, Unpickler, load_code, reduce_code, reduce_count
 from vecenv._reach import objects
+from vecenv._reach.inventory import Inventory
 from vecenv._reach.modules import is_importable
 from vecenv._script import Namespace
 from vecenv._sharing import is_shared_on_purpose, is_tensor
@@ -103,6 +104,41 @@ def pack(
     return packed
 
 
+def can_pack_plainly(inventory: Inventory) -> bool:
+    """Whether no rule of ours applies in there, so that pickle need not ask about every part."""
+    records = inventory.record_classes
+    if not inventory.is_plain or any(map(_has_pickling_hooks, records)):
+        return False
+    return all(cls in records or is_importable(cls) for cls in inventory.code.values())
+
+
+def pack_plainly(value: Any, classes: list[type], saving: Saving) -> Packed:
+    """As `pack`, but at the speed of pickle itself. `classes` are those of the records in it."""
+    # A second pickle follows that of the classes, and finds them in the memo that it takes over.
+    memo: dict[int, Any] = {}
+    packer = _Packer(None, {}, {}, saving, None)
+    file = io.BytesIO(packer.dumps(classes, memo))
+    file.seek(0, io.SEEK_END)
+    pickler = pickle.Pickler(file, 4)
+    pickler.memo = memo
+    pickler.dump(value)
+    rest = {"blobs": packer.blobs, "arrays": packer.views.entries, "has_sequel": True}
+    return {"contents": file.getvalue(), **rest}
+
+
+def _has_pickling_hooks(cls: type) -> bool:
+    hooks = (
+        "__reduce__",
+        "__reduce_ex__",
+        "__getstate__",
+        "__setstate__",
+        "__getattr__",
+        "__new__",
+        "__del__",
+    )
+    return any(name in vars(base) for base in cls.__mro__[:-1] for name in hooks)
+
+
 def can_pack(value: Any, saving: Saving | None = None) -> bool:
     try:
         pack(value, saving or Saving(exact=True))
@@ -153,13 +189,15 @@ class _Packer:
         for name, generator in _global_generators().items():
             self._keys[id(generator)] = "global generator", name
 
-    def dumps(self, value: Any) -> bytes:
+    def dumps(self, value: Any, memo: dict[int, Any] | None = None) -> bytes:
         pickler = Pickler(self._refer, self._reduce)
         self._usual_reduction = pickler.usual_reduction
         try:
             pickled = pickler.dumps(value)
         finally:
             del self._usual_reduction  # A cycle would keep the pickler's copies alive.
+        if memo is not None:
+            memo.update(pickler.memo.copy())
         weakly_held = set(map(id, self._weakly_held))
         if weakly_held and weakly_held.difference(map(id, definitions.reachable(value))):
             raise TypeError("a weak proxy in there points to an object outside the env")
@@ -381,6 +419,8 @@ class Unpacker:
     def load(self) -> Any:
         unpickler = Unpickler(self._packed["contents"], self._resolve_and_note)
         try:
+            if self._packed.get("has_sequel"):
+                unpickler.load()
             return unpickler.load()
         finally:
             self._made = list(unpickler.memo.copy().values())
@@ -421,7 +461,7 @@ class Unpacker:
         return found
 
     def _resolve(self, key: Any) -> Any:
-        if self._packer and key[0] in _LINKS:
+        if self._packer and key[0] in (*_LINKS, "data set"):
             return self._packer.linked[key]
         match key:
             case "excluded", layer, path:

@@ -10,7 +10,6 @@ import numpy as np
 from vecenv._checkpoint.capture import Exclusions, Saving, Uncapturable, fields, pack
 from vecenv._checkpoint.outside.comparison import Comparison, agrees
 from vecenv._checkpoint.outside.process import Process
-from vecenv._checkpoint.outside.saving import copy_of_leaf
 from vecenv._interrupts import pass_on_interrupt
 
 Source = dict[str, Any]
@@ -79,7 +78,9 @@ def lend_copy(source: Source, number: int, caller: Process) -> bool:
             try:
                 if form := fields.form_of_blank(pair.value):
                     node["blank"] = pack(form, Saving(exact=True))
-                node["copy"] = pack((copy_of_leaf(pair.value, node), {}), Saving(exact=True))
+                node["copy"] = pack(
+                    (fields.payload_of(pair.value, bool(form)), {}), Saving(exact=True)
+                )
             except Exception as error:
                 pass_on_interrupt(error)
                 return False

@@ -194,9 +194,17 @@ class Comparison:
             return not node
         if self._process.stays(value):
             return True
+        if field.pair and not self._process.envs and self._pickles_alike(value, node):
+            return True
         if "digest" in node and self._process.inventory(value).digest == node["digest"]:
             return True
         return self._process.cannot_be_pickled(value) and not live.is_running_iterator(value)
+
+    def _pickles_alike(self, value: Any, node: Node) -> bool:
+        """A quick proof that a data set is equal. Equal ones may still differ in their pickles."""
+        copy = node.get("copy", {})
+        is_plain = copy.get("has_sequel") and type(value) in (list, dict)
+        return bool(is_plain and self._process.plain_pickle(value) == copy["contents"])
 
     def disagreements(self) -> Disagreements:
         found: Disagreements = {}

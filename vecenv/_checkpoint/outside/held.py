@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import types
+from collections.abc import Iterable
 from typing import Any
 
 from vecenv._checkpoint.capture import fields, layers
@@ -15,21 +16,27 @@ from vecenv._reach.inventory import Inventory
 from vecenv._reach.modules import is_importable
 from vecenv._reach.names import Steps, uses_of_local
 
+_NOBODY = -1
+"""The holder of the envs themselves, and of what is excluded."""
+
 
 class Held:
     """What the envs' saved attributes hold, whether it is theirs or from outside."""
 
     def __init__(self, process: Process, exclusions: Exclusions) -> None:
+        self._process = process
         self.code: dict[int, Any] = {}
         self.shared: dict[int, Any] = {}
         """By `id`, objects that several envs hold."""
+        self.data_sets: list[Any] = []
+        """The long dicts, lists and tuples."""
         self._inventories: list[Inventory] = []
         self._holders: dict[int, int] = {}
         """For the `id` of each object, the first env that holds it."""
         self._partial_uses: dict[int, list[Steps]] = {}
         for env in process.envs.values():
             layers.excluded_in(env, exclusions)
-        self._stops = dict.fromkeys([*process.own_objects, *exclusions.objects])
+        self._holders.update(dict.fromkeys([*process.own_objects, *exclusions.objects], _NOBODY))
         for member, env in process.envs.items():
             pending = [layers.saved_values(env, exclusions)]
             for values in pending:
@@ -37,19 +44,40 @@ class Held:
 
     def _look_through(self, values: list[Any], member: int) -> list[list[Any]]:
         """Returns what the closures in there use, which is to be looked through next."""
-        inventory = Inventory(values, self._stops, with_digest=False, opens_closures=False)
-        self._inventories.append(inventory)
-        for value in inventory.stopped_at:
-            if self._holders.get(id(value), member) != member:
+        inventory = Inventory(
+            values, self._holders, with_digest=False, opens_closures=False, leaves_long=True
+        )
+        met_before = inventory.stopped_at
+        self._add(inventory, member)
+        code = dict(inventory.code)
+        for value in inventory.long_ones:
+            # A data set may be from outside, and then the survey needs this very inventory again.
+            if id(value) not in self._holders:
+                inner = self._process.inventory(value)
+                self.data_sets.append(value)
+                known = inner.numbers.keys() & self._holders.keys()
+                met_before += [inner.objects[at] for at in sorted(inner.numbers[k] for k in known)]
+                self._add(inner, member, known)
+                code |= inner.code
+        for value in met_before:
+            if self._holders[id(value)] not in (member, _NOBODY):
                 self.shared[id(value)] = value
-        self._holders.update(dict.fromkeys(inventory.numbers, member))
-        self._stops.update(inventory.numbers)
         used = []
-        for key, code in inventory.code.items():
-            if key not in self.code and type(code) is types.FunctionType:
-                used += [] if is_importable(code) else self._used_by_closure(code)
-        self.code |= inventory.code
+        for key, each in code.items():
+            if (
+                key not in self.code
+                and type(each) is types.FunctionType
+                and not is_importable(each)
+            ):
+                used += self._used_by_closure(each)
+        self.code |= code
         return [used] if used else []
+
+    def _add(self, inventory: Inventory, member: int, known: Iterable[int] = ()) -> None:
+        self._inventories.append(inventory)
+        earlier = {key: self._holders[key] for key in known}
+        self._holders.update(dict.fromkeys(inventory.numbers, member))
+        self._holders.update(earlier)
 
     def _used_by_closure(self, function: types.FunctionType) -> list[Any]:
         """`lambda reward: reward * args.scale` holds `args`, but uses only that field of it."""

@@ -230,9 +230,9 @@ class OutsideLoader:
 
     def _resolve(self, key: tuple[Any, ...]) -> Any:
         match key:
-            case "outside", number, None:
+            case "outside" | "data set", number, None:
                 return self._object_for(number)
-            case "outside", number, place:
+            case "outside" | "data set", number, place:
                 return self._inside(number, place)
             case "cell", number, name:
                 return self._cell(number, name)

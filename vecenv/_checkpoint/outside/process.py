@@ -7,6 +7,7 @@ import gc
 import importlib
 import io
 import logging
+import pickle
 import sys
 import types
 from collections.abc import Mapping
@@ -53,12 +54,13 @@ class Process:
                 for value in getattr(layer, "__dict__", {}).values():
                     if mujoco.is_struct(value):
                         self.own_objects[id(value)] = value
-        kinds = {type(layer) for layer in self.own_objects.values()}
+        kinds = {type(layer) for own in self.layers.values() for layer in own.values()}
         callees = [callee_of(factories[member]) for member in envs]
         self.users_code = UsersCode([*kinds, *callees])
         self._given = given
         self._variables: dict[Any, Variables] = {}
         self._inventories: dict[int, tuple[Inventory, Any]] = {}
+        self._pickles: dict[int, tuple[bytes | None, Any]] = {}
         self._without_connections: dict[int, Any] = {}
 
     def variables(self, namespace: Namespace) -> Variables:
@@ -108,6 +110,19 @@ class Process:
             self._inventories[id(value)] = Inventory(value, self.own_objects), value
         return self._inventories[id(value)][0]
 
+    def plain_pickle(self, value: Any) -> bytes | None:
+        """What a save would store for it, if it is made of builtin containers and scalars alone."""
+        if id(value) not in self._pickles:
+            file = io.BytesIO()
+            pickler = _BuiltinsPickler(file, 4)
+            try:
+                pickler.dump([])  # This is the list of the classes in it.
+                pickler.dump((fields.payload_of(value, has_blank=True), {}))
+                self._pickles[id(value)] = file.getvalue(), value
+            except (TypeError, RecursionError):
+                self._pickles[id(value)] = None, value
+        return self._pickles[id(value)][0]
+
     def stays(self, value: Any) -> bool:
         """Whether it is no data: an env here, a vector env, a connection, or a library's handle."""
         kind = type(value)
@@ -134,6 +149,11 @@ class Process:
 
     def cannot_be_pickled(self, value: Any) -> bool:
         return any(part is value for part in self.inventory(value).unpicklable)
+
+
+class _BuiltinsPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        raise TypeError("pickling this could run the user's code")
 
 
 def callee_of(factory: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import functools
 import logging
-import pickle
 import sys
 import threading
 import types
@@ -18,7 +17,14 @@ from vecenv import _generators as generators
 from vecenv._checkpoint.capture import fields, layers, mujoco
 from vecenv._checkpoint.capture.in_place import Saving
 from vecenv._checkpoint.capture.large_arrays import LARGE_BYTES, address
-from vecenv._checkpoint.capture.pickling import Packed, can_pack, may_have_effects, pack
+from vecenv._checkpoint.capture.pickling import (
+    Packed,
+    can_pack,
+    can_pack_plainly,
+    may_have_effects,
+    pack,
+    pack_plainly,
+)
 from vecenv._checkpoint.capture.views import lies_in
 from vecenv._checkpoint.outside.process import Process, is_running_iterator
 from vecenv._checkpoint.outside.survey import Survey
@@ -86,17 +92,38 @@ class OutsideSaver:
         )
         self.holds_mujoco_spec = any(map(mujoco.is_class_of_spec, kinds))
         self._arrays = self._arrays_by_owner()
+        self._data_sets: set[int] = set()
+        self._add_data_sets()
         self._add_nameless()
 
     def _register_leaf(self, number: int, inventory: Inventory) -> None:
         node, places = self._nodes[number], inventory.numbers
         self._inventories[number] = inventory
         named = self._survey.numbers
-        inside = places.keys() & named.keys() - {id(self._objects[number])}
+        inside = (places.keys() & named.keys()) - {id(self._objects[number])}
         node["members"] = {places[key]: named[key] for key in inside}
         borrowed = {key: self._owners[key] for key in places.keys() & self._owners.keys()}
         node["borrows"] = {owner for key, owner in borrowed.items() if key not in named}
-        self._owners.update(dict.fromkeys(places, number) | borrowed)
+        self._owners.update(dict.fromkeys(places, number))
+        self._owners.update(borrowed)
+
+    def _add_data_sets(self) -> None:
+        """An env's own long list of records is stored as a leaf too, only because that is quick."""
+        for value in self._survey.held.data_sets:
+            inventory = self._process.inventory(value)
+            is_own = all(
+                inventory.numbers.keys().isdisjoint(known.keys())
+                for known in (self._survey.numbers, self._owners)
+            )
+            if is_own and type(value) is not tuple and can_pack_plainly(inventory):
+                number = self._survey.numbers[id(value)] = self._add_rootless(value, inventory)
+                self._data_sets.add(number)
+
+    def _add_rootless(self, value: Any, inventory: Inventory) -> int:
+        self._nodes.append({"type": type(value).__name__, "label": "data", "shown": "an object"})
+        self._objects.append(value)
+        self._register_leaf(len(self._nodes) - 1, inventory)
+        return len(self._nodes) - 1
 
     def _add_nameless(self) -> None:
         """What several envs hold, and nothing else leads to, is made once again by a load."""
@@ -110,10 +137,9 @@ class OutsideSaver:
             # Each env's own pickle will then fail, and its refusal names the attribute.
             shared = [value for value in shared if can_pack(value, self._saving)]
         if shared:
-            self._nodes.append({"type": "list", "label": "shared", "shown": "an object"})
-            self._objects.append(shared)
-            inventory = Inventory(shared, self._process.own_objects, with_digest=False)
-            self._register_leaf(len(self._nodes) - 1, inventory)
+            self._add_rootless(
+                shared, Inventory(shared, self._process.own_objects, with_digest=False)
+            )
 
     def _arrays_by_owner(self) -> dict[int, list[tuple[int, int, Any]]]:
         """The arrays without gaps, by the `id` of their memory's owner, and sorted by address."""
@@ -157,7 +183,7 @@ class OutsideSaver:
         if not _can_be_linked(value):
             return None
         self._want(number, place)
-        return "outside", number, place
+        return "data set" if number in self._data_sets else "outside", number, place
 
     def array_around(self, view: Any) -> Any:
         """The array from outside in whose memory this view lies, if there is one."""
@@ -270,11 +296,11 @@ class OutsideSaver:
         inside = {at: inventory.objects[at] for at in self._wanted[number]} if inventory else {}
         node["types"] = {at: type(part).__name__ for at, part in inside.items()}
         node["layout"] = fields.layout_of(value)
-        if inventory and inventory.is_plain and not (node["members"] or node["borrows"]):
-            contents = pickle.dumps((copy_of_leaf(value, node), inside), 4)
-            node["copy"] = {"contents": self._saving.intern(contents), "blobs": [], "arrays": []}
+        payload = fields.payload_of(value, "blank" in node), inside
+        if inventory and can_pack_plainly(inventory) and not (node["members"] or node["borrows"]):
+            node["copy"] = pack_plainly(payload, list(inventory.record_classes), self._saving)
         else:
-            node["copy"] = pack((copy_of_leaf(value, node), inside), self._saving, root=self)
+            node["copy"] = pack(payload, self._saving, root=self)
         if isinstance(value, np.ndarray):
             node["is_view"] = self.array_around(value) is not None
 
@@ -283,9 +309,3 @@ class OutsideSaver:
         if key not in self._saving.definitions:
             self._saving.definitions[key] = pack(form, self._saving.with_outside(None)), form
         return self._saving.definitions[key][0]  # type: ignore[no-any-return]
-
-
-def copy_of_leaf(value: Any, node: dict[str, Any]) -> Any:
-    """What is pickled for it: its contents if a blank can take them, and else the object."""
-    contents = objects.contents_of(value) if "blank" in node else None
-    return value if contents is None else (contents.attributes, contents.items)
