@@ -120,7 +120,7 @@ class Pattern:
 
     @functools.cached_property
     def places_with_entry(self) -> list[int]:
-        return np.flatnonzero(self.masks.any(axis=0)).tolist()  # type: ignore[no-any-return]
+        return np.flatnonzero(self.masks.any(axis=0)).tolist()
 
     @functools.cached_property
     def runs(self) -> dict[int, list[Run]]:
