@@ -1,7 +1,7 @@
 """What it costs to give each env in a worker the global generators to itself."""
 
+import functools
 import random
-from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -9,35 +9,33 @@ import torch
 
 import vecenv
 from benchmarks.harness import Race, show
-from vecenv._engine.host import Host
 from vecenv._measure.timing import Stepper
 
 DRAWS = {
-    "nothing": tuple,
-    "NumPy": np.random.random,
-    "random": random.random,
-    "torch": lambda: torch.rand(1),
+    "NumPy": (lambda: np.random.random, lambda: np.random.RandomState(0).random),
+    "random": (lambda: random.random, lambda: random.Random(0).random),
+    "torch": (
+        lambda: functools.partial(torch.rand, 1),
+        lambda: functools.partial(torch.rand, 1, generator=torch.Generator()),
+    ),
 }
+"""For each library, how to get a draw from its global generator, and one from an env's own."""
 
 
-def build(draw, has_streams):
+def build(make_draw):
     def env_fn():
-        env = gymnasium.make("CartPole-v1")
+        env, draw = gymnasium.make("CartPole-v1"), make_draw()
         return gymnasium.wrappers.TransformReward(env, lambda reward: (draw(), reward)[1])
 
-    def without_streams(host, origin, *_):
-        host.origin = origin
-        return host
-
-    take = Host.take_generators if has_streams else without_streams
-    with mock.patch.object(Host, "take_generators", take):
-        return Stepper(vecenv.SharedMemoryVectorEnv([env_fn] * 64, 2, context="fork"))
+    return Stepper(vecenv.SharedMemoryVectorEnv([env_fn] * 64, 2, context="fork"))
 
 
 if __name__ == "__main__":
     rows = []
-    for name, draw in DRAWS.items():
-        builders = {has: lambda has=has, draw=draw: build(draw, has) for has in (True, False)}
-        ratios = [Race(builders, 21, 0.04).ratio(True, False) for _ in range(5)]
-        rows.append((name, f"{np.median(ratios):.2f}"))
-    show("CartPole x64", ("each step draws from", "share of the speed with one stream"), rows)
+    for name, (from_global, from_own) in DRAWS.items():
+        builders = {
+            "global": functools.partial(build, from_global),
+            "own": functools.partial(build, from_own),
+        }
+        rows.append((name, f"{Race(builders, 41, 0.04).ratio('global', 'own'):.2f}"))
+    show("CartPole x64", ("each step draws from", "global / own generator"), rows)

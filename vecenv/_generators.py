@@ -131,7 +131,7 @@ class _NumPy(GlobalGenerator):
     def start(self, seed: int) -> None:
         self._spare = self._spare or MT19937(_Key(0))  # type: ignore[arg-type,unused-ignore]
         np.random.set_bit_generator(self._spare)  # type: ignore[attr-defined,unused-ignore]
-        np.random.seed(divmod(seed, 1 << 32))
+        np.random.seed(divmod(seed, 1 << 32) if seed >> 32 else seed)
 
     def mark_of(self, seed: int) -> Any:
         self.start(seed)

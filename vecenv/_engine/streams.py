@@ -31,6 +31,7 @@ WORKER, POLICY, SEEDED_POLICY = -1, -2, -3
 STEPS_TO_WATCH = 16
 
 _T = TypeVar("_T")
+_SEED_MASKS = {name: derived_seed(name) % (1 << 32) for name in BY_NAME}
 _times_used = collections.Counter[int]()
 """For each state of one of the caller's generators, how many vector envs were built from it."""
 
@@ -51,6 +52,14 @@ def new_origin() -> Origin:
         origin[generator.name] = derived_seed(state, _times_used[state])
         _times_used[state] += 1
     return derived_origin({name: origin.get(name, origin["numpy"]) for name in BY_NAME})
+
+
+def _stream_seed(generator: GlobalGenerator, reset_seed: Any) -> int:
+    """Not the reset's seed itself, which the caller may have given to its own generators too."""
+    if type(reset_seed) is int and 0 <= reset_seed < 1 << 32:
+        # A hash would do, but it is slower, and NumPy takes a 32-bit seed five times as fast.
+        return reset_seed ^ _SEED_MASKS[generator.name]
+    return derived_seed(generator.name, reset_seed)
 
 
 @contextlib.contextmanager
@@ -99,7 +108,6 @@ class Streams(EnvHook):
     def __init__(self, hooks: EnvHooks, is_alone: bool) -> None:
         self._hooks, self._is_alone = hooks, is_alone
         self._generators = generators.loaded()
-        self._origins: dict[int, Origin] = {}
         self._streams: dict[int, dict[GlobalGenerator, _Stream]] = {}
         self._installed: dict[GlobalGenerator, _Stream] = {}
         self._watched: dict[int, int] = {}
@@ -122,7 +130,7 @@ class Streams(EnvHook):
 
     def _seed_gpus(self) -> None:
         """Without this, every worker's GPU would start from the caller's last seed."""
-        sys.modules["torch"].manual_seed(self._origins[WORKER][TORCH.name])
+        sys.modules["torch"].manual_seed(self._streams[WORKER][TORCH].seed)
 
     def _take_over_torch(self) -> None:
         """This runs before the env that imports torch can draw from it."""
@@ -200,7 +208,7 @@ class Streams(EnvHook):
             state = generator.opened(stored[name]) if stored and name in stored else None
             own[generator] = _Stream(generator, origin[name], state)
         # Only now, so that an interrupt cannot leave the owner with some of its streams.
-        self._origins[owner], self._streams[owner] = origin, own
+        self._streams[owner] = own
 
     def start_env(self, index: int, origin: Origin, num_steps: int = 0) -> None:
         """For an env whose turn it is: all its streams start anew, and it is watched."""
@@ -211,13 +219,15 @@ class Streams(EnvHook):
     def before_seeded_reset(self, index: int, seed: Any) -> None:
         """The streams that the env has never touched start from this seed."""
         self._set_aside(index)
-        origin = self._origins[index] = self._origins[index].copy()
-        for generator, stream in self._streams[index].items():
+        streams = self._streams[index]
+        for generator, stream in streams.items():
             if stream.state is None:
-                origin[generator.name] = derived_seed(generator.name, seed)
-                self._streams[index][generator] = _Stream(generator, origin[generator.name])
+                streams[generator] = _Stream(generator, _stream_seed(generator, seed))
         self.watch(index)
         self.turn_to(index)
+
+    def _origin(self, owner: int) -> Origin:
+        return {generator.name: stream.seed for generator, stream in self._streams[owner].items()}
 
     def saved(self, owner: int) -> dict[str, Any]:
         """For `load`. Its "moved" has the state of each stream that has been drawn from."""
@@ -227,12 +237,12 @@ class Streams(EnvHook):
             if stream.state is not None:
                 moved[generator.name] = generator.stored(stream.state)
         self.turn_to(self._owner)
-        return {"origin": self._origins[owner], "moved": moved, "watch": self._watched.get(owner)}
+        return {"origin": self._origin(owner), "moved": moved, "watch": self._watched.get(owner)}
 
     def load(self, owner: int, saved: dict[str, Any]) -> None:
         if TORCH.name in saved["moved"]:
             importlib.import_module("torch")
-        self.start(owner, saved["origin"] or self._origins[owner], saved["moved"])
+        self.start(owner, saved["origin"] or self._origin(owner), saved["moved"])
         self._watched.pop(owner, None)
         if owner >= 0 and not self._is_alone:
             self._envs_have_drawn |= bool(saved["moved"])
