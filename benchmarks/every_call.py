@@ -270,7 +270,7 @@ def parse_options():
     parser.add_argument("--classes", nargs="+", choices=PAIRS, default=list(PAIRS))
     parser.add_argument("--calls", nargs="+", choices=CALLS, default=CALLS)
     parser.add_argument("--envs", nargs="+", type=int, default=[1, 8, 64])
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=13)
     parser.add_argument("--seconds", type=float, default=0.015, help="of each class in a round")
     return parser.parse_args()
 
@@ -291,7 +291,7 @@ def main():
             cells += column.values()
     print(f"\n{sum(cell.is_miss for cell in cells)} of {len(cells)} cells miss the target.")
     if len(sys.argv) == 1:
-        startup.main()
+        startup.main(rounds=5)
 
 
 if __name__ == "__main__":

@@ -31,13 +31,16 @@ def _calls_by_name(function: _Function) -> _Function:
 
 @_calls_by_name
 def call_attribute(env: Any, name: str, arguments: Any, keywords: Any) -> Any:
-    attribute = read_attribute(env, name)
+    # This is `read_attribute` written out, because a further call costs as much as a cheap method.
+    is_gymnasiums = hasattr(env, "get_wrapper_attr")
+    attribute = env.get_wrapper_attr(name) if is_gymnasiums else getattr(env, name)
     return attribute(*arguments, **keywords) if callable(attribute) else attribute
 
 
 @_calls_by_name
 def call_method(env: Any, name: str, arguments: Any, keywords: Any) -> Any:
-    if not callable(method := read_attribute(env, name)):
+    method = env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
+    if not callable(method):
         raise TypeError(f"The env's `{name}` is not callable: it is {method!r}.")
     return method(*arguments, **keywords)
 

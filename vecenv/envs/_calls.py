@@ -15,6 +15,8 @@ from vecenv.envs._addressing import Addressing
 from vecenv.envs._arguments import Options, Seeds, check_values_per_env
 from vecenv.envs._attributes import call_attribute, call_method
 
+_EPISODE_METHODS = ("reset", "step", "close")
+
 
 class Calls:
     """`call`, `get_attr` and `set_attr`. List it before a library's base, to replace those."""
@@ -30,12 +32,14 @@ class Calls:
         return self._call(self._addressing.chosen_members, name, args, kwargs)
 
     def _call(self, members: Any, name: str, args: Any, kwargs: Any) -> tuple[Any, ...]:
-        self._require_harmless(name)
+        if name in _EPISODE_METHODS:
+            self._require_harmless(name)
         rows, calls = self._addressing, self._pool.calls
-        return rows.by_row(calls.call_all(rows.call_function, name, args, kwargs, members=members))
+        results = calls.call_all(rows.call_function, name, args, kwargs, members=members)
+        return tuple(results) if rows.has_one_row else rows.by_row(results)
 
     def _require_harmless(self, name: str) -> None:
-        if name in ("reset", "step", "close") and self._pool.backend.has_workers:
+        if name in _EPISODE_METHODS and self._pool.backend.has_workers:
             raise ValueError(
                 f"Trying to call function `{name}` with `call`, use `{name}` directly instead."
             )

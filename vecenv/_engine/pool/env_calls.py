@@ -53,8 +53,11 @@ class EnvCalls(Part):
         """The results of `function(env, *arguments)` for these members, in their order."""
         if members is None:
             members = self._everyone
-        asked = self._each_once(members)
-        if self._local_lane is None and _has_only_a_name(function, arguments):
+        asked = members if len(members) == 1 else self._each_once(members)
+        if self._runs_here():
+            request = Call(function=function, arguments=[arguments] * len(asked))
+            results = self._ask_here("call", request, asked)
+        elif _has_only_a_name(function, arguments):
             orders = self._repeated_orders(function, arguments, asked)
             results = self._finish(self.core.begin_asking("call", orders), None)
         else:
@@ -121,21 +124,30 @@ class EnvCalls(Part):
         are_alike: bool,
     ) -> list[Any]:
         """A whole call, with an entry for each of these members. Returns their results."""
-        core, machine, lane = self.core, self.machine, self._local_lane
-        if lane is None or lane.worker.busy or core.scheduler.on_submit:
-            orders = self._orders(make_request, members, entries, are_alike)
-            return self._finish(core.begin_asking(method, orders), None)
+        if self._runs_here():
+            return self._ask_here(method, make_request(entries), members)
+        orders = self._orders(make_request, members, entries, are_alike)
+        return self._finish(self.core.begin_asking(method, orders), None)
 
-        # Envs in the caller's own thread can be neither late nor lost, and so need no scheduler.
-        request = make_request(entries)
+    def _runs_here(self) -> bool:
+        """Envs in the caller's own thread can be neither late nor lost, and so need no scheduler.
+
+        It is needed after all if it still awaits a reply, or has a profile's orders to add.
+        """
+        lane = self._local_lane
+        return lane is not None and not (lane.worker.busy or self.core.scheduler.on_submit)
+
+    def _ask_here(self, method: str, request: Request, members: Sequence[int]) -> list[Any]:
+        core, machine = self.core, self.machine
+        worker = core.scheduler.lanes[0].worker
         if len(members) < len(self._everyone):
             request.members = list(members)
         if machine.call:
             machine.refuse(method)
         machine.begin(self._local_call)
         machine.note_question()
-        lane.worker.send(request)
-        reply: Any = lane.worker.receive(0)
+        worker.send(request)
+        reply: Any = worker.receive(0)
         if machine.closed_because:  # By a signal handler, or by an env.
             machine.require_open()
         machine.finish()

@@ -121,6 +121,24 @@ class ShardEnvs:
         self.members[index], self.apis[index] = member, member.api
 
     def call(self, indices: Sequence[int], request: Call) -> Reply:
+        function, envs, runner = request.function, self.envs, self.runner
+        is_watched = request.notes_assignments or runner.shows_progress or runner.hooks.before
+        if is_watched or request.handles is not None:
+            return self._call_in_general(indices, request)
+        # The usual call in the caller's process is written out, as its methods may be very cheap.
+        results: list[Any] = []
+        for index, arguments in zip(indices, request.arguments):  # noqa: B905 - for speed
+            try:
+                result = function(envs[index], *arguments)
+            except BaseException as error:
+                runner.fail(index, error)
+                result = None
+            results.append(result)
+            if type(result) is CoroutineType:
+                runner.go_on(index, self._await_result(results, len(results) - 1))
+        return Reply(results=results, failures=runner.finish())
+
+    def _call_in_general(self, indices: Sequence[int], request: Call) -> Reply:
         function, envs = request.function, self.envs
         assigned: dict[int, dict[Any, Any]] = {}
 
