@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib
 import io
+import multiprocessing
 import threading
 import types
 
@@ -314,6 +315,31 @@ def test_what_the_envs_have_changed_and_cannot_be_pickled_refuses_the_save():
         future(envs, 1)
         with pytest.raises(ValueError, match=r'exclude=\["Opens.files"\]'):
             save_state(envs)
+
+
+def test_a_changed_list_with_shared_memory_in_it_refuses_the_save():
+    scores = [multiprocessing.RawArray("i", 1), 0]
+
+    def count():
+        scores[1] += 1
+
+    with _forked([functools.partial(Calls, count)]) as envs:
+        envs.reset()
+        load_state(envs, save_state(envs))
+        future(envs, 1)
+        with pytest.raises(ValueError, match=r"scores`.*no longer be shared"):
+            save_state(envs)
+
+
+@pytest.mark.peers
+def test_an_object_whose_state_is_in_a_native_base_is_compared():
+    cls = importlib.import_module("scipy.spatial").KDTree
+    trees = [cls([[0.0], [end]]) for end in (1.0, 1.0, 2.0)]
+    source, same, other = (SyncVectorEnv([functools.partial(Visits, tree)]) for tree in trees)
+    load_state(same, save_state(source))
+    assert same.envs[0].table is trees[1]
+    with pytest.raises(ValueError, match="`table`: a KDTree"):
+        load_state(other, save_state(source))
 
 
 def test_a_variable_that_holds_the_vector_env_is_no_state():

@@ -200,12 +200,19 @@ def _is_opaque(kind: type) -> bool:
     """Whether its attributes are not all of its state, or are none of our business."""
     if not (package := package_of(kind)):
         return True
+    if native_base(kind) not in (object, types.SimpleNamespace):
+        return True  # That base keeps state of its own, as SciPy's `cKDTree` does for `KDTree`.
     if UsersCode().defines(kind) or kind.__name__ in _PLAIN_RECORDS:
         return False
     is_pythons = package in sys.stdlib_module_names and package != "abc"
     is_ours = package == "vecenv" and kind.__module__ != "vecenv.wrappers"
     is_native = not kind.__dictoffset__ or type(kind).__name__.startswith(("pybind", "nb_"))
     return is_pythons or is_ours or is_native or hasattr(kind, "__array__")
+
+
+def native_base(kind: type) -> Any:
+    """The class, written in C, that allocates such an object."""
+    return next(cls for cls in kind.__mro__ if type(vars(cls).get("__new__")) is type(len))
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

@@ -24,7 +24,11 @@ _REPLACED = (
     "tianshou",
     "supersuit",
 )
-_FRAMEWORKS = ("numpy", "scipy", "pandas", "torch", "jax", "jaxlib", "flax", "keras", "tensorflow")
+_FRAMEWORKS = (
+    *("numpy", "scipy", "pandas", "sklearn", "ray", "keras", "tensorflow", "transformers"),
+    *("torch", "tensordict", "torchrl", "lightning", "pytorch_lightning"),
+    *("jax", "jaxlib", "flax", "equinox", "haiku"),
+)
 LIBRARIES = frozenset({*_REPLACED, *_FRAMEWORKS})
 """Packages that are never the user's, even if an env or a policy is of one of their classes."""
 _FOLDERS_OF_INSTALLED = ("site-packages", "dist-packages")

@@ -12,6 +12,7 @@ from vecenv._reach import objects
 
 Path = tuple[Any, ...]
 
+_LONGEST_CONSTANT = 16
 _ALIASES = {"max_episode_steps": "_max_episode_steps"}
 """Gymnasium's `TimeLimit` keeps its keyword under another name."""
 
@@ -77,7 +78,9 @@ class Exclusions:
                     matches.append(match)
         for path, owner, found in matches:
             self._places[id(owner), path[-1]] = owner
-            is_fixed = objects.is_value(found) or objects.is_code(found) or type(found) is tuple
+            # Python makes one object of equal constants, even where they mean different things.
+            is_constant = type(found) is tuple and len(found) <= _LONGEST_CONSTANT
+            is_fixed = is_constant or objects.is_value(found) or objects.is_code(found)
             if not is_fixed and found is not ABSENT:
                 self.objects[id(found)] = found
         return matches

@@ -211,8 +211,7 @@ def payload_of(value: Any, has_blank: bool) -> Any:
 
 def blank(kind: Any, detail: Any) -> Any:
     """It is made without any code of the user's."""
-    maker = next(cls for cls in kind.__mro__ if isinstance(vars(cls).get("__new__"), type(len)))
-    made = maker.__new__(kind)
+    made = objects.native_base(kind).__new__(kind)
     if isinstance(made, collections.defaultdict):
         made.default_factory = detail
     elif isinstance(made, collections.deque):

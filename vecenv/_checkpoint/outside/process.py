@@ -55,8 +55,7 @@ class Process:
                     if mujoco.is_struct(value):
                         self.own_objects[id(value)] = value
         kinds = {type(layer) for own in self.layers.values() for layer in own.values()}
-        callees = [callee_of(factories[member]) for member in envs]
-        self.users_code = UsersCode([*kinds, *callees])
+        self.users_code = UsersCode(kinds)
         self._given = given
         self._variables: dict[Any, Variables] = {}
         self._inventories: dict[int, tuple[Inventory, Any]] = {}

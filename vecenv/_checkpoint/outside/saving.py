@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import ctypes
 import functools
 import logging
 import sys
@@ -36,6 +37,7 @@ from vecenv._sharing import is_tensor
 
 Key = tuple[Any, ...]
 
+_MEMORY = (np.ndarray, ctypes.Array, ctypes.Structure, ctypes._SimpleCData)
 _BY_VALUE = (tuple, frozenset, functools.partial, logging.Logger)
 _MOST_BYTES_IN_CALLER = 1 << 24
 """In the caller's process, nothing shows whether the envs change an object that none of them holds.
@@ -52,6 +54,11 @@ def _can_be_linked(value: Any) -> bool:
     if kind in (object, objects.CACHED) or fields.is_method(value) or mujoco.is_struct(value):
         return False
     return not (generators.global_source(value) or value is sys.stdout or value is sys.stderr)
+
+
+def _is_shared_memory(value: Any) -> bool:
+    """Pickle refuses the other connections by itself, or finds them by name."""
+    return is_connection(value) and (is_tensor(value) or isinstance(value, _MEMORY))
 
 
 class OutsideSaver:
@@ -295,6 +302,8 @@ class OutsideSaver:
         inventory = self._inventories.get(number)
         inside = {at: inventory.objects[at] for at in self._wanted[number]} if inventory else {}
         node["types"] = {at: type(part).__name__ for at, part in inside.items()}
+        if inventory and not inventory.is_plain and any(map(_is_shared_memory, inventory.objects)):
+            raise TypeError("a copy of the shared memory in there would no longer be shared")
         node["layout"] = fields.layout_of(value)
         payload = fields.payload_of(value, "blank" in node), inside
         if inventory and can_pack_plainly(inventory) and not (node["members"] or node["borrows"]):

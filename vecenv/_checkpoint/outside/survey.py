@@ -25,7 +25,7 @@ from vecenv._reach.names import Steps, Variable, uses_of_local, variables_in, va
 from vecenv._reach.users_code import module_of
 from vecenv._script import SCRIPT
 
-_MOST_KEYS_OF_A_RECORD, _DEEPEST_RECORD = 1000, 12
+_MOST_FIELDS_IN_A_DICT, _DEEPEST_RECORD = 1000, 12
 """Beyond these, an object is compared as a whole. That changes only how a difference is named."""
 _CACHES_OF_PICTURES = {("minigrid.core.grid", "tile_cache")}
 
@@ -139,9 +139,7 @@ class Survey:
         if objects.is_value(value) or depth > _DEEPEST_RECORD or kind in (list, tuple):
             return False
         if issubclass(kind, dict):
-            return len(value) <= _MOST_KEYS_OF_A_RECORD and set(map(type, dict.keys(value))) <= {
-                str
-            }
+            return _is_small(value) and set(map(type, dict.keys(value))) <= {str}
         if issubclass(kind, (list, tuple, set, frozenset, collections.deque)):
             return False
         contents = None if hasattr(kind, "__array__") else objects.contents_of(value)
@@ -171,9 +169,11 @@ class Survey:
                 for key in node.keys() - {"type", "label", "shown"}:
                     del node[key]
                 node |= {"stays": True, "is_excluded": True}
-            for step in node.get("fields", ()):
+            for step, part in list(node.get("fields", {}).items()):
                 if self._exclusions.covers(value, step):
                     node["ignored"].add(step)
+                    if part is None or id(self.objects[part]) not in self._exclusions.objects:
+                        del node["fields"][step]  # No pickle refers to it, so it needs no copy.
 
     # Fields
 
@@ -332,6 +332,21 @@ def label_of(holder: str, step: Step, value: Any) -> str:
         return holder
     name = "self" if name == "__self__" else name
     return f"{holder}.{name}" if holder else name
+
+
+def _is_small(mapping: dict[Any, Any]) -> bool:
+    """Whether it has few fields, with those of the dicts in it. Any other object counts as five."""
+    count, pending = 0, [mapping]
+    for each in pending:
+        count += len(each)
+        if count > _MOST_FIELDS_IN_A_DICT:
+            return False
+        for value in dict.values(each):
+            if type(value) is dict:
+                pending.append(value)
+            elif not objects.is_value(value):
+                count += 4
+    return count <= _MOST_FIELDS_IN_A_DICT
 
 
 def _has_member(cls: type, name: str) -> bool:
