@@ -5,9 +5,12 @@ import dataclasses
 import functools
 import importlib
 import io
+import itertools
 import multiprocessing
+import pickle
 import threading
 import types
+import weakref
 
 import gymnasium
 import numpy as np
@@ -342,6 +345,56 @@ def test_an_object_whose_state_is_in_a_native_base_is_compared():
         load_state(other, save_state(source))
 
 
+@pytest.mark.parametrize("kind", [list, weakref.WeakSet])
+def test_a_registry_of_the_envs_refuses_nothing(kind):
+    def build():
+        class Registers(Reports):
+            every = kind()
+
+            def __init__(self):
+                (self.every.append if kind is list else self.every.add)(self)
+
+            def advance(self):
+                return sorted(env.steps for env in self.every)
+
+        return SyncVectorEnv([Registers] * 2)
+
+    require_resumes(build(), build(), moments=(1,))
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("library", ["networkx", "scipy.sparse"])
+def test_a_librarys_object_is_still_equal_after_it_has_been_read(library):
+    module = importlib.import_module(library)
+
+    def build(size=4):
+        if library == "networkx":
+            graph = module.path_graph(size)
+            return SyncVectorEnv(
+                [functools.partial(Calls, lambda: (len(graph.edges), [*graph.adj[1]]))]
+            )
+        matrix = module.csr_matrix(([1.0], [0], [0, 1]), shape=(1, size))
+        return SyncVectorEnv([functools.partial(Calls, lambda: abs(matrix).max() + matrix.sum())])
+
+    require_resumes(source := build(), build(), moments=(2,))
+    with pytest.raises(ValueError, match="differs"):
+        load_state(build(5), save_state(source))
+
+
+def test_a_counter_that_only_a_dataclasss_default_factory_names():
+    def build():
+        numbers = itertools.count()
+
+        @dataclasses.dataclass
+        class Order:
+            number: int = dataclasses.field(default_factory=lambda: next(numbers))
+
+        return _forked([functools.partial(Calls, lambda: Order().number)])
+
+    with build() as source, build() as target:
+        require_resumes(source, target, moments=(2,))
+
+
 def test_a_variable_that_holds_the_vector_env_is_no_state():
     envs = SyncVectorEnv([functools.partial(Calls, lambda: envs.num_envs)])
     envs.reset()
@@ -361,6 +414,27 @@ def test_envs_that_share_an_object_without_a_name_still_do():
         return SyncVectorEnv([lambda: Visits(table())] * 2)
 
     require_resumes(build(), build(), moments=(1,))
+
+
+def test_the_variables_of_an_inner_vector_envs_code_count_in_the_outer_ones_worker(monkeypatch):
+    # As in SuperSuit's `concat_vec_envs_v1`, the factory shows nothing of the envs' class.
+    env_fns = [functools.partial(pickle.loads, pickle.dumps(SyncVectorEnv([Priced])))] * 2
+    with vecenv.ConcatVectorEnv(env_fns, 2, context="fork") as source:
+        source.reset()
+        state = save_state(source)
+    monkeypatch.setattr(Priced, "fee", 2)
+    with vecenv.ConcatVectorEnv(env_fns, 2, context="fork") as target:
+        with pytest.raises(ValueError, match=r"`Priced.fee`: 1, now 2"):
+            load_state(target, state)
+        load_state(target, state, exclude=["fee"])
+        assert future(target, 1) == [["2", "2"]]
+
+
+class Priced(Reports):
+    fee = 1
+
+    def advance(self):
+        return self.fee
 
 
 # Random streams

@@ -34,8 +34,8 @@ class Scales(Reports):
     def advance(self):
         return self.steps * self.scale
 
-    def holds(self, value):
-        return self.scale == value
+    def shown(self):
+        return type(self.scale).__name__, repr(self.scale)[:14]
 
 
 class DotDict(dict):
@@ -117,6 +117,13 @@ def test_the_offered_names_include_those_that_were_passed():
     message = _refusal(target, state, exclude=["resume"])
     names = ast.literal_eval(re.search(r"exclude=(\[.*\])", message)[1])
     assert names == ["resume", "args.total_steps"]
+
+
+def test_a_refusal_points_out_the_attribute_that_may_be_a_copy():
+    state, target, _ = _two_runs(SyncVectorEnv, Args, _NAMING_ONE_FIELD["closure"], scale=3)
+    assert "`args.scale` is in `Scales.scale` too" in _refusal(target, state)
+    load_state(target, state, exclude=["args.scale", "Scales.scale"])
+    assert future(target, 1) == [["9", "9"]]
 
 
 def _build(args):
@@ -203,7 +210,7 @@ def test_an_env_may_hold_a_librarys_function_or_class_or_a_dot_dict(backend, mak
     source, target = backend([env_fn]), backend([env_fn])
     source.reset()
     load_state(target, save_state(source))
-    assert target.get_attr("steps") == (0,) and target.call("holds", make()) == (True,)
+    assert target.get_attr("steps") == (0,) and target.call("shown") == source.call("shown")
 
 
 @pytest.mark.peers
@@ -233,7 +240,7 @@ _PROJECT = {
             def advance(self):
                 from . import late
                 settings.visits[0] += settings.SCALE
-                late.count += 1
+                late.count += bool(settings.__file__)
                 return settings.visits[0], late.count
     """,
     "late": "count = 0",
@@ -257,7 +264,7 @@ def test_the_variables_of_an_installed_project(tmp_path, monkeypatch, request):
         source.reset()
         future(source, 2)
         state = save_state(source)
-    settings.UNUSED = 5
+    settings.UNUSED, settings.__file__ = 5, str(tmp_path / "moved" / "settings.py")
     with build() as target:
         load_state(target, state)
         assert future(target, 1) == [["(3, 3)"]]

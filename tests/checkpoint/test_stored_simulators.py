@@ -31,7 +31,7 @@ def test_a_simulators_state_of_format_1(name, env_id):
 
 
 @pytest.mark.parametrize("name", ["mujoco", "atari"])
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_a_simulators_state_as_stored(name, version):
     build = getattr(samples, name)
     source, target = samples.played(build()), build()
@@ -39,7 +39,7 @@ def test_a_simulators_state_as_stored(name, version):
     assert_close(play(target, 30), play(source, 30))
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_the_sb3_front_under_vec_normalize_as_stored(version):
     source, target = samples.played_sb3(samples.sb3()), samples.sb3()
     vecenv.load_state(target, (STORED / f"state-{version}-sb3.bin").read_bytes())

@@ -54,7 +54,7 @@ def test_a_state_of_format_1():
 
 
 @_needs_gymnasium_1_4
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_vector_wrappers_as_stored(version):
     source, target = samples.played(samples.wrappers()), samples.wrappers()
     vecenv.load_state(target, (STORED / f"state-{version}-wrappers.bin").read_bytes())
@@ -63,7 +63,7 @@ def test_vector_wrappers_as_stored(version):
     assert_close(play(target, 30), play(source, 30))
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_a_selection_as_stored(version):
     source, target = samples.played(samples.counters()), samples.counters()
     target.reset(seed=1)
@@ -75,14 +75,15 @@ def test_a_selection_as_stored(version):
     assert target.get_attr("state")[1].tolist() == [1, 0, 0, 0]
 
 
-def test_what_lies_around_the_envs_as_stored():
+@pytest.mark.parametrize("version", [3, 4])
+def test_what_lies_around_the_envs_as_stored(version):
     with samples.surroundings() as source, samples.surroundings() as target:
-        vecenv.load_state(target, (STORED / "state-3-surroundings.bin").read_bytes())
+        vecenv.load_state(target, (STORED / f"state-{version}-surroundings.bin").read_bytes())
         assert_identical(play(target, 6), play(samples.played(source), 6))
 
 
 @pytest.mark.peers
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_a_game_with_a_dead_agent_as_stored(version):
     source, target = samples.played(samples.game()), samples.game()
     vecenv.load_state(target, (STORED / f"state-{version}-game.bin").read_bytes())
@@ -91,7 +92,11 @@ def test_a_game_with_a_dead_agent_as_stored(version):
     assert_identical(results, play(source, 20))
 
 
-_VERSIONS_WITH_SHARED_OBJECTS = [3]
+_VERSIONS_WITH_SHARED_OBJECTS = [3, 4]
+_NEXT_DRAWS = {
+    3: ("(-1.3573773895868886, 22)", "-0.9576076855367786"),
+    4: ("(-1.2883743497737035, 89)", "0.8200262485333601"),
+}
 _of_python_3_11 = pytest.mark.skipif(
     sys.version_info[:2] != (3, 11), reason="The file holds code compiled by 3.11."
 )
@@ -107,6 +112,8 @@ _of_python_3_11 = pytest.mark.skipif(
     ],
 )
 def test_every_kind_of_shared_object_as_stored(name, version):
+    if (name, version) == ("joined", 4) and sys.version_info[:2] != (3, 11):
+        pytest.skip("The file holds code compiled by 3.11.")
     state = (STORED / f"state-{version}-{name}.bin").read_bytes()
     with shared_samples.RUNS[name]() as source:
         expected = future(shared_samples.played(source))
@@ -115,7 +122,7 @@ def test_every_kind_of_shared_object_as_stored(name, version):
         vecenv.load_state(target, state, force=is_in_this_process)
         seen = future(target)
     if name == "variables":  # Each run has other numbers where nobody has seeded a generator.
-        assert (seen[0][0], seen[0][4]) == ("(-1.3573773895868886, 22)", "-0.9576076855367786")
+        assert (seen[0][0], seen[0][4]) == _NEXT_DRAWS[version]
         ways = [way for way in WAYS if way != "Cycles"]
         for way in ("Unseeded", "DrawsFromRandom", "DrawsFromNumPy"):
             for row in (*seen, *expected):
@@ -132,3 +139,37 @@ def test_a_scripts_variables_as_stored(tmp_path, context, version):
     assert path.exists()  # Or the script would write it.
     result = run_script(tmp_path, f"main({str(path)!r}, {context!r})", preamble=program)
     assert result.stdout == "[560.0, 672.0]\n", result.stderr
+
+
+@_needs_gymnasium_1_4
+def test_of_format_3_the_spec_is_compared_and_can_be_excluded():
+    envs = vecenv.make_vec("CartPole-v1", 3, "sync", max_episode_steps=7)
+    envs = vector.NormalizeObservation(vector.RecordEpisodeStatistics(envs))
+    envs = EpisodeLimit(ActionLimit(envs, 10_000), 1000)
+    state = (STORED / "state-3-wrappers.bin").read_bytes()
+    with pytest.raises(ValueError, match="`max_episode_steps`: 6, now 7"):
+        vecenv.load_state(envs, state)
+    vecenv.load_state(envs, state, exclude=["max_episode_steps"])
+    assert envs.episode_count == 3 and envs.unwrapped.get_attr("_max_episode_steps") == (7,) * 3
+
+
+def test_format_3_writes_to_the_callers_process_only_with_force():
+    with shared_samples.given() as envs:
+        with pytest.raises(ValueError, match="would overwrite `table`"):
+            vecenv.load_state(envs, (STORED / "state-3-given.bin").read_bytes())
+        assert envs.envs[0].table == {0: 0}
+
+
+def test_what_envs_had_changed_in_format_3_needs_the_same_split():
+    state = (STORED / "state-3-surroundings.bin").read_bytes()
+    with samples.surroundings() as alike:
+        env_fns = alike.env_fns
+    envs = vecenv.AsyncVectorEnv(env_fns, num_workers=1, context="fork")
+    with envs, pytest.raises(ValueError, match=r"(?s)Level\.level`.*as many workers"):
+        vecenv.load_state(envs, state)
+
+
+def test_data_sets_and_an_exclusion_as_stored():
+    with shared_samples.data() as source, shared_samples.data() as target:
+        vecenv.load_state(target, (STORED / "state-4-data.bin").read_bytes())
+        assert future(target) == future(shared_samples.played(source))

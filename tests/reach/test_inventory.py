@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import importlib
 import itertools
 import os
 import pickle
@@ -78,3 +79,26 @@ def test_no_width_or_depth_ends_a_search():
     assert held_by(root)[-1] is lock
     *_, (path, value, _) = walk({"root": root})
     assert value is lock and path[:3] == ("root", (30_000,), "value")
+
+
+@pytest.mark.peers
+def test_a_data_frames_digest_follows_its_values_and_not_its_caches():
+    pandas = importlib.import_module("pandas")
+
+    def frame(name="y", first=0.0):
+        days = pandas.date_range("2020", periods=2, tz="UTC")
+        kinds = pandas.Categorical(["u", "v"])
+        columns = {
+            "a": [first, 1],
+            "day": days,
+            "name": ["x", name],
+            "kind": kinds,
+            "lists": [[], []],
+        }
+        return pandas.DataFrame(columns, pandas.MultiIndex.from_tuples([(0, "a"), (0, "b")]))
+
+    read = frame()
+    read.iloc[1], read["day"].max(), read.dtypes["kind"].categories.is_unique
+    assert digest(read) == digest(frame()) == digest(pickle.loads(pickle.dumps(read)))
+    others = [frame("z"), frame(first=2.0), read.reset_index(drop=True), read["a"], read.index]
+    assert len({digest(each) for each in (read, *others)}) == 6

@@ -12,6 +12,7 @@ from gymnasium.wrappers import vector
 
 import vecenv
 from tests.checkpoint.surrounded_envs import WAYS
+from tests.stored import shared_samples
 from tests.support import STORED, play
 from tests.toy_envs import Skirmish, uneven_counters
 from vecenv._checkpoint.encoding import VERSION
@@ -112,6 +113,8 @@ _STATES = {
     "game": lambda: vecenv.save_state(played(game())),
     "sb3": lambda: vecenv.save_state(played_sb3(sb3())),
     "surroundings": state_of_surroundings,
+    "data": shared_samples.state_of_data,
+    **{name: functools.partial(shared_samples.state_of, name) for name in shared_samples.RUNS},
 }
 _FILES = {
     **{f"state-{VERSION}-{name}.bin": make for name, make in _STATES.items()},

@@ -4,10 +4,13 @@ Each is a context manager that gives a vector env which has not been reset yet.
 """
 
 import contextlib
+import dataclasses
 import functools
 import multiprocessing
 import pathlib
 import tempfile
+import threading
+import types
 
 import numpy as np
 
@@ -125,3 +128,30 @@ def played(envs):
 def state_of(name):
     with RUNS[name]() as envs:
         return vecenv.save_state(played(envs))
+
+
+@dataclasses.dataclass
+class Task:
+    count: int = 0
+
+
+class Practises(Reports):
+    def __init__(self, tasks):
+        self.own, self.task = [Task() for _ in range(1100)], tasks[-1]
+        self.helper = types.SimpleNamespace(lock=threading.Lock())
+
+    def advance(self):
+        with self.helper.lock:
+            self.own[-1].count += 1
+            self.task["count"] += 1
+        return self.own[-1].count, self.task["count"]
+
+
+def data():
+    """From format 4 on: long lists of records, and a lock that is excluded."""
+    return _forked([functools.partial(Practises, [{"count": 0} for _ in range(1100)])] * 2, 1)
+
+
+def state_of_data():
+    with data() as envs:
+        return vecenv.save_state(played(envs), exclude=["lock"])

@@ -41,3 +41,10 @@ def test_assert_resumes_names_the_fault(env_fn, error, text):
 def test_assert_resumes_passes_a_sound_env_and_ignores_what_it_is_told_to():
     assert testing.assert_resumes(functools.partial(gymnasium.make, "CartPole-v1"), 40) is None
     assert testing.assert_resumes(DrawsFromTheSystem, 3, ignore_info_keys=["noise"]) is None
+
+
+def test_it_shows_that_results_depend_on_what_is_excluded():
+    with pytest.raises(AssertionError, match="After loading the state"):
+        testing.assert_resumes(
+            lambda: gymnasium.make("CartPole-v1"), 3, exclude=["_np_random", "state"]
+        )

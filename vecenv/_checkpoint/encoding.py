@@ -17,7 +17,6 @@ _MAGIC = b"vecenv state"
 _HEADER = struct.Struct(f">{len(_MAGIC)}sI32s")
 """The magic, the version, and the SHA-256 of the rest."""
 _PIECE_BYTES, _SAMPLE_BYTES = 1 << 20, 1 << 12
-_ALWAYS_COMPRESSED_BYTES = 1 << 21
 
 
 def encode(state: Any) -> bytes:
@@ -33,7 +32,7 @@ class _Deflater:
     """Writes each piece as a gzip member of its own.
 
     Compressing takes fifty times as long as pickling an array does, unless the data shrinks a lot.
-    So a large state leaves other pieces as they are.
+    So the larger a state grows, the more a piece must shrink to be compressed.
     """
 
     def __init__(self) -> None:
@@ -45,13 +44,14 @@ class _Deflater:
         for start in range(0, len(view), _PIECE_BYTES):
             piece = view[start : start + _PIECE_BYTES]
             self._num_bytes += len(piece)
-            is_worth_it = self._num_bytes <= _ALWAYS_COMPRESSED_BYTES or _shrinks_a_lot(piece)
-            self.pieces.append(gzip.compress(piece, 1 if is_worth_it else 0, mtime=0))
+            self.pieces.append(gzip.compress(piece, int(self._is_worth_it(piece)), mtime=0))
 
-
-def _shrinks_a_lot(piece: memoryview) -> bool:
-    sample = piece[len(piece) // 2 :][:_SAMPLE_BYTES]
-    return len(zlib.compress(sample, 1)) < len(sample) // 8
+    def _is_worth_it(self, piece: memoryview) -> bool:
+        if self._num_bytes <= _PIECE_BYTES:
+            return True
+        sample = piece[len(piece) // 2 :][:_SAMPLE_BYTES]
+        least_factor = 1.5 if self._num_bytes <= 8 * _PIECE_BYTES else 8
+        return len(zlib.compress(sample, 1)) * least_factor < len(sample)
 
 
 class _Inflater:

@@ -49,6 +49,9 @@ def refusal(differences: Iterable[Difference], excluded: Iterable[str]) -> Value
         lines.append("To go on exactly, load into as many workers as were saved.")
     names = json.dumps([*excluded, *by_name], ensure_ascii=False)
     lines.append(f"To keep the target's own: load_state(envs, state, exclude={names})")
+    lines.append(
+        "What the envs have copied or computed from those still comes back as it was saved."
+    )
     if Reason.NO_COPY in reasons:
         lines.append("Or load into envs that were just built, in a program that is set up alike.")
     else:

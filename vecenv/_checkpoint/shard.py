@@ -112,7 +112,9 @@ class FinishLoad(FeatureRequest):
 
 def process_of(shards: Sequence[ShardEnvs], members: Sequence[int]) -> Process:
     """For these members, of the shards of one process."""
-    envs, factories, wanted = {}, {}, set(members)
+    envs: dict[int, Any] = {}
+    factories: dict[int, Any] = {}
+    wanted = set(members)
     for shard in shards:
         factories.update(zip(shard.member_ids, shard.env_fns, strict=True))
         for member in sorted(wanted.intersection(shard.member_ids)):

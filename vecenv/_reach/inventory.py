@@ -2,10 +2,13 @@
 
 A data set may have a million small parts. So this goes level by level, keeps no paths, and leaves
 the numbers and texts of a whole level to one call of pickle.
+
+Stored states hold these digests, and places among an inventory's objects. Neither may change.
 """
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import hashlib
@@ -164,7 +167,7 @@ class Inventory:
         return parts, outline
 
     def _open_other(self, value: Any, parts: list[Any]) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         self.code[id(kind)] = kind
         if objects.is_value(value):
             return _summary_of_value(value) if self._with_digest else None
@@ -193,6 +196,8 @@ class Inventory:
             return name, generators.state_of(value) if is_own else None
         if is_tensor(value) and not self._with_digest:
             return name
+        if _is_pandas(kind):
+            return name, self._of_pandas(value) if self._with_digest else None
         if (contents := objects.contents_of(value)) is None:
             return name, None if objects.is_code(value) else self._of_opaque(value)
         if contents.data is not None:
@@ -212,6 +217,25 @@ class Inventory:
         self._bytes_in_leaves += array.nbytes
         return _checksum(array)
 
+    def _of_pandas(self, table: Any) -> str:
+        """Its pickle changes when it is merely read, because pandas then fills caches."""
+        columns = [table]
+        if table.ndim == 2:
+            columns = [table.columns, *(table.iloc[:, at] for at in range(table.shape[1]))]
+        if not isinstance(table, sys.modules["pandas"].Index):
+            columns.append(table.index)
+        parts = []
+        for column in columns:
+            values = None
+            if not isinstance(column.dtype, np.dtype):
+                with contextlib.suppress(TypeError):  # Its cells are lists, for one.
+                    values = sys.modules["pandas"].util.hash_array(column.array)
+            values = column.to_numpy() if values is None else values
+            parts.append([column.name, str(column.dtype), values])
+        inner = Inventory(parts, self._stops)
+        self._bytes_in_leaves += inner.num_bytes
+        return inner.digest
+
     def _of_opaque(self, value: Any) -> Any:
         """An object that we cannot see into has the hash of its pickle, if it has a pickle."""
         if not self._with_digest:
@@ -223,7 +247,7 @@ class Inventory:
             try:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", DeprecationWarning)
-                    _HashingPickler(hasher, has_memo).dump(value)
+                    _HashingPickler(hasher, self._stops, has_memo).dump(value)
             except Exception as error:
                 pass_on_interrupt(error)
             else:
@@ -231,6 +255,12 @@ class Inventory:
                 return hasher.checksum
         self.unpicklable.append(value)
         return None
+
+
+def _is_pandas(kind: type) -> bool:
+    library = sys.modules.get("pandas")
+    names = ("DataFrame", "Series", "Index")
+    return any(issubclass(kind, getattr(library, name, ())) for name in names)
 
 
 def _checksum(array: Array) -> tuple[Any, ...]:
@@ -286,11 +316,13 @@ class _Hasher:
 class _HashingPickler(pickle.Pickler):
     dispatch_table = Pickler.dispatch_table
 
-    def __init__(self, hasher: _Hasher, has_memo: bool) -> None:
+    def __init__(self, hasher: _Hasher, stops: Container[int], has_memo: bool) -> None:
         super().__init__(hasher, 5)
-        self._hasher, self.fast = hasher, not has_memo
+        self._hasher, self._stops, self.fast = hasher, stops, not has_memo
 
     def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._stops:
+            return str, ()
         if isinstance(value, (type, types.FunctionType)):
             return NotImplemented if is_importable(value) else (str, (value.__name__,))
         if type(value) is np.ndarray and not value.dtype.hasobject:

@@ -41,6 +41,10 @@ CACHED = type(functools.cache(len))
 """Of a function under `functools.cache` or `lru_cache`."""
 METHODS_IN_C = (types.BuiltinMethodType, types.MethodWrapperType)
 _CODE = (types.ModuleType, types.CodeType, *METHODS_IN_C, np.ufunc)
+_CACHES = {
+    "networkx": ("__networkx_cache__",),
+    "scipy": ("_has_canonical_format", "_has_sorted_indices"),
+}
 _PLAIN_RECORDS = ("Namespace", "SimpleNamespace", "UserDict", "UserList", "ChainMap")
 
 
@@ -155,7 +159,21 @@ def _of_instance(value: Any) -> Contents | None:
         return None
     else:
         items = []
-    return Contents(attributes_of(value), items)
+    attributes = attributes_of(value)
+    for name in _caches_of(kind):
+        attributes.pop(name, None)
+    return Contents(attributes, items)
+
+
+@functools.lru_cache(maxsize=1024)
+def _caches_of(kind: type) -> list[str]:
+    """The attributes that a library sets when such an object is merely read."""
+    names = list(_CACHES.get(package_of(kind), ()))
+    for cls in kind.__mro__:
+        own = [name for name, part in vars(cls).items() if type(part) is functools.cached_property]
+        if own and not UsersCode().defines(cls):
+            names += own
+    return names
 
 
 def is_omegaconf(kind: type) -> bool:
@@ -179,14 +197,14 @@ def _of_omegaconf(config: Any) -> Contents:
 
 
 @functools.lru_cache(maxsize=1024)
-def has_only_a_dict(kind: type) -> bool:
+def has_only_a_dict(kind: Any) -> bool:
     """Whether the `__dict__` of such an object is all its contents, as for most dataclasses."""
     is_special = issubclass(kind, (dict, functools.partial, types.FunctionType, staticmethod))
     is_special = is_special or issubclass(kind, (classmethod, type)) or is_omegaconf(kind)
     is_container = _sequence_base(kind) or hasattr(kind, "__array__")
-    is_watched = kind.__getattribute__ is not object.__getattribute__
+    has_hooks = kind.__getattribute__ is not object.__getattribute__ or _caches_of(kind)
     return bool(kind.__dictoffset__) and not (
-        is_special or is_container or is_watched or _slots(kind)
+        is_special or is_container or has_hooks or _slots(kind)
     )
 
 

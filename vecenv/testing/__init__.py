@@ -82,6 +82,7 @@ def assert_resumes(
     *,
     seed: int = 0,
     ignore_info_keys: Collection[str] = (),
+    exclude: Collection[str] = (),
 ) -> None:
     """Check that an env goes on exactly after `save_state` and `load_state`.
 
@@ -93,6 +94,7 @@ def assert_resumes(
         env_fn: A function that builds one env.
         seed: For the env and for the actions.
         ignore_info_keys: Info keys that may differ, such as a timing. "a.b" is `b` within `a`.
+        exclude: For `save_state`. The check then shows whether results depend on those.
 
     Raises:
         AssertionError: It names the first step and key that differ. Or it says that the env is not
@@ -126,7 +128,7 @@ def assert_resumes(
         source.reset(seed=seed)
         for step in range(num_steps):
             if step in moments:
-                states[step] = save_state(source)
+                states[step] = save_state(source, exclude=exclude)
             results.append(result := _step(source, actions[step]))
             if not has_ended and (result["terminated"] | result["truncated"]).any():
                 has_ended = True

@@ -9,6 +9,7 @@ from __future__ import annotations
 import array
 import collections
 import contextlib
+import dataclasses
 import functools
 import sys
 import types
@@ -75,8 +76,12 @@ def _of_class(cls: type) -> dict[Step, Any]:
     for name, value in vars(cls).items():
         is_pythons = name.startswith("__") and name.endswith("__")
         is_slot = type(value) in (types.MemberDescriptorType, types.GetSetDescriptorType)
-        if type(value) is types.FunctionType or not (is_pythons or is_slot or name == "_abc_impl"):
+        is_function = type(value) is types.FunctionType and not name.startswith("__annotate")
+        if is_function or not (is_pythons or is_slot or name == "_abc_impl"):
             fields[name] = value
+    for name, field in vars(cls).get("__dataclass_fields__", {}).items():
+        if field.default_factory is not dataclasses.MISSING:
+            fields[f"__default_of_{name}"] = field.default_factory
     return fields
 
 

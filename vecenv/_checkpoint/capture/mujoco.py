@@ -19,7 +19,7 @@ import numpy as np
 
 from vecenv._checkpoint.capture.in_place import Change, InPlace, Loading, Saving
 from vecenv._checkpoint.capture.layers import Path
-from vecenv._reach.objects import package_of
+from vecenv._sharing import package_of
 
 NO_BINDING = "MuJoCo cannot restore the signature by which `bind` knows the data of an MjSpec"
 _CHUNK_BYTES = 1 << 15

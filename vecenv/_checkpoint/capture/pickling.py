@@ -232,7 +232,7 @@ class _Packer:
         return self._saving.outside.array_around(view) if self._saving.outside else None
 
     def _reduce(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in self._ordinary:
             return None
         if kind in weakref.ProxyTypes:  # First, as `isinstance` looks through a proxy.
@@ -286,6 +286,8 @@ class _Packer:
             # Its keys are its attributes, a link that pickle would cut.
             state = None, {"__dict__": value}
             return dict.__new__, (kind,), state, None, iter(dict.items(value))
+        elif _is_dot_dict(value):
+            return dict.__new__, (kind,), None, None, iter(dict.items(value))
         elif kind.__reduce__ in _DROP_ATTRIBUTES and getattr(value, "__dict__", None):
             reduction = value.__reduce__()
             return *reduction[:2], vars(value), *reduction[3:]
@@ -337,6 +339,16 @@ class _Packer:
         is_bare = not (definitions.parts_of(function) or vars(function))
         parts = function.__code__, namespace, function.__closure__, is_bare
         return _function, parts, (vars(function), fields)
+
+
+def _is_dot_dict(value: Any) -> bool:
+    """Before Python 3.11, pickle takes what its `__getattr__` answers for `__getstate__`."""
+    kind: Any = type(value)
+    if not (issubclass(kind, dict) and hasattr(kind, "__getattr__")):
+        return False
+    hooks = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__slots__")
+    has_hooks = any(name in vars(base) for base in kind.__mro__[:-1] for name in hooks)
+    return not (has_hooks or vars(value))
 
 
 def _may_vary(kind: type) -> bool:
@@ -444,9 +456,10 @@ class Unpacker:
         kinds = set(map(type, self._made))
         kinds = {cls for cls in kinds if type(getattr(cls, "__del__", None)) is types.FunctionType}
         for value in self._made if kinds else ():
-            if type(value) in kinds and id(value) not in live and id(value) not in self.targets_own:
+            kind: Any = type(value)
+            if kind in kinds and id(value) not in live and id(value) not in self.targets_own:
                 with contextlib.suppress(TypeError):
-                    object.__setattr__(value, "__class__", _without_finalizer(type(value)))
+                    object.__setattr__(value, "__class__", _without_finalizer(kind))
 
     def _anchor(self, path: Path) -> Any:
         if path in self._replacements:

@@ -41,6 +41,9 @@ class Held:
             pending = [layers.saved_values(env, exclusions)]
             for values in pending:
                 pending += self._look_through(values, member)
+        for env in process.inner_envs:
+            values = layers.saved_values(env, exclusions)
+            self.code |= Inventory(values, self._holders, with_digest=False).code
 
     def _look_through(self, values: list[Any], member: int) -> list[list[Any]]:
         """Returns what the closures in there use, which is to be looked through next."""

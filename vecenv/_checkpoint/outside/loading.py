@@ -11,7 +11,7 @@ from typing import Any
 from gymnasium import Space
 
 from vecenv import _generators as generators
-from vecenv._checkpoint.capture import fields
+from vecenv._checkpoint.capture import fields, layers
 from vecenv._checkpoint.capture.fields import ABSENT
 from vecenv._checkpoint.capture.in_place import Loading
 from vecenv._checkpoint.capture.pickling import Unpacker
@@ -43,8 +43,9 @@ class OutsideLoader:
         self._comparison = Comparison(source, process, members, loading.exclusions)
         self._matches: dict[int, Any] = {}
         """The object that each node stands for from now on."""
-        self._claims: dict[int, int] = {}
-        """For the `id` of each of the target's objects that has been matched, the node."""
+        self._claims: set[int] = set()
+        """The `id` of each of the target's objects that stands for a node, or for a part of one."""
+        self._compared = {pair.number for pair in self._comparison.pairs}
         self._kept_leaves: set[int] = set()
         self._copies: dict[int, tuple[Any, dict[int, Any]]] = {}
         self._cells: dict[tuple[int, str], Any] = {}
@@ -61,14 +62,14 @@ class OutsideLoader:
             self._judge()
 
     def has_compared(self, number: int | None) -> bool:
-        return any(pair.number == number for pair in self._comparison.pairs)
+        return number in self._compared
 
     # Matching. Two nodes must never fill one object, as they would if `current` led to one task at
     # the save, and leads to another now.
 
     def _match(self, number: int, value: Any) -> None:
         self._matches.setdefault(number, value)
-        self._claims.setdefault(id(value), number)
+        self._claims.add(id(value))
 
     def _match_equal_pairs(self) -> None:
         pairs = [pair for pair in self._comparison.pairs if pair.is_equal and pair.counts]
@@ -81,7 +82,7 @@ class OutsideLoader:
                 if inventory.digest == node["digest"]:
                     for place, member in node.get("members", {}).items():
                         self._match(member, inventory.objects[place])
-                    self._claims = dict.fromkeys(inventory.numbers, pair.number) | self._claims
+                    self._claims.update(inventory.numbers)
         for pair in pairs:
             self._match(pair.number, pair.value)
 
@@ -113,7 +114,7 @@ class OutsideLoader:
                     self._writes.append((pair, field, False))
                 elif origin and not origin[1].is_code:  # A method is replaced as a whole.
                     self._matches.pop(pair.number, None)
-                    self._writes.append((*origin, False))
+                    self._writes.append((origin[0], origin[1], False))
 
     def _can_fill(self, pair: Pair) -> bool:
         node, value = self._nodes[pair.number], pair.value
@@ -155,11 +156,27 @@ class OutsideLoader:
                 continue
             elif _lacks_copy(node):
                 advice = f"The state has no copy of `{field.label}`, so even `force` leaves it."
+            elif copies := self._attributes_equal_to(field.value):
+                advice = (
+                    f"The new value of `{field.label}` is in {copies} too. If that is a copy, "
+                    "exclude it as well, or it gets its saved value back."
+                )
             overwrites = not (self._process.is_worker or _lacks_copy(node))
             saved, now = node.get("shown", live.shown(ABSENT)), live.shown(field.value)
             place = self._source["number"], field.number
             difference = Difference(field.label, saved, now, reason, overwrites, place, advice)
             self.differences.append(difference)
+
+    def _attributes_equal_to(self, value: Any) -> str:
+        """For a message: those of the first env. Flags and None are too common to tell anything."""
+        if type(value) not in (int, float, str):
+            return ""
+        names = []
+        for layer in self._process.layers[next(iter(self._members.values()))].values():
+            for name, own in layers.attributes_of(layer).items():
+                if type(own) is type(value) and own == value:
+                    names.append(f"`{type(layer).__name__}.{name}`")
+        return ", ".join(names)
 
     def _reason_against(self, pair: Pair, field: Field) -> Reason | None:
         source, at_save = self._source, self._source.get("at_save")
@@ -169,6 +186,8 @@ class OutsideLoader:
         if not self._process.is_worker:
             # A vector env inside a worker is covered by the comparison of the outer one.
             return None if self._loading.is_in_worker or is_of_space else Reason.SETTING
+        if is_of_space and field.number is not None and "is_undrawn" in self._nodes[field.number]:
+            return None
         if is_own or field.label in source["own_elsewhere"]:
             return None if source["is_split_alike"] else Reason.SPLIT
         if is_of_space or agrees(source["at_load"], pair.number, field.step):
@@ -211,7 +230,12 @@ class OutsideLoader:
         if self._loading.is_whole and (self._loading.force or self._loading.is_in_worker):
             for pair in self._comparison.pairs:
                 order = self._nodes[pair.number].get("order")
-                if order and pair.counts and self._matches.get(pair.number) is pair.value:
+                if (
+                    order
+                    and pair.counts
+                    and pair.number in self._matches
+                    and self._is_free_for(pair)
+                ):
                     self._changes.append(functools.partial(_put_in_order, pair.value, order))
         self._fill_new_objects()
 

@@ -18,6 +18,7 @@ from gymnasium.vector import VectorEnv
 
 from vecenv._checkpoint.capture import definitions, fields, layers, mujoco
 from vecenv._checkpoint.capture.fields import ABSENT, Step, Variables
+from vecenv._engine import Pool
 from vecenv._generators import is_generator
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._reach import objects
@@ -48,14 +49,20 @@ class Process:
         self.layers = {member: layers.find_layers(env) for member, env in envs.items()}
         self.own_objects: dict[int, Any] = {}
         """By `id`, the layers and their MuJoCo structs, which are never outside."""
-        for own in self.layers.values():
-            for layer in own.values():
-                self.own_objects[id(layer)] = layer
-                for value in getattr(layer, "__dict__", {}).values():
-                    if mujoco.is_struct(value):
-                        self.own_objects[id(value)] = value
-        kinds = {type(layer) for own in self.layers.values() for layer in own.values()}
-        self.users_code = UsersCode(kinds)
+        self.inner_envs: list[Any] = []
+        """Those of inner vector envs in this process, whose code uses its variables too."""
+        every_layer = [layer for own in self.layers.values() for layer in own.values()]
+        for layer in every_layer:  # It grows meanwhile.
+            self.own_objects[id(layer)] = layer
+            for value in getattr(layer, "__dict__", {}).values():
+                if mujoco.is_struct(value):
+                    self.own_objects[id(value)] = value
+                elif issubclass(type(value), Pool) and not value.backend.isolates:
+                    self.inner_envs += value.envs
+                    for env in value.envs:
+                        every_layer += layers.find_layers(env).values()
+        self.classes = list(dict.fromkeys(map(type, every_layer)))
+        self.users_code = UsersCode(self.classes)
         self._given = given
         self._variables: dict[Any, Variables] = {}
         self._inventories: dict[int, tuple[Inventory, Any]] = {}
@@ -130,7 +137,8 @@ class Process:
         is_ours = package_of(kind) == "vecenv" and kind is not Variables
         if is_ours or id(value) in self.own_objects or issubclass(kind, VectorEnv):
             return True
-        return is_connection(value) or self._is_handle(value)
+        is_registry = package_of(kind) in ("weakref", "_weakrefset")  # It keeps nothing alive.
+        return is_registry or is_connection(value) or self._is_handle(value)
 
     def _is_handle(self, value: Any) -> bool:
         """A library's object with a file or a thread inside, and no array: a writer, for one."""
@@ -215,7 +223,7 @@ def is_definition(holder: Any, step: Step, value: Any) -> bool:
     name = fields.name_of_step(step)
     is_namespace = type(holder) in (Variables, functools.partial) or is_code_or_wraps_it(holder)
     if not is_namespace:
-        return step == "__class__"
+        return bool(step == "__class__")
     if issubclass(type(value), types.ModuleType):
         module = objects.name_of_code(value)
         return name == module.rpartition(".")[2] or not UsersCode().has_module(module)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import enum
 import functools
 import inspect
@@ -11,6 +12,7 @@ import types
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.utils import EzPickle
 
 from vecenv._checkpoint.capture import definitions, fields
@@ -27,6 +29,7 @@ from vecenv._script import SCRIPT
 
 _MOST_FIELDS_IN_A_DICT, _DEEPEST_RECORD = 1000, 12
 """Beyond these, an object is compared as a whole. That changes only how a difference is named."""
+_SET_BY_IMPORT = ("__file__", "__name__", "__package__", "__path__", "__spec__", "__doc__")
 _CACHES_OF_PICTURES = {("minigrid.core.grid", "tile_cache")}
 
 
@@ -56,10 +59,9 @@ class Survey:
             for path, layer in own.items():
                 if self._is_users_class(type(layer)):
                     self._add_root(("class", member, path), type(layer).__name__, type(layer))
-                self._meet_code(type(layer))
             if process.given_to(member).namespace:
                 self._add_root(("given", member), "", process.given_to(member))
-        for code in self.held.code.values():
+        for code in (*process.classes, *self.held.code.values()):
             self._meet_code(code)
         self._finish()
         self._is_in_factories = True
@@ -70,9 +72,9 @@ class Survey:
             name = factory.__name__ if isinstance(factory, type) else ""
             node = self.nodes[self._add_root(("factory", member), name, factory, steps)]
             if type(factory) in (types.FunctionType, functools.partial):
-                own = fields_of(factory).items()
+                values = fields_of(factory).items()
                 node["positions"] = [
-                    step for step, v in own if not live.is_definition(factory, step, v)
+                    step for step, v in values if not live.is_definition(factory, step, v)
                 ]
                 node["callee"] = live.type_of(live.callee_of(factory))
         self._finish()
@@ -159,6 +161,8 @@ class Survey:
             return
         inventory = self._process.inventory(value)
         node["digest"] = inventory.digest
+        if _is_undrawn(value):
+            node["is_undrawn"] = True
         if not issubclass(type(value), types.ModuleType):  # Its holder has said what it needs.
             for code in inventory.code.values():
                 self._meet_code(code)
@@ -228,14 +232,14 @@ class Survey:
 
     def _use_all(self, number: int) -> None:
         node, value = self.nodes[number], self.objects[number]
-        if node["is_whole"]:
+        if not self._is_first("all", number):
             return
-        node["is_whole"] = True
-        is_enum = isinstance(value, type) and issubclass(value, enum.Enum)
+        # Python fills an enum's class with tables of its own, which differ between its versions.
+        node["is_whole"] = not (isinstance(value, type) and issubclass(value, enum.Enum))
         for step, part in list(self._fields[number].items()):
-            if is_enum and not live.is_definition(value, step, part):
-                node["ignored"].add(step)
-            else:
+            if _is_written_by_dataclass(value, part):
+                continue  # Its closure is Python's own, and differs between versions too.
+            if node["is_whole"] or live.is_definition(value, step, part):
                 self._add_field(number, step, _uses_by_holder(value, step))
         if type(value) is types.FunctionType:
             self._follow_variables(value, number)
@@ -268,6 +272,8 @@ class Survey:
             self._uses += [(known[step], steps) for steps in uses]
 
     def _does_not_count(self, holder: Any, step: Step, value: Any) -> bool:
+        if type(holder) is Variables and step in _SET_BY_IMPORT:
+            return True
         if isinstance(holder, type):
             return (holder.__module__, step) in _CACHES_OF_PICTURES
         if not self._is_in_factories:
@@ -330,7 +336,7 @@ def label_of(holder: str, step: Step, value: Any) -> str:
         return str(getattr(value, "__name__", name))
     if name in ("__func__", "__wrapped__", "fget", "fset", "fdel"):
         return holder
-    name = "self" if name == "__self__" else name
+    name = "self" if name == "__self__" else name.removeprefix("__default_of_")
     return f"{holder}.{name}" if holder else name
 
 
@@ -347,6 +353,24 @@ def _is_small(mapping: dict[Any, Any]) -> bool:
             elif not objects.is_value(value):
                 count += 4
     return count <= _MOST_FIELDS_IN_A_DICT
+
+
+def _is_written_by_dataclass(holder: Any, part: Any) -> bool:
+    if not (isinstance(holder, type) and dataclasses.is_dataclass(holder)):
+        return False
+    if type(part) is not types.FunctionType or part.__code__.co_filename != "<string>":
+        return False
+    return part.__name__ in ("__init__", "__setattr__", "__delattr__")
+
+
+def _is_undrawn(value: Any) -> bool:
+    """Whether it is a NumPy generator that is still in the state which its seed gave."""
+    bits: Any = value.bit_generator if type(value) is np.random.Generator else None
+    return (
+        type(bits) is np.random.PCG64
+        and bits.seed_seq is not None
+        and bits.state == np.random.PCG64(bits.seed_seq).state
+    )
 
 
 def _has_member(cls: type, name: str) -> bool:
