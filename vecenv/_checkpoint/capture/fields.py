@@ -9,7 +9,6 @@ from __future__ import annotations
 import array
 import collections
 import contextlib
-import dataclasses
 import functools
 import sys
 import types
@@ -80,7 +79,7 @@ def _of_class(cls: type) -> dict[Step, Any]:
         if is_function or not (is_pythons or is_slot or name == "_abc_impl"):
             fields[name] = value
     for name, field in vars(cls).get("__dataclass_fields__", {}).items():
-        if field.default_factory is not dataclasses.MISSING:
+        if callable(field.default_factory):
             fields[f"__default_of_{name}"] = field.default_factory
     return fields
 

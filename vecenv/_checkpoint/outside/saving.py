@@ -293,7 +293,9 @@ class OutsideSaver:
                 copy = np.array(value) if is_array else value
                 node["copy"] = pack((copy, {}), self._saving.with_outside(None), root=self)
             return
-        if form := fields.form_of_blank(value):
+        hooks = (getattr(type(value), name, None) for name in ("__getstate__", "__reduce__"))
+        pickles_itself = "fields" not in node and any(map(may_have_effects, hooks))
+        if not pickles_itself and (form := fields.form_of_blank(value)):
             if may_have_effects(getattr(type(value), "__del__", None)):
                 raise TypeError(f"a load would drop a {node['type']}, and so run its `__del__`")
             node["blank"] = self._blank(form)
