@@ -18,13 +18,21 @@ from benchmarks.harness import show
 from vecenv._data.differences import Comparison
 
 SAVE_POINTS, STEPS_AFTER = (0, 7, 60), 25
-ENVS_PER_PROCESS = 12
+ENVS_PER_PROCESS = {"highway_env": 1}
+"""Twelve for other packages. Some of highway-env's change classes that its other envs use."""
 
 
 def _build(package, env_id):
     warnings.simplefilter("ignore")
     importlib.import_module(package)
     return vecenv.SyncVectorEnv([lambda: gymnasium.make(env_id, disable_env_checker=True)])
+
+
+def _step(package, envs, action):
+    result = envs.step(action)
+    if package == "highway_env":  # The info of its reset has an action from an unseeded space.
+        result[4].pop("action", None)
+    return result
 
 
 def record(package, env_id):
@@ -46,7 +54,7 @@ def record(package, env_id):
                 states |= {step: vecenv.save_state(envs)} if step in SAVE_POINTS else {}
             except ValueError as error:
                 return "refused " + re.search(r"`.*?`", str(error))[0]
-            results.append(envs.step(action))
+            results.append(_step(package, envs, action))
     return states, actions, results
 
 
@@ -58,7 +66,8 @@ def resume(package, env_id, states, actions, results):
             except ValueError as error:
                 return "LOAD REFUSED " + " ".join(re.findall(r"^- (`.*?`)", str(error), re.M))
             for step in range(start, start + STEPS_AFTER):
-                if where := Comparison().first_difference(results[step], envs.step(actions[step])):
+                result = _step(package, envs, actions[step])
+                if where := Comparison().first_difference(results[step], result):
                     return f"WRONG at step {step}, from {start}: {where[:60]}"
     return "exact"
 
@@ -78,8 +87,8 @@ if __name__ == "__main__":
         outcomes, sizes = collections.defaultdict(list), []
         new_process = multiprocessing.get_context("spawn").Pool
         with (
-            new_process(1, maxtasksperchild=ENVS_PER_PROCESS) as source,
-            new_process(1, maxtasksperchild=ENVS_PER_PROCESS) as target,
+            new_process(1, maxtasksperchild=ENVS_PER_PROCESS.get(package, 12)) as source,
+            new_process(1, maxtasksperchild=ENVS_PER_PROCESS.get(package, 12)) as target,
         ):
             for env_id in env_ids:
                 outcome = source.apply(record, (package, env_id))
