@@ -5,22 +5,16 @@ import sys
 SUITES = [
     "peers",
     "every_call",
-    "wrapped",
-    "stepping",
-    "advice",
-    "batches",
-    "rollouts",
     "whole_runs",
-    "waiting",
-    "checkpoints",
-    "fronts",
+    "infos",
+    "wrapped",
+    "heavy",
+    "rollouts",
     "neighbour",
+    "generators",
+    "checkpoints",
     "scaling",
     "growth",
-    "auto",
-    "release",
-    "episode_streams",
-    "generators",
 ]
 
 if __name__ == "__main__":

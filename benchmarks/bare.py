@@ -6,8 +6,6 @@ It shows how much of the gap to the limit belongs to the design on this machine,
 import mmap
 import multiprocessing
 import os
-import queue
-import threading
 
 import numpy as np
 
@@ -84,39 +82,3 @@ class BareLockStep:
         for worker in self._workers:
             worker.kill()
             worker.join()
-
-
-class BareThreads:
-    """Two threads that step their envs, and keep nothing of the results."""
-
-    def __init__(self, env_fns):
-        envs = [env_fn() for env_fn in env_fns]
-        self.num_envs, self.action_space = len(envs), batch_space(envs[0].action_space, len(envs))
-        self._requests = [queue.SimpleQueue(), queue.SimpleQueue()]
-        self._replies = queue.SimpleQueue()
-        for first in range(2):
-            threading.Thread(target=self._serve, args=(envs[first::2], first)).start()
-
-    def _serve(self, envs, first):
-        ended = [True] * len(envs)
-        while (actions := self._requests[first].get()) is not None:
-            for at, (env, action) in enumerate(zip(envs, actions[first::2], strict=True)):
-                if ended[at]:
-                    env.reset()
-                    ended[at] = False
-                else:
-                    ended[at] = any(env.step(action)[2:4])
-            self._replies.put(None)
-
-    def reset(self, seed):
-        """The first step resets."""
-
-    def step(self, actions):
-        for requests in self._requests:
-            requests.put(actions)
-        for _ in self._requests:
-            self._replies.get()
-
-    def close(self):
-        for requests in self._requests:
-            requests.put(None)

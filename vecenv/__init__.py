@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from vecenv.envs._ray import RayVectorEnv
     from vecenv.envs._thread import ThreadVectorEnv
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "AlreadyPendingCallError",
