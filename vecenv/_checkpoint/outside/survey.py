@@ -365,12 +365,10 @@ def _is_written_by_dataclass(holder: Any, part: Any) -> bool:
 
 def _is_undrawn(value: Any) -> bool:
     """Whether it is a NumPy generator that is still in the state which its seed gave."""
-    bits: Any = value.bit_generator if type(value) is np.random.Generator else None
-    return (
-        type(bits) is np.random.PCG64
-        and bits.seed_seq is not None
-        and bits.state == np.random.PCG64(bits.seed_seq).state
-    )
+    if type(value) is not np.random.Generator or type(value.bit_generator) is not np.random.PCG64:
+        return False
+    seed: Any = value.bit_generator.seed_seq
+    return seed is not None and value.bit_generator.state == np.random.PCG64(seed).state
 
 
 def _has_member(cls: type, name: str) -> bool:
