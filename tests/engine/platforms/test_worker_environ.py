@@ -79,6 +79,23 @@ def test_the_variables_win_over_the_top_of_the_script(tmp_path):
     assert result.stdout == "('3',)\n", result.stderr
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no fork server.")
+def test_what_the_script_sets_for_its_workers_stays_set(tmp_path):
+    preamble = "import os, vecenv\nif __name__ != '__main__':\n    os.environ['DEVICE'] = 'cpu'\n"
+    body = """
+        from tests.toy_envs import counters
+
+        for context in ("forkserver", "spawn"):
+            with vecenv.AsyncVectorEnv(counters(1), context=context, on_failure="restart") as envs:
+                first = envs.call("run", lambda: os.getenv("DEVICE"))
+                envs.processes[0].kill()
+                envs.reset()
+                print(*first, *envs.call("run", lambda: os.getenv("DEVICE")))
+    """
+    result = run_script(tmp_path, body, preamble=preamble)
+    assert result.stdout == "cpu cpu\ncpu cpu\n", result.stderr
+
+
 def _blas_threads():
     return max(library["num_threads"] for library in threadpoolctl.threadpool_info())
 

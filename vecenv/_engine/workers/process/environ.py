@@ -70,10 +70,25 @@ def exported(variables: Variables) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def replace_all(variables: Variables) -> None:
-    """Give this process exactly these variables."""
-    for name in os.environ.keys() - variables.keys():
-        del os.environ[name]
+def replace_all(variables: Variables, is_fork_of_caller: bool) -> None:
+    """Make it as if this process had started with exactly these variables.
+
+    What its imports have set since then stays, unless the caller has changed that variable too. A
+    script may hide the GPUs from its workers in that way.
+    """
+    at_start = dict(os.environ) if is_fork_of_caller else _at_start()
+    for name in at_start.keys() - variables.keys():
+        os.environ.pop(name, None)
     for name, value in variables.items():
-        if os.environ.get(name) != value:
+        if at_start.get(name) != value:
             os.environ[name] = value
+
+
+def _at_start() -> Variables:
+    """The variables with which this interpreter was launched, or its fork server."""
+    import psutil
+
+    try:
+        return psutil.Process().environ()
+    except psutil.Error:  # A sandbox may hide them.
+        return dict(os.environ)

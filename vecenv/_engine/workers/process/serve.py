@@ -65,7 +65,7 @@ def serve(shared: Shared, setup: Setup, given: Shard | ShardToFollow) -> None:
         shared.caller, setup.lifeline, setup.notes, board, shared.boards
     )
     if setup.all_variables is not None:
-        environ.replace_all(setup.all_variables)
+        environ.replace_all(setup.all_variables, is_fork_of_caller=isinstance(given, Shard))
     if setup.own_variables:
         os.environ.update(setup.own_variables)  # The top of the main script may have set some too.
     shared.threads.apply_in_worker(setup.own_variables)
