@@ -313,6 +313,23 @@ def test_an_array_that_changes_its_dtype_or_shape_is_not_taken_for_the_last():
         assert_identical(shards.step([{"x": array}]).own(), [{"x": array}])
 
 
+def test_results_with_the_same_loose_keys_share_their_layout_but_not_their_values():
+    shards = _Shards(2)
+    steps = [[{"at": (step, row), "time": step} for row in range(2)] for step in range(4)]
+    results = [shards.step(infos) for infos in steps]
+    assert results[2]._pattern is results[3]._pattern
+    for result, infos in zip(results, steps, strict=True):
+        assert result.own() == infos
+        assert_identical(result.joined(), _gymnasiums(infos))
+
+
+@pytest.mark.parametrize("way", [SHARED, PACKED])
+def test_loose_keys_that_are_equal_keep_their_own_types(way):
+    shards = _Shards(1, way=way)
+    for key in (1, True, 1.0, 1):
+        assert repr(shards.step([{key: None}]).own()) == repr([{key: None}])
+
+
 def test_keys_that_never_repeat_are_all_delivered_and_do_not_pile_up():
     shards = _Shards(1)
     for step in range(1000):

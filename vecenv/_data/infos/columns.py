@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from vecenv._data.infos.entries import Ending, Entries, Infos
 from vecenv._data.infos.patterns import Key, Pattern
 from vecenv._data.infos.rows import PYTHON_NUMBERS, Info, join_values
-from vecenv._data.infos.table import BOXED_BOOLS, ROOT, Column
+from vecenv._data.infos.table import BOXED_BOOLS, ROOT, Column, Loose
 from vecenv._data.values import Array, object_array
 
 
@@ -19,8 +19,11 @@ class ColumnInfos(Infos):
 
     _rows: Infos | None = None
 
-    def __init__(self, pattern: Pattern, cells: dict[int, Array]) -> None:
-        self._pattern, self._cells = pattern, cells
+    def __init__(
+        self, pattern: Pattern, cells: dict[int, Array], loose: Mapping[int, list[Loose]]
+    ) -> None:
+        """`loose` is by place."""
+        self._pattern, self._cells, self._loose = pattern, cells, loose
         if pattern.outline.has_restarts:
             self.restarted = self._by_row().restarted
 
@@ -55,7 +58,7 @@ class ColumnInfos(Infos):
         return last[1].copy()
 
     def _mixed(self, key: Key) -> Any:
-        by_place = key.loose.copy()
+        by_place = {place: self._loose[place][index][-1] for place, index in key.loose.items()}
         for column in key.columns:
             own = self._pattern.places_of(column)
             by_place.update(zip(own, self._values(column, own), strict=True))
@@ -82,12 +85,16 @@ class ColumnInfos(Infos):
     def _dicts(self, parent: int, places: Sequence[int]) -> dict[int, Info]:
         """Those of this column, at places that have one."""
         dicts: dict[int, Info] = {place: {} for place in places}
-        for _, key, column, own_places, loose in self._pattern.runs.get(parent, ()):
+        for _, key, column, own_places, index in self._pattern.runs.get(parent, ()):
             if parent != ROOT:
                 own_places = [place for place in own_places if place in dicts]
             if not own_places:
                 continue
-            values = self._values(column, own_places) if column else [loose]
+            if not column:
+                (place,) = own_places
+                dicts[place][key] = self._loose[place][index][-1]
+                continue
+            values = self._values(column, own_places)
             for place, value in zip(own_places, values):  # noqa: B905 - a keyword makes `zip` slow
                 dicts[place][key] = value
         return dicts

@@ -23,9 +23,13 @@ _AS_MASKS = bytes([0] + [1] * 255)
 """Translates ranks."""
 _SHOWN_KEYS = {(ROOT, ENDING_OBS): FINAL_OBS, (ROOT, ENDING_INFO): FINAL_INFO}
 _MOST_REMEMBERED = 64
+_MOST_REMEMBERED_LOOSE = 4096
+"""A pattern with more loose values than this takes too much memory to keep."""
 
 Frame = dict[int, Info]
 """Gymnasium's dict with its masks but no values yet, and the dicts in it, by their columns."""
+LooseKeys = tuple[tuple[int, int, int, int, Any], ...]
+"""For each loose value: its place, its index among that row's, its rank, its parent and its key."""
 
 
 class Key(NamedTuple):
@@ -35,43 +39,41 @@ class Key(NamedTuple):
     key: Any
     mask_key: str
     columns: list[Column]
-    loose: dict[int, Any]
-    """By place."""
+    loose: dict[int, int]
+    """By place, the index of this key's value among that row's loose ones."""
     is_one_column: bool
     """Whether its array can be made of one column's cells, with no look at each value."""
 
 
 class Run(NamedTuple):
-    """Values of one key that have the same rank: those of a column, or else one `loose` value."""
+    """Values of one key that have the same rank: those of a column, or else one loose value."""
 
     rank: int
     key: Any
     column: Column | None
     places: Sequence[int]
-    loose: Any = None
+    loose_index: int = 0
 
 
 class Outline:
     """The keys of a result, in the order in which a walk through its rows meets them."""
 
-    def __init__(
-        self, in_use: list[tuple[int, int, Column]], loose: Mapping[int, list[Loose]]
-    ) -> None:
+    def __init__(self, in_use: list[tuple[int, int, Column]], loose: LooseKeys) -> None:
         """`in_use` has for each column the first place that has a value, and its rank there."""
         self.columns = [column for _, _, column in in_use]
         self.with_cells = [each.number for each in self.columns if each.kind is not dict]
         """The numbers of those that are not a dict's."""
         self.loose = loose
-        met: list[Any] = [(place, rank, c.parent, c.key, c, None) for place, rank, c in in_use]
-        for place, values in loose.items():
-            met += [(place, rank, parent, key, None, value) for rank, parent, key, value in values]
-        found: dict[tuple[int, Any], tuple[list[Column], dict[int, Any]]] = {}
-        for place, _, parent, key, column, value in sorted(met, key=operator.itemgetter(0, 1)):
+        met: list[Any] = [(place, rank, c.parent, c.key, c, 0) for place, rank, c in in_use]
+        for place, index, rank, parent, key in loose:
+            met.append((place, rank, parent, key, None, index))
+        found: dict[tuple[int, Any], tuple[list[Column], dict[int, int]]] = {}
+        for place, _, parent, key, column, index in sorted(met, key=operator.itemgetter(0, 1)):
             columns, by_place = found.setdefault((parent, key), ([], {}))
             if column:
                 columns.append(column)
             else:
-                by_place[place] = value
+                by_place[place] = index
 
         self.keys: list[Key] = []
         parents = {ROOT}
@@ -133,9 +135,8 @@ class Pattern:
                     by_rank[rank].append(place)
             for rank, places in by_rank.items():
                 runs[column.parent].append(Run(rank, column.key, column, places))
-        for place, values in self.outline.loose.items():
-            for rank, parent, key, value in values:
-                runs[parent].append(Run(rank, key, None, [place], value))
+        for place, index, rank, parent, key in self.outline.loose:
+            runs[parent].append(Run(rank, key, None, [place], index))
         return {parent: sorted(own, key=operator.itemgetter(0)) for parent, own in runs.items()}
 
     @functools.cached_property
@@ -172,24 +173,42 @@ class Pattern:
 
 
 class Patterns:
-    """Those of the results from one table. It remembers recent ones that have no loose value."""
+    """Those of the results from one table. It remembers recent ones."""
 
     def __init__(self, columns: Sequence[Column]) -> None:
         self._columns = columns
         self._outlines: dict[tuple[int, ...], Outline] = {}
-        self._patterns: dict[tuple[int, bytes], Pattern] = {}
+        self._patterns: dict[tuple[int, bytes, LooseKeys], Pattern] = {}
 
     def find(self, ranks: bytes, count: int, loose: Mapping[int, list[Loose]]) -> Pattern:
         """`ranks` has those of `count` rows, for one column after another."""
         if loose:
-            return Pattern(Outline(self._in_use(ranks, count), loose), ranks, count)
-        if pattern := self._patterns.get((count, ranks)):
+            return self._find_with_loose(ranks, count, loose)
+        if pattern := self._patterns.get((count, ranks, ())):
             return pattern
         in_use = self._in_use(ranks, count)
         numbers = tuple([column.number for _, _, column in in_use])
         if not (outline := self._outlines.get(numbers)):
-            outline = _remember(self._outlines, numbers, Outline(in_use, {}))
-        return _remember(self._patterns, (count, ranks), Pattern(outline, ranks, count))  # type: ignore[no-any-return]
+            outline = _remember(self._outlines, numbers, Outline(in_use, ()))
+        return _remember(self._patterns, (count, ranks, ()), Pattern(outline, ranks, count))  # type: ignore[no-any-return]
+
+    def _find_with_loose(
+        self, ranks: bytes, count: int, loose: Mapping[int, list[Loose]]
+    ) -> Pattern:
+        found, may_remember = [], True
+        for place, values in loose.items():
+            for index, (rank, parent, key, _) in enumerate(values):
+                found.append((place, index, rank, parent, key))
+                # Keys of other types can be equal and yet differ, as 1 and True do.
+                if type(key) is not str and type(key) is not int:
+                    may_remember = False
+        keys = tuple(found)
+        if may_remember and (pattern := self._patterns.get((count, ranks, keys))):
+            return pattern
+        pattern = Pattern(Outline(self._in_use(ranks, count), keys), ranks, count)
+        if may_remember and len(keys) <= _MOST_REMEMBERED_LOOSE:
+            _remember(self._patterns, (count, ranks, keys), pattern)
+        return pattern
 
     def _in_use(self, ranks: bytes, count: int) -> list[tuple[int, int, Column]]:
         masks, in_use = ranks.translate(_AS_MASKS), []

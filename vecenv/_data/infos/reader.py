@@ -18,6 +18,8 @@ from vecenv._data.values import Array
 
 Packed = tuple[int, int, bytes, bytes, bytes, dict[int, list[Loose]]]
 """A shard's entries: its first row, the number of rows, the columns, ranks, cells, loose values."""
+_LooseByPlace = dict[int, list[Loose]]
+_NO_LOOSE: _LooseByPlace = {}
 
 
 def unpack(parts: Iterable[Packed]) -> Entries:
@@ -27,7 +29,7 @@ def unpack(parts: Iterable[Packed]) -> Entries:
         pattern = _patterns_of(columns).find(ranks, count, loose)
         used = (column for column in pattern.outline.columns if column.kind is not dict)
         arrays = {column.number: column.cells(cells, count) for column in used}
-        for place, entry in ColumnInfos(pattern, arrays).entries().items():
+        for place, entry in ColumnInfos(pattern, arrays, loose).entries().items():
             entries[first_row + place] = entry
     return entries
 
@@ -93,9 +95,7 @@ class TableReader:
         if carried:
             table = self._table
             self._loose.update(carried)
-            for values in carried.values():
-                for _, parent, key, value in values:
-                    table.make_room(parent, key, value)
+            table.make_room_for(carried.values())
             for column in table.columns[len(self._cells) :]:
                 self._cells.append(column.cells(table.cells, table.num_rows))
             self._ranks = table.ranks[: len(table.columns)]
@@ -114,17 +114,17 @@ class TableReader:
             return self._take_some(rows, index, hidden)
         ranks = self._ranks.tobytes()
         if self._last and self._last[0] == ranks:
-            pattern = self._last[1]
+            pattern, loose = self._last[1], _NO_LOOSE
         else:
-            pattern = self._pattern_of(rows, ranks)
-            self._last = None if pattern.outline.loose else (ranks, pattern)
+            pattern, loose = self._pattern_of(rows, ranks)
+            self._last = None if loose else (ranks, pattern)
         self.builds_ahead = pattern.is_joined
         if not pattern.outline.keys:
             return None
         cells = {}
         for number in pattern.outline.with_cells:
             cells[number] = self._cells[number].copy()
-        return ColumnInfos(pattern, cells)
+        return ColumnInfos(pattern, cells, loose)
 
     def _take_some(self, rows: Sequence[int], index: Any, hidden: Sequence[int]) -> Infos | None:
         if not rows:
@@ -132,16 +132,16 @@ class TableReader:
         ranks = self._ranks[:, index].copy()
         if hidden:
             ranks[:, hidden] = 0
-        pattern = self._pattern_of(rows, ranks.tobytes())
+        pattern, loose = self._pattern_of(rows, ranks.tobytes())
         cells = {}
         for number in pattern.outline.with_cells:
             cells[number] = self._cells[number][index].copy()
             if hidden:
                 cells[number][hidden] = np.zeros((), cells[number].dtype)
-        return ColumnInfos(pattern, cells) if pattern.outline.keys else None
+        return ColumnInfos(pattern, cells, loose) if pattern.outline.keys else None
 
-    def _pattern_of(self, rows: Sequence[int], ranks: bytes) -> Pattern:
+    def _pattern_of(self, rows: Sequence[int], ranks: bytes) -> tuple[Pattern, _LooseByPlace]:
         marks, loose = ranks[: len(rows)], {}  # The root's ranks come first.
         if marks.count(0) < len(rows):
             loose = {place: self._loose[rows[place]] for place, mark in enumerate(marks) if mark}
-        return self._patterns.find(ranks, len(rows), loose)
+        return self._patterns.find(ranks, len(rows), loose), loose

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import pickle
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,6 +100,14 @@ class Table:
     @staticmethod
     def size(num_rows: int, room: int) -> int:
         return num_rows * (room + _MOST_COLUMNS + 1) + _MOST_COLUMNS * _DESCRIPTION_BYTES
+
+    def make_room_for(self, rows: Iterable[list[Loose]]) -> None:
+        """Add the columns that the loose values of these rows lack."""
+        for values in rows:
+            if len(self.columns) == _MOST_COLUMNS:
+                return
+            for _, parent, key, value in values:
+                self.make_room(parent, key, value)
 
     def make_room(self, parent: int, key: Any, value: Any) -> None:
         """Add the columns that this value lacks, if it can have any and there is room."""

@@ -133,9 +133,8 @@ class _Packer:
     def pack(self, entries: Entries, first_row: int) -> Packed:
         table, known = self._table, len(self._table.columns)
         loose = self._writer.write(range(table.num_rows), entries)
-        for values in loose.values():
-            for _, parent, key, value in values:
-                table.make_room(parent, key, value)
+        if loose:
+            table.make_room_for(loose.values())
         if len(table.columns) > known:
             self._writer.follow_columns()
             self._columns = pickle.dumps(table.columns)
