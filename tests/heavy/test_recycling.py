@@ -2,7 +2,9 @@
 
 import asyncio
 import functools
+import multiprocessing
 import socket
+import time
 
 import gymnasium
 import numpy as np
@@ -14,6 +16,7 @@ import vecenv
 from tests import toy_envs
 from tests.heavy.heavy_envs import DRAW, EPISODE, INDEX, LEVEL, STEP, Server, Simulator, simulators
 from tests.support import MODES, assert_identical, is_gone, play
+from vecenv._heavy.recycling import CarryOver
 
 pytestmark = pytest.mark.posix
 
@@ -171,6 +174,31 @@ def test_a_factory_that_fails_at_a_recycling_is_a_failure_like_any_other(tmp_pat
         else:
             assert envs.step([0])[4]["restarted"][0]
             assert play(envs, 2)[-1][2][0]
+
+
+def test_a_step_that_is_abandoned_during_a_recycling_does_not_come_back(monkeypatch):
+    carry_over = CarryOver.run
+
+    def slowly(*arguments):
+        time.sleep(0.5)
+        return carry_over(*arguments)
+
+    monkeypatch.setattr(CarryOver, "run", slowly)
+    options = {"autoreset_mode": SAME_STEP, "recycle_after": 1, "context": "fork"}
+    with vecenv.AsyncVectorEnv(simulators(2), **options) as envs:
+        (lane,) = envs._pool.core.scheduler.lanes
+        envs.reset(seed=0)
+        envs.step([0])
+        envs.step_async([0])
+        # Give up at the moment when the new env is being told of its predecessor's last step.
+        while True:
+            with pytest.raises(multiprocessing.TimeoutError):
+                envs.step_wait(timeout=0)
+            if isinstance(lane.order.request, CarryOver):
+                break
+        envs.reset(seed=0)
+        observations, _, terminated, truncated, _ = envs.step([0])
+    assert observations[0, STEP] == 1 and not (terminated | truncated).any()
 
 
 def test_recycling_alone_does_not_restart_a_failed_env():

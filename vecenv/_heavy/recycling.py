@@ -93,6 +93,7 @@ class _CountedEnv:
         if self.first_seed is not None and keywords.get("seed") is None:
             keywords["seed"] = self.first_seed
         self.is_in_episode, self.first_seed = False, None
+        self.step_to_repeat = None  # If one is left, an interrupt or a timeout has abandoned it.
         return self._env.reset(**keywords)
 
     def _handover(self) -> Handover:
@@ -117,6 +118,7 @@ class _CountedMember(Member):
     def load_own_state(self, state: dict[str, Any]) -> None:
         self.api.episodes = state.get("episodes", 0)
         self.api.is_in_episode = state.get("is_in_episode", False)
+        self.api.step_to_repeat = self.api.first_seed = None
 
 
 def with_episode_count(dialect: Dialect, limit: int) -> Dialect:
