@@ -232,6 +232,92 @@ def test_a_policy_that_changes_a_cached_object_is_refused(workers):
         rollout(workers(counters(2)), policy, 2)
 
 
+@functools.lru_cache(maxsize=1)
+def _load(path):
+    with open(path, "a") as file:
+        file.write("x")
+    return [0]
+
+
+@pytest.mark.parametrize("is_importable", [False, True])
+def test_a_worker_loads_a_cached_model_once_until_the_caller_clears_the_cache(
+    workers, tmp_path, is_importable
+):
+    envs, log = workers(counters(1, length=99), num_workers=1), tmp_path / "loads"
+    load = _load if is_importable else functools.cache(lambda path: _load.__wrapped__(path))
+    for loads in ("x", "xx"):
+        for _ in range(3):
+            rollout(envs, lambda rows: load(str(log)), 2)
+        assert log.read_text() == loads
+        load.cache_clear()
+
+
+def test_a_cached_result_is_looked_up_by_a_device_and_a_dtype(workers):
+    import torch
+
+    levels = functools.cache(lambda device, dtype: torch.zeros(1, device=device, dtype=dtype))
+    levels(torch.device("cpu"), torch.int64)[0] = 2
+
+    def policy(rows):
+        return levels(torch.device("cpu"), torch.int64).repeat(len(rows))
+
+    assert (rollout(workers(counters(2)), policy, 2).actions == 2).all()
+
+
+def test_a_cached_result_that_cannot_be_pickled_is_refused_with_a_way_on(workers):
+    envs, session = workers(counters(2)), functools.cache(lambda: (0 for _ in range(9)))
+
+    def policy(rows):
+        return [0 if session() else 1] * len(rows)
+
+    session()
+    with pytest.raises(vecenv.errors.WorkerError, match=r"cache_clear\(\)"):
+        rollout(envs, policy, 2)
+    session.cache_clear()
+    assert not rollout(envs, policy, 2).actions.any()
+
+
+def _plus(levels):
+    def decorate(function):
+        @functools.wraps(function)
+        def decorated(*arguments):
+            return np.add(function(*arguments), levels["a"])
+
+        return decorated
+
+    return decorate
+
+
+@_plus({"a": 0})
+@_plus(_LEVELS)
+def _by_decorator(rows):
+    return [0] * len(rows)
+
+
+class Decorated:
+    @_plus(_LEVELS)
+    def __call__(self, rows):
+        return [0] * len(rows)
+
+
+@functools.singledispatch
+def _by_type(rows):
+    raise NotImplementedError
+
+
+@_by_type.register(np.ndarray)
+def _for_arrays(rows):
+    return [_LEVELS["a"]] * len(rows)
+
+
+@pytest.mark.parametrize("policy", [_by_decorator, Decorated(), _by_type])
+def test_what_a_decorator_holds_is_current(workers, policy, monkeypatch):
+    envs = workers(counters(2, length=99))
+    for level in (1, 2):
+        monkeypatch.setitem(_LEVELS, "a", level)
+        assert (rollout(envs, policy, 2).actions == level).all()
+
+
 def _by_environ(rows):
     return [int(os.environ.get("VECENV_TEST_LEVEL", 0))] * len(rows)
 

@@ -1,16 +1,22 @@
 """Sending a function under `functools.cache` or `lru_cache` to the workers.
 
-A worker's own cache may be out of date, so the policy gets a new one in every rollout. That is not
-enough if the caller's cache holds an object that can be edited, such as a config. Python offers no
-way to list a cache, but we can look up a call if we know its arguments. So the worker raises
-`ResultNeeded` with the arguments, and from then on the caller sends the result of that call.
+While the caller's cache is empty, a worker makes its own results, and keeps them until the caller
+calls `cache_clear`. So a cached model is loaded once.
+
+Otherwise the policy gets a new cache in every rollout. That is not enough if the caller's cache
+holds an object that can be edited, such as a config. Python offers no way to list a cache, but we
+can look up a call if we know its arguments. So the worker raises `ResultNeeded` with the arguments,
+and from then on the caller sends the result of that call.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import operator
+import types
+import uuid
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +25,7 @@ import numpy as np
 
 from vecenv._reach import objects
 from vecenv._reach.modules import is_importable
+from vecenv._sharing import package_of
 
 Call = tuple[tuple[Any, ...], tuple[tuple[str, Any], ...]]
 """The positional arguments, and the keywords as pairs."""
@@ -27,6 +34,10 @@ _MOST_CALLS = 16
 """For one function. Each costs one more attempt at the first rollout that needs it."""
 
 _calls_to_send: weakref.WeakKeyDictionary[Any, list[Call]] = weakref.WeakKeyDictionary()
+_generations: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+"""In the caller, a text for each empty cache that changes when the user clears that cache."""
+_kept: dict[tuple[str, str], _KeptCache] = {}
+"""In a worker, by the function's module and name, so that a new one takes an old one's place."""
 
 
 class ResultNeeded(ValueError):
@@ -50,15 +61,54 @@ def send_from_now_on(error: ResultNeeded) -> bool:
 
 def reduce_cached(function: Any, may_refuse: bool) -> tuple[Any, ...]:
     """Without `may_refuse`, a worker makes its own result for a call that we cannot look up."""
-    results = None
-    if function.cache_info().currsize:
-        calls = _calls_to_send.setdefault(function, [])
-        if not calls and not inspect.signature(function).parameters:
-            calls.append(((), ()))
-        results = {call: function(*call[0], **dict(call[1])) for call in calls}
     uncached = _Uncached(function) if is_importable(function) else function.__wrapped__
     parameters = function.cache_parameters()
+    if not function.cache_info().currsize:
+        name = function.__module__, getattr(function, "__qualname__", "")
+        return _with_kept_cache, (uncached, parameters, name, _generation_of(function))
+    calls = _calls_to_send.setdefault(function, [])
+    if not calls and not inspect.signature(function).parameters:
+        calls.append(((), ()))
+    results = {call: function(*call[0], **dict(call[1])) for call in calls}
     return _with_new_cache, (uncached, parameters, results, id(function), may_refuse)
+
+
+def _generation_of(function: Any) -> str:
+    """Clearing an empty cache shows only in its count of misses, so we keep that above zero."""
+    if function not in _generations or not function.cache_info().misses:
+        _generations[function] = uuid.uuid4().hex
+        inner = function.__wrapped__
+        if (
+            type(inner) is types.FunctionType
+            and not inner.__code__.co_flags & inspect.CO_VARKEYWORDS
+        ):
+            with contextlib.suppress(TypeError):  # Python refuses this before the function runs.
+                function(**{"no such parameter": None})
+    return _generations[function]
+
+
+class _KeptCache:
+    """A worker's own results, which outlast the copy of the function that made them."""
+
+    def __init__(self, cache_parameters: dict[str, Any], generation: str) -> None:
+        self.generation = generation
+        self.cached: Any = functools.lru_cache(**cache_parameters)(self._call)
+
+    def _call(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self.cached.__wrapped__(*arguments, **keywords)
+
+
+def _with_kept_cache(
+    function: Callable[..., Any],
+    cache_parameters: dict[str, Any],
+    name: tuple[str, str],
+    generation: str,
+) -> Any:
+    if name not in _kept or _kept[name].generation != generation:
+        _kept[name] = _KeptCache(cache_parameters, generation)
+    cached = _kept[name].cached
+    cached.__wrapped__, cached.__name__ = function, name[1].rpartition(".")[2]
+    return cached
 
 
 class _Uncached:
@@ -78,16 +128,12 @@ def _import_uncached(module: str, name: str) -> Any:
 def _with_new_cache(
     function: Callable[..., Any],
     cache_parameters: dict[str, Any],
-    results: dict[Call, Any] | None,
+    results: dict[Call, Any],
     function_id: int,
     may_refuse: bool,
 ) -> Any:
-    """`results` is None if the caller's cache is empty, so that all results are ours to make."""
-
     def look_up(*arguments: Any, **keywords: Any) -> Any:
         call = arguments, tuple(keywords.items())
-        if results is None:
-            return function(*arguments, **keywords)
         if call in results:
             return results[call]
         result = function(*arguments, **keywords)
@@ -106,7 +152,7 @@ def _with_new_cache(
 
     cached: Any = functools.lru_cache(**cache_parameters)(look_up)
     cached.__wrapped__, cached.__name__ = function, function.__name__
-    cached.results = list((results or {}).values())  # The trial checks that these do not change.
+    cached.results = list(results.values())  # The trial checks that these do not change.
     return cached
 
 
@@ -115,4 +161,6 @@ def _is_immutable(value: Any) -> bool:
         return all(map(_is_immutable, value))
     if isinstance(value, np.ndarray):
         return not value.flags.writeable
+    if package_of(type(value)) == "torch" and type(value).__name__ in ("device", "dtype"):
+        return True
     return objects.is_value(value) or objects.is_code(value)

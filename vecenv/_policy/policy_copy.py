@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 from vecenv import _generators as generators
 from vecenv._engine.exceptions import transfer_error
 from vecenv._policy import torch_networks
-from vecenv._policy.variables import Place, name_of
+from vecenv._policy.variables import Place, cells_of, name_of
 from vecenv._policy.wrapped import users_policy
 from vecenv._reach import objects
 from vecenv._reach.modules import is_importable, namespace_of
@@ -79,12 +79,15 @@ class _Entry:
 
 
 class _Attribute(_Entry):
-    """The same for an attribute of a class or a function."""
+    """The same for an attribute of a class, a function or a closure's cell."""
 
     def read(self) -> Any:
         if isinstance(self.owner, type):
             return vars(self.owner).get(self.name, _UNSET)
-        return getattr(self.owner, self.name, _UNSET)
+        try:
+            return getattr(self.owner, self.name)
+        except (AttributeError, ValueError):  # An empty cell raises the latter.
+            return _UNSET
 
     def write(self, value: Any) -> None:
         if value is _UNSET:
@@ -122,6 +125,8 @@ class PolicyCopy:
             if owner not in SCRIPT:
                 __import__(owner)
             entry = _Entry(namespace_of(owner), name, value)
+        elif name in (cells := cells_of(owner)):
+            entry = _Attribute(cells[name][1], "cell_contents", value)
         else:
             entry = _Attribute(owner, name, value)
         if not (objects.is_code(value) and value is entry.read()):  # That would need no swap.

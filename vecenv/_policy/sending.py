@@ -26,7 +26,7 @@ from vecenv._pickling import ClassKeeper, reduce_count
 from vecenv._policy import torch_networks
 from vecenv._policy.caches import reduce_cached
 from vecenv._policy.policy_copy import Trailer, Unsent, parts_of
-from vecenv._policy.variables import Place, PolicyVariables, name_of
+from vecenv._policy.variables import Place, PolicyVariables, cells_of, name_of
 from vecenv._policy.wrapped import users_policy
 from vecenv._reach import objects
 from vecenv._reach.modules import is_importable
@@ -70,7 +70,8 @@ def pickle_policy(
             owner, name = place
             if place in unsent:  # It is the variable's class or function that cannot be pickled.
                 raise transfer_error("The policy cannot be pickled for the workers", failure)
-            if name in ("__defaults__", "__kwdefaults__") or _is_from_an_index(owner):
+            is_in_definition = name in ("__defaults__", "__kwdefaults__", *cells_of(owner))
+            if is_in_definition or _is_from_an_index(owner):
                 unsent[place] = None
             else:
                 problem = _explain(name_of(place), pickler.variables.values[place], users_code)
@@ -237,6 +238,12 @@ def _explain(name: str, value: Any, users_code: UsersCode) -> str:
                 break
         else:
             break
+    if type(value) is objects.CACHED and value.cache_info().currsize:
+        return (
+            f"The policy cannot be pickled for the workers, because of `{value.__name__}` or a "
+            f"result in its cache. Call `{value.__name__}.cache_clear()` before `rollout`, so that "
+            "each worker makes its own results."
+        )
     culprit = objects.name_path(tuple(step for step in path if step != "__self__"))
     if culprit == "policy":
         return "The policy cannot be pickled for the workers. Use `collect`, which needs no copy."

@@ -24,7 +24,10 @@ from vecenv._script import with_nested_code
 from vecenv._sharing import is_tensor
 
 Place = tuple[Any, str]
-"""A variable's owner and its name. The owner is a class, a function, or a module's name."""
+"""A variable's owner and its name. The owner is a class, a function, or a module's name.
+
+A function also owns the variables in the closures of its decorators, as `cells_of` names them.
+"""
 
 
 class PolicyVariables:
@@ -79,13 +82,28 @@ class PolicyVariables:
         """
         has_cache = False
         for _, part, _ in walk({"": code}, _parts_of_code):
+            if type(part) is types.FunctionType and part.__closure__ and is_importable(part):
+                self._add_closures(part)
             if type(part) is objects.CACHED:
                 has_cache = True
             elif isinstance(part, type):
                 self.meet(part)
             elif type(part) is types.FunctionType and self.users_code.defines(part):
                 self._add_function(part)
+            elif type(part) is types.FunctionType and module_of(part) == "functools":
+                # `singledispatch` keeps the other implementations of its function there.
+                for implementation in getattr(part, "registry", {}).values():
+                    if id(implementation) not in self._read_by_name and implementation is not code:
+                        self.look_inside(implementation)
         return has_cache
+
+    def _add_closures(self, function: types.FunctionType) -> None:
+        """Under `functools.wraps` a decorator's function goes by name, and leaves its data here."""
+        for name, (decorator, cell) in cells_of(function).items():
+            if self.users_code.defines(decorator):
+                for value in (objects.contents_of(cell) or Contents()).items:
+                    if not objects.is_code(value):
+                        self._add((function, name), value)
 
     def _add_function(self, function: types.FunctionType) -> None:
         if id(function) in self._read_by_name:
@@ -139,6 +157,19 @@ def _parts_of_code(value: Any) -> Contents | None:
         return None
     # The decorators of `functools` keep their function in an attribute.
     return objects.contents_of(value) or Contents(dict(getattr(value, "__dict__", {})))
+
+
+def cells_of(function: Any) -> dict[str, tuple[types.FunctionType, types.CellType]]:
+    """Each cell of a decorated function with its layer, under a name that no attribute has."""
+    layers, cells, prefix = [], {}, ""
+    while type(function) is types.FunctionType and function not in layers:
+        layers.append(function)
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            cells[f"{prefix}<closure>.{name}"] = function, cell
+        function, prefix = vars(function).get("__wrapped__"), f"{prefix}__wrapped__."
+    return cells
 
 
 def name_of(place: Place) -> str:
