@@ -89,6 +89,6 @@ def _at_start() -> Variables:
     import psutil
 
     try:
-        return psutil.Process().environ()
+        return dict(psutil.Process().environ())
     except psutil.Error:  # A sandbox may hide them.
         return dict(os.environ)
