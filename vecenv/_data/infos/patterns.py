@@ -23,8 +23,8 @@ _AS_MASKS = bytes([0] + [1] * 255)
 """Translates ranks."""
 _SHOWN_KEYS = {(ROOT, ENDING_OBS): FINAL_OBS, (ROOT, ENDING_INFO): FINAL_INFO}
 _MOST_REMEMBERED = 64
-_MOST_REMEMBERED_LOOSE = 4096
-"""A pattern with more loose values than this takes too much memory to keep."""
+_MOST_WITH_LOOSE = 8
+"""Fewer of these patterns are remembered, because each grows with its loose values."""
 
 Frame = dict[int, Info]
 """Gymnasium's dict with its masks but no values yet, and the dicts in it, by their columns."""
@@ -178,19 +178,20 @@ class Patterns:
     def __init__(self, columns: Sequence[Column]) -> None:
         self._columns = columns
         self._outlines: dict[tuple[int, ...], Outline] = {}
-        self._patterns: dict[tuple[int, bytes, LooseKeys], Pattern] = {}
+        self._patterns: dict[tuple[int, bytes], Pattern] = {}
+        self._with_loose: dict[tuple[int, bytes, LooseKeys], Pattern] = {}
 
     def find(self, ranks: bytes, count: int, loose: Mapping[int, list[Loose]]) -> Pattern:
         """`ranks` has those of `count` rows, for one column after another."""
         if loose:
             return self._find_with_loose(ranks, count, loose)
-        if pattern := self._patterns.get((count, ranks, ())):
+        if pattern := self._patterns.get((count, ranks)):
             return pattern
         in_use = self._in_use(ranks, count)
         numbers = tuple([column.number for _, _, column in in_use])
         if not (outline := self._outlines.get(numbers)):
             outline = _remember(self._outlines, numbers, Outline(in_use, ()))
-        return _remember(self._patterns, (count, ranks, ()), Pattern(outline, ranks, count))  # type: ignore[no-any-return]
+        return _remember(self._patterns, (count, ranks), Pattern(outline, ranks, count))  # type: ignore[no-any-return]
 
     def _find_with_loose(
         self, ranks: bytes, count: int, loose: Mapping[int, list[Loose]]
@@ -203,11 +204,11 @@ class Patterns:
                 if type(key) is not str and type(key) is not int:
                     may_remember = False
         keys = tuple(found)
-        if may_remember and (pattern := self._patterns.get((count, ranks, keys))):
+        if may_remember and (pattern := self._with_loose.get((count, ranks, keys))):
             return pattern
         pattern = Pattern(Outline(self._in_use(ranks, count), keys), ranks, count)
-        if may_remember and len(keys) <= _MOST_REMEMBERED_LOOSE:
-            _remember(self._patterns, (count, ranks, keys), pattern)
+        if may_remember:
+            _remember(self._with_loose, (count, ranks, keys), pattern, _MOST_WITH_LOOSE)
         return pattern
 
     def _in_use(self, ranks: bytes, count: int) -> list[tuple[int, int, Column]]:
@@ -220,8 +221,8 @@ class Patterns:
         return sorted(in_use)
 
 
-def _remember(recent: dict[Any, Any], key: Any, value: Any) -> Any:
-    if len(recent) >= _MOST_REMEMBERED:
+def _remember(recent: dict[Any, Any], key: Any, value: Any, most: int = _MOST_REMEMBERED) -> Any:
+    if len(recent) >= most:
         recent.clear()
     recent[key] = value
     return value
