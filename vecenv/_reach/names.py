@@ -5,10 +5,12 @@ from __future__ import annotations
 import dis
 import functools
 import importlib.util
+import re
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from vecenv._reach.calls import Recipient, arguments_in, parameter_of
 from vecenv._reach.modules import namespace_of
 from vecenv._reach.users_code import UsersCode, module_of
 from vecenv._script import Namespace, with_nested_code
@@ -19,6 +21,9 @@ Steps = tuple[str, ...]
 _GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _IN_CELL = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _SUBSCRIPTS = ("BINARY_SUBSCR", "STORE_SUBSCR", "DELETE_SUBSCR")
+_MOST_CALLS_DEEP = 4
+"""A value that is passed on further than this counts as used in every part."""
+_Callers = tuple[types.FunctionType, ...]
 
 
 class Variable(NamedTuple):
@@ -30,9 +35,15 @@ class Variable(NamedTuple):
     """The only part of its value that this use needs. None of them means all of it."""
 
 
+class _Use(NamedTuple):
+    steps: Steps
+    recipient: Recipient | None = None
+    """If that part is only passed on to a function."""
+
+
 class _Uses(NamedTuple):
-    globals: list[tuple[str, Steps]]
-    locals: dict[str, list[Steps]]
+    globals: list[tuple[str, _Use]]
+    locals: dict[str, list[_Use]]
     imports: list[tuple[str, Steps]]
     """A relative import keeps its leading dots."""
 
@@ -44,7 +55,9 @@ def variables_named_by(function: types.FunctionType, users_code: UsersCode) -> I
     Only a module that is used as a whole, as by `getattr(helpers, name)`, gives all its variables.
     """
     uses, namespace = _uses_in(function.__code__), function.__globals__
-    pending = [Variable(namespace, name, steps) for name, steps in uses.globals]
+    pending = []
+    for name, use in uses.globals:
+        pending += [Variable(namespace, name, steps) for steps in _parts_needed(function, use, ())]
     for module, steps in uses.imports:
         if not module.startswith(".") or namespace.get("__package__"):
             module = importlib.util.resolve_name(module, namespace.get("__package__"))
@@ -74,10 +87,29 @@ def variables_in(module: str, steps: Steps, users_code: UsersCode) -> list[Varia
 
 def uses_of_local(function: types.FunctionType, name: str) -> list[Steps]:
     """The parts of a parameter, or of a variable of its closure, that a function needs."""
+    return _uses_of_local(function, name, ())
+
+
+def _uses_of_local(function: types.FunctionType, name: str, callers: _Callers) -> list[Steps]:
     uses = _uses_in(function.__code__)
-    if any(name == "locals" for name, _ in uses.globals):
+    global_names = {each for each, _ in uses.globals}
+    # `super()` hands on the first parameter, and before Python 3.12 no instruction shows that.
+    is_self = function.__code__.co_varnames[:1] == (name,)
+    if "locals" in global_names or (is_self and "super" in global_names):
         return [()]
-    return uses.locals.get(name, [])
+    parts = []
+    for use in uses.locals.get(name, []):
+        parts += _parts_needed(function, use, callers)
+    return list(dict.fromkeys(parts))
+
+
+def _parts_needed(function: types.FunctionType, use: _Use, callers: _Callers) -> list[Steps]:
+    """`make_env(args)` needs those parts of `args` that `make_env` needs."""
+    parameter = parameter_of(use.recipient, function.__globals__) if use.recipient else None
+    if parameter is None or parameter[0] in callers or len(callers) >= _MOST_CALLS_DEEP:
+        return [use.steps]
+    inner = _uses_of_local(*parameter, (*callers, parameter[0]))
+    return [use.steps + steps for steps in inner] or [use.steps]
 
 
 def _builtins() -> Namespace:
@@ -88,40 +120,57 @@ def _builtins() -> Namespace:
 def _uses_in(outermost: types.CodeType) -> _Uses:
     uses, imported = _Uses([], {}, []), {}
     for code in with_nested_code(outermost):
-        instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+        instructions = _instructions_of(code)
+        arguments = arguments_in(instructions, code)
         for at, instruction in enumerate(instructions):
             if instruction.opname == "IMPORT_NAME":
                 imported.update(_names_bound_by_import(instructions, at))
             elif instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-                uses.globals.append((instruction.argval, ()))
+                uses.globals.append((instruction.argval, _Use(())))
             elif instruction.opname in _GLOBAL:
-                uses.globals.append((instruction.argval, _steps_from(instructions, at + 1)))
-            elif names := _locals_loaded_by(instruction, code):
-                for name in names[:-1]:
-                    uses.locals.setdefault(name, []).append(())
-                uses.locals.setdefault(names[-1], []).append(_steps_from(instructions, at + 1))
+                uses.globals.append((instruction.argval, _use_at(instructions, at, arguments)))
+            elif _loads_local(instruction, code):
+                use = _use_at(instructions, at, arguments)
+                uses.locals.setdefault(instruction.argval, []).append(use)
     for name, (module, first_steps) in imported.items():
-        for steps in uses.locals.get(name, ()):
-            uses.imports.append((module, first_steps + steps))
+        for use in uses.locals.get(name, ()):
+            uses.imports.append((module, first_steps + use.steps))
     distinct = {name: list(dict.fromkeys(steps)) for name, steps in uses.locals.items()}
     return _Uses(list(dict.fromkeys(uses.globals)), distinct, list(dict.fromkeys(uses.imports)))
 
 
-def _locals_loaded_by(instruction: dis.Instruction, code: types.CodeType) -> list[str]:
-    if instruction.opname in _IN_CELL:
-        return [instruction.argval]
+def _loads_local(instruction: dis.Instruction, code: types.CodeType) -> bool:
     if "LOAD_FAST" not in instruction.opname:
-        return []
-    # From Python 3.13 on, one instruction may load two variables, or store one and load another.
-    names = instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
-    if instruction.opname.startswith("STORE"):
-        names = names[1:]
+        return instruction.opname in _IN_CELL
     # Loading a cell only hands it to a nested function, whose instructions show what is used.
-    return [name for name in names if name not in code.co_cellvars + code.co_freevars]
+    return instruction.argval not in code.co_cellvars + code.co_freevars
 
 
-def _steps_from(instructions: list[dis.Instruction], at: int) -> Steps:
-    """The attributes and constant keys that are taken from the value which was just loaded."""
+def _instructions_of(code: types.CodeType) -> list[dis.Instruction]:
+    """From Python 3.13 on, one instruction may load or store two variables. We split those."""
+    instructions = []
+    for each in dis.get_instructions(code):
+        if each.opname.count("_FAST") == 2:
+            opnames = re.findall("(?:LOAD|STORE)_FAST", each.opname)
+            for opname, name in zip(opnames, each.argval, strict=True):
+                opcode = dis.opmap[opname]
+                instructions.append(each._replace(opname=opname, opcode=opcode, argval=name))
+        elif each.opname != "EXTENDED_ARG":
+            instructions.append(each)
+        elif each.is_jump_target:  # Where a branch ends must stay visible.
+            instructions.append(each._replace(opname="NOP", opcode=dis.opmap["NOP"], arg=None))
+    return instructions
+
+
+def _use_at(
+    instructions: list[dis.Instruction], at: int, arguments: dict[tuple[int, int], Recipient]
+) -> _Use:
+    steps, end = _steps_from(instructions, at + 1)
+    return _Use(steps, arguments.get((at, end)))
+
+
+def _steps_from(instructions: list[dis.Instruction], at: int) -> tuple[Steps, int]:
+    """The attributes and constant keys taken from the value just loaded, and where they end."""
     steps = []
     while at + 1 < len(instructions):
         this, following = instructions[at], instructions[at + 1]
@@ -133,9 +182,9 @@ def _steps_from(instructions: list[dis.Instruction], at: int) -> Steps:
             steps.append(this.argval)
             at += 1
         elif this.opname in ("STORE_ATTR", "DELETE_ATTR"):
-            return (*steps, this.argval)
+            return (*steps, this.argval), at
         elif is_duplicated and following.opname == "LOAD_ATTR":  # This is `value.name += 1`.
-            return (*steps, following.argval)
+            return (*steps, following.argval), at
         elif this.opname == "LOAD_CONST" and type(this.argval) is str and is_subscript:
             steps.append(this.argval)
             if following.opname in _SUBSCRIPTS[1:]:
@@ -143,7 +192,7 @@ def _steps_from(instructions: list[dis.Instruction], at: int) -> Steps:
             at += 2
         else:
             break
-    return tuple(steps)
+    return tuple(steps), at
 
 
 def _names_bound_by_import(instructions: list[dis.Instruction], at: int) -> dict[str, Any]:
@@ -155,9 +204,7 @@ def _names_bound_by_import(instructions: list[dis.Instruction], at: int) -> dict
         if instruction.opname == "IMPORT_FROM":
             taken = instruction.argval
         elif instruction.opname.startswith("STORE"):
-            name = (
-                instruction.argval[0] if type(instruction.argval) is tuple else instruction.argval
-            )
+            name = instruction.argval
             if not from_names:  # `import a.b` binds the package, and `import a.b as c` the module.
                 return {name: (first, tuple(submodules) if taken else ())}
             bound[name] = "." * level + module, (taken,)
