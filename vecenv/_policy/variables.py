@@ -91,11 +91,15 @@ class PolicyVariables:
             elif type(part) is types.FunctionType and self.users_code.defines(part):
                 self._add_function(part)
             elif type(part) is types.FunctionType and module_of(part) == "functools":
-                # `singledispatch` keeps the other implementations of its function there.
-                for implementation in getattr(part, "registry", {}).values():
-                    if id(implementation) not in self._read_by_name and implementation is not code:
-                        self.look_inside(implementation)
+                self._add_implementations(part)
         return has_cache
+
+    def _add_implementations(self, function: types.FunctionType) -> None:
+        """For a function under `functools.singledispatch`."""
+        if id(function) not in self._read_by_name:
+            self._read_by_name.add(id(function))
+            for implementation in getattr(function, "registry", {}).values():
+                self.look_inside(implementation)
 
     def _add_closures(self, function: types.FunctionType) -> None:
         """Under `functools.wraps` a decorator's function goes by name, and leaves its data here."""
