@@ -27,7 +27,7 @@ Origin = dict[str, int]
 """What an owner's streams start from: a seed for each generator, by its name."""
 
 WORKER, POLICY, SEEDED_POLICY = -1, -2, -3
-"""The owners beside the envs, which count from 0."""
+"""The owners that are not envs, which count from 0. The last is a policy in a seeded rollout."""
 STEPS_TO_WATCH = 16
 
 _T = TypeVar("_T")
@@ -42,9 +42,9 @@ def derived_origin(origin: Origin | int, *key: Any) -> Origin:
 
 
 def new_origin() -> Origin:
-    """The origin of a new vector env. It follows from the caller's generators, and leaves them be.
+    """The origin of a new vector env. It is derived from the caller's generators, without a draw.
 
-    Vector envs that are built from the same state of a generator are told apart by their count.
+    We mix in how often each state has been used, so that no two vector envs get the same streams.
     """
     origin = {}
     for generator in generators.loaded():
@@ -55,7 +55,7 @@ def new_origin() -> Origin:
 
 
 def _stream_seed(generator: GlobalGenerator, reset_seed: Any) -> int:
-    """Not the reset's seed itself, which the caller may have given to its own generators too."""
+    """It differs from the reset's seed, which the caller may give to its own generators too."""
     if type(reset_seed) is int and 0 <= reset_seed < 1 << 32:
         # A hash would do, but it is slower, and NumPy takes a 32-bit seed five times as fast.
         return reset_seed ^ _SEED_MASKS[generator.name]
@@ -64,7 +64,7 @@ def _stream_seed(generator: GlobalGenerator, reset_seed: Any) -> int:
 
 @contextlib.contextmanager
 def uncounted() -> Iterator[None]:
-    """For vector envs that we build only to time them. Their number varies from run to run."""
+    """Vector envs that we only time must not affect later streams, as their number varies."""
     before = _times_used.copy()
     try:
         yield
@@ -74,13 +74,14 @@ def uncounted() -> Iterator[None]:
 
 
 class _Stream:
-    """One owner's state of one generator. Until that has moved, we keep only its seed."""
+    """One owner's state of one generator. `state` is None until the owner seeds it or draws."""
 
     def __init__(self, generator: GlobalGenerator, seed: int, state: Any = None) -> None:
         self.generator, self.seed, self.state = generator, seed, state
         self._mark: Any = None
+        """Lets the generator tell whether it is still at the start that `seed` gives."""
         self.unchecked: Any = None
-        """A state that was set aside in a hurry, with no look at whether it has moved."""
+        """A state that may be unused. In a rollout, keeping it is faster than checking that."""
 
     def install(self) -> None:
         if self.state is not None:
@@ -114,7 +115,7 @@ class Streams(EnvHook):
         """For each env that is watched, for how many more steps."""
         self._envs_have_drawn = False
         self._owner = WORKER
-        """Whose code has run last."""
+        """The owner whose code has run last."""
 
     @classmethod
     def of_worker(cls, hooks: EnvHooks, num_envs: int, origin: Origin) -> Streams:
@@ -150,6 +151,7 @@ class Streams(EnvHook):
         has_all = owner < 0 or self._is_alone or owner in self._watched
         for generator in self._generators:
             stream = own[generator]
+            # An env that left this generator unused while it was watched shares the worker's.
             if not has_all and stream.state is None:
                 stream = workers[generator]
             if (present := self._installed.get(generator)) is not stream:
@@ -159,7 +161,7 @@ class Streams(EnvHook):
                 self._installed[generator] = stream
 
     def turn_to_envs(self) -> None:
-        """After a policy's turn. If we are among the hooks, the next env's turn will do this."""
+        """Swap the policy's streams out. While we are a hook, `before_env` does that instead."""
         if self not in self._hooks.added:
             self.turn_to(0 if self._is_alone else WORKER)
 
@@ -196,7 +198,7 @@ class Streams(EnvHook):
     # What happens to an owner
 
     def watch(self, index: int, num_steps: int = 0) -> None:
-        """Give this env all its streams from its next turn on, until so many steps are over."""
+        """Give this env all its streams from its next turn on, until it has taken `num_steps`."""
         if not self._is_alone:
             self._watched[index] = max(num_steps, self._watched.get(index, 0))
             self._hooks.add(self)
@@ -207,11 +209,11 @@ class Streams(EnvHook):
         for name, generator in BY_NAME.items():
             state = generator.opened(stored[name]) if stored and name in stored else None
             own[generator] = _Stream(generator, origin[name], state)
-        # Only now, so that an interrupt cannot leave the owner with some of its streams.
+        # One assignment at the end, so that an interrupt cannot leave the owner with only some.
         self._streams[owner] = own
 
     def start_env(self, index: int, origin: Origin, num_steps: int = 0) -> None:
-        """For an env whose turn it is: all its streams start anew, and it is watched."""
+        """Start all the streams of the env that is about to run anew, and watch it."""
         self.start(index, origin)
         self.watch(index, num_steps)
         self.turn_to(index)

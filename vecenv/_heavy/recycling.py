@@ -3,9 +3,9 @@
 A reset that is due to be recycled never reaches the old env. It raises `RecycleDue`, and from there
 the steps are those of any restart, which is why all ways of stepping and resetting work:
 
-    old worker:  step or reset -> RecycleDue        Retire -> Retired
-    Recycler:                      `-> asks for it to retire   `-> has it replaced
-    new worker:  Open, Rebuild, CarryOver, and then the rest of that step or reset
+1. The old worker's step or reset fails with `RecycleDue`, and the `Recycler` sends it `Retire`.
+2. That worker closes its env and replies with `Retired`, and the `Recycler` has it replaced.
+3. The new worker gets `Open`, `Rebuild` and `CarryOver`, and then the rest of that step or reset.
 """
 
 from __future__ import annotations
@@ -66,6 +66,7 @@ class _CountedEnv:
         self.episodes, self.is_in_episode = 0, False
         self._last_step: Any = None
         self.step_to_repeat: Any = None
+        """The old env's last result, which a new env returns once to reach the same autoreset."""
         self.first_seed: int | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -140,7 +141,8 @@ class Retire(FeatureRequest):
                 child.kill()
         for stream in filter(None, (sys.stdout, sys.stderr)):  # This worker is about to be killed.
             stream.flush()
-        shard.host.board[CLOSING] = 0  # Its exit is no fault, if the vector env is closed just now.
+        # If the vector env is closed just now, this worker's exit must not count as a fault.
+        shard.host.board[CLOSING] = 0
         return Reply(failures={None: Retired(problem)})
 
 
@@ -186,7 +188,7 @@ class Recycler:
         if isinstance(error, RecycleDue):
             (handover,) = error.args
             if isinstance(order.request, Reset):
-                # A reset that reports losses is repeated as an autoreset, which needs these.
+                # With `reports_losses`, this reset is repeated as a step that has no keywords.
                 handover = handover._replace(next_reset=order.request.keywords[lane.members[0]])
             self._handovers[lane], self._decided[lane] = handover, [Retire()]
             return Decision(lane.members)

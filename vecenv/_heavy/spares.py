@@ -1,4 +1,4 @@
-"""`spares`: a pool whose rows change their env, so that nobody waits for a reset.
+"""`spares`: when an episode ends, an env that has been reset in the background takes over its row.
 
 The fronts see only the rows. This file translates their resets, steps and calls to the envs that
 are in those rows now, and refuses whatever would tie a value to one row.
@@ -87,7 +87,7 @@ class _Steps(Part):
         self._ended: list[int] = []
         """The rows whose env has ended, and which a spare is to take."""
         self._second_stage: tuple[StepResult, PendingCall] | None = None
-        """What the envs' actions gave, and the wait for the spares, which may time out."""
+        """The first stage's result and the call to the spares, kept in case that wait times out."""
         self.lost_rows: Sequence[int] = ()
 
     @guarded
@@ -182,7 +182,7 @@ class _Steps(Part):
         return result
 
     def _give_rows_to_spares(self, result: StepResult) -> PendingCall:
-        """The call ends when they are all ready. It also finds a spare that has died meanwhile."""
+        """Returns a call that ends when those spares are ready, or finds that one has died."""
         if self._is_same_step:
             self._ended = _ended_rows(result)
         self._standby.replace(self._ended)
@@ -193,7 +193,7 @@ class _Steps(Part):
         return call
 
     def _show_new_episodes(self, result: StepResult, first_infos: dict[int, Any]) -> None:
-        """As an autoreset would. The reward and the flags of a same-step ending stay."""
+        """Edit the result to look like an autoreset's. A same-step one keeps reward and flags."""
         in_rows, entries = self._standby.in_rows, dict(enumerate(result.infos()))
         result.observations = self.core.buffers.batch(list(in_rows))
         for row in self._ended:
@@ -252,7 +252,7 @@ class _Calls(Part, CallHook):
             self._calls.call_async(function, *arguments, members=envs)
 
         self._call(ask, function, arguments, members)
-        self._count_failures(False)  # Until the rows have answered.
+        self._count_failures(False)  # `call_wait` turns this on if the rows succeed.
 
     def call_wait(self, timeout: float | None = None) -> list[Any]:
         results = self._calls.call_wait(timeout)
@@ -312,7 +312,7 @@ class _Calls(Part, CallHook):
                 self._standby.add(jobs)
 
     def _count_failures(self, counts: bool) -> None:
-        """A call that has failed in the rows must not fail again, at some later step."""
+        """If a call has failed in the rows, a later step must not raise it again for a spare."""
         for job in self._jobs:
             job.failure_counts = counts
 
@@ -332,7 +332,7 @@ class _Calls(Part, CallHook):
 
 
 class _WithoutResult:
-    """Runs a call in a spare, and spares it the sending of a result that nobody wants."""
+    """Runs a call in a spare, and drops the result there, so that it need not be sent."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function

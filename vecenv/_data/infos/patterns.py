@@ -1,6 +1,8 @@
-"""What follows from the ranks of a result: its keys, their order and their masks.
+"""Working out the keys of a result's info dict, their order and their masks.
 
-Most results have the same ranks as an earlier one, so this is worked out once for them all.
+They follow from the *ranks*: each value's position in its env's info, or 0 where the env lacks the
+key. Most results have the same ranks as an earlier one, so this is worked out once for them all.
+A *place* is the index of a row in the result, and a *loose* value is one that has no column.
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ from vecenv._data.infos.table import ROOT, Column, Loose
 from vecenv._data.values import Array
 
 _AS_MASKS = bytes([0] + [1] * 255)
-"""Translates ranks."""
+"""For `bytes.translate`: it turns every rank but 0 into 1."""
 _SHOWN_KEYS = {(ROOT, ENDING_OBS): FINAL_OBS, (ROOT, ENDING_INFO): FINAL_INFO}
 _MOST_REMEMBERED = 64
 _MOST_WITH_LOOSE = 8
@@ -62,7 +64,7 @@ class Outline:
         """`in_use` has for each column the first place that has a value, and its rank there."""
         self.columns = [column for _, _, column in in_use]
         self.with_cells = [each.number for each in self.columns if each.kind is not dict]
-        """The numbers of those that are not a dict's."""
+        """The numbers of the columns that hold values. A nested dict's column has no cells."""
         self.loose = loose
         met: list[Any] = [(place, rank, c.parent, c.key, c, 0) for place, rank, c in in_use]
         for place, index, rank, parent, key in loose:
@@ -141,7 +143,7 @@ class Pattern:
 
     @functools.cached_property
     def masks(self) -> Array:
-        """By column."""
+        """For each column, which rows have a value in it."""
         return np.frombuffer(self._ranks.translate(_AS_MASKS), np.bool_).reshape(-1, self.count)
 
     @functools.cached_property
@@ -173,7 +175,7 @@ class Pattern:
 
 
 class Patterns:
-    """Those of the results from one table. It remembers recent ones."""
+    """Finds the pattern of each result that is read from one table, and caches recent ones."""
 
     def __init__(self, columns: Sequence[Column]) -> None:
         self._columns = columns
@@ -182,7 +184,7 @@ class Patterns:
         self._with_loose: dict[tuple[int, bytes, LooseKeys], Pattern] = {}
 
     def find(self, ranks: bytes, count: int, loose: Mapping[int, list[Loose]]) -> Pattern:
-        """`ranks` has those of `count` rows, for one column after another."""
+        """`ranks` has one byte for each of `count` rows, for one column after another."""
         if loose:
             return self._find_with_loose(ranks, count, loose)
         if pattern := self._patterns.get((count, ranks)):

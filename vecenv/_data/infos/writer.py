@@ -1,4 +1,8 @@
-"""A shard's side: it keeps its rows' latest entries, and sends them to the caller."""
+"""A shard's side of infos: it keeps its rows' latest entries, and sends them to the caller.
+
+An *entry* is one row's info. Its values go into the columns of a table, each with its *rank*, which
+is its position in the entry. A *loose* value has no column, and travels in the reply.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,7 @@ class _Target:
         """The cells as a memoryview, which takes a number faster than NumPy does."""
         self.children: dict[str, _Target] = {}
         self.next: _Target | None = None
-        """Another column of the same key."""
+        """Another column of the same key, for values of another type or shape."""
 
     def store(self, row: int, value: Any) -> bool:
         """Returns whether the value fits. A dict's items have columns of their own."""
@@ -66,7 +70,8 @@ class _ColumnWriter:
         self._root = _Target(table, table.columns[ROOT], rows)
         self._targets = [self._root]
         self.follow_columns()
-        # A worker that was lost may have left values in any column. No entry is as long as this.
+        # A lost worker may have left values in any column, so we start as if all were written. The
+        # padding makes this list differ from every real one, so the first write sets all ranks.
         unknown = self._targets + [self._root] * HIGHEST_RANK
         self._written = [unknown] * len(self._root.cells)
         """For each row, the column of each of its values. The root stands for a loose one."""
@@ -88,10 +93,11 @@ class _ColumnWriter:
             if row in entries:
                 self._write_dict(row, entries[row], root, written, loose)
             if len(written) > HIGHEST_RANK:
+                # A rank must fit in a byte, so the whole of such a long entry travels loose.
                 before[row], written = before[row] + written, [root]
                 items = enumerate(entries[row].items())
                 loose[row] = [(rank, ROOT, key, value) for rank, (key, value) in items]
-            # Ranks that stay as they are also stay in the caller's cache.
+            # Writing unchanged ranks again would evict them from the CPU cache of the caller.
             if written != before[row]:
                 for target in set(before[row]).difference(written):
                     target.erase(row)
@@ -146,14 +152,14 @@ class _Packer:
 class InfoWriter:
     """Keeps the latest entries of a shard, which fills `rows` of the pool and numbers them from 0.
 
-    This class packs them for the reply. Its subclasses are for callers who share more with it.
+    This class packs them for the reply. Its subclasses use memory that the caller can read.
     """
 
     def __init__(self, rows: range, room: int) -> None:
         self._first_row, self._all, self._room = rows.start, range(len(rows)), room
         self._packer: _Packer | None = None
         self.latest: Entries = {}
-        """Those that came with the rows' observations, for a rollout or a save."""
+        """The entries that came with the rows' present observations, for a rollout or a save."""
         self.is_blank = False
         """Whether no row has an entry, for us or for the caller. Then an empty step sends none."""
 
@@ -185,7 +191,7 @@ class InfoWriter:
         return self._pack(entries) if entries else None
 
     def _pack(self, entries: Entries) -> Packed:
-        # While it packs it is not ours, so that an interrupt cannot leave us one half written.
+        # We put the packer back only afterwards, so that an interrupted one is never used again.
         packer, self._packer = self._packer or _Packer(len(self._all), self._room), None
         packed = packer.pack(entries, self._first_row)
         self._packer = packer
@@ -211,7 +217,7 @@ class TableWriter(InfoWriter):
         self._expects_offer = False
 
     def _deliver(self, rows: Sequence[int], entries: Entries) -> Any:
-        if self._expects_offer:
+        if self._expects_offer:  # The caller may have added columns for our last loose values.
             self._table.read_columns(max(self._offered))
             self._columns.follow_columns()
         loose = self._columns.write(rows, entries)

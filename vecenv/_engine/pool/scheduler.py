@@ -4,8 +4,8 @@ A worker has one order at a time, so a reply can only be that order's. An order 
 idle worker, and its reply straight into its call. The queues and the supervisor come in only when
 a worker is busy, is late or has failed.
 
-A volley to idle workers leaves their lanes untouched. Only the lane of a worker that has something
-to say, or is late, is then given its order.
+To keep the usual step cheap, a volley to idle workers is sent without being recorded in their
+lanes. A lane gets its order afterwards, and only if its worker is late or its reply is not empty.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class Scheduler:
     ) -> None:
         self.lanes = lanes
         self.on_submit: Callable[[], None] | None = None
-        """A feature may add its own orders here, where an interrupt is cleared up as any other."""
+        """Lets a feature add orders inside a call, so that `abandon` covers an interrupt there."""
         self._backend, self._clock = backend, backend.clock
         self._supervisor, self._machine = supervisor, machine
         self._max_concurrency = max_concurrency
@@ -49,7 +49,7 @@ class Scheduler:
         """The lanes that have a queue, the longest waiting first."""
         self._lane_of: dict[Worker, Lane] = {}
         self._volley: PendingCall | None = None
-        """The call whose orders all the workers have, though no lane says so."""
+        """The call whose volley has been sent, but is not recorded in the lanes."""
         self._has_postponed = False
         self._next_check = 0.0
 
@@ -91,14 +91,14 @@ class Scheduler:
             else:
                 lane.order, lane.waiting_since, self._busy[lane] = order, None, call
                 ready.append((lane.worker.send, order.message))
-        # In a loop of its own, because a worker that wakes may take our core and empty its cache.
+        # We send last, because a worker that wakes may take our core and evict our cached data.
         for send, message in ready:
             send(message)
         if self._backlog:
             self._send_backlog()
 
     def _enter_volley(self, indices: Iterable[int] | None = None) -> None:
-        """Give these lanes, or all, their orders of the volley."""
+        """Record the volley's orders in these lanes, or in all, to follow each one separately."""
         call, self._volley = self._volley, None
         assert call
         for order in call.orders if indices is None else map(call.orders.__getitem__, indices):
@@ -107,7 +107,7 @@ class Scheduler:
             call.replies.pop(lane, None)
 
     def _send_backlog(self) -> None:
-        # Permits are counted here, not in the workers, so that a dead worker cannot keep one.
+        # `max_concurrency` is counted here, so that a dead worker cannot keep one of its permits.
         permits = self._max_concurrency or len(self.lanes)
         if self._max_concurrency:
             permits -= sum(lane.order.request.writes_rows for lane in self._busy if lane.order)
@@ -141,7 +141,7 @@ class Scheduler:
             lane = order.lane
             is_running = lane.order is order and not lane.postponed
             if one_by_one and is_running and (reply := lane.worker.receive(SLICE)):
-                self._machine.require_open()  # A handler's `close` would have got this reply.
+                self._machine.require_open()  # A signal handler may have closed the pool.
                 self._finish(order, reply)
             while lane not in replies:
                 if not self.advance(deadline) and not call.is_done:
@@ -149,7 +149,7 @@ class Scheduler:
         return True
 
     def hear_volley(self, call: PendingCall) -> bool:
-        """Wait a slice for all workers at once, if it can be. Returns whether all replied."""
+        """If this call is the unrecorded volley, wait one slice. Returns whether all replied."""
         if call is not self._volley:
             return False
         others = self._backend.receive_all(SLICE)
@@ -205,7 +205,7 @@ class Scheduler:
             and self._supervisor.recovery.restarts
         ):
             self._supervisor.recovery.note(order, reply, call)
-        if order.role or reply.failures or reply.results:  # The last may be only a part.
+        if order.role or reply.failures or reply.results:  # Results may come in parts.
             self._finish_after_trouble(order, reply, call)
         elif call:
             self._deliver(order, reply, call)
@@ -256,7 +256,7 @@ class Scheduler:
             self._deliver(order, reply, call)
 
     def resume(self, lane: Lane) -> None:
-        """Judge the reply that was postponed for this lane, if there is one."""
+        """Judge the failure, if any, that was put off while this lane was in the background."""
         if lane.postponed and lane.order:
             order, (reply, call) = lane.order, lane.postponed
             lane.order = lane.postponed = None
@@ -267,7 +267,7 @@ class Scheduler:
     def _check_health(self, lane: Lane, now: float) -> None:
         if not (order := lane.order):
             return
-        # In this order: a worker may reply and then die, and that reply counts.
+        # We look for a death before a reply, because a worker may reply and then die.
         death = self._supervisor.death(lane)
         self._machine.require_open()
         if lane.waiting_since is None:
@@ -319,7 +319,7 @@ class Scheduler:
     # Giving up
 
     def abandon(self) -> None:
-        """Forget every order. An interrupt may have left anything half done but the workers."""
+        """Forget every order. After an interrupt, only the workers' own state can be trusted."""
         self._volley, self._has_postponed = None, False
         self._backlog.clear()
         self._busy.clear()

@@ -1,4 +1,9 @@
-"""A shard runs its members' episodes. No other file resets, steps or autoresets an env."""
+"""A shard runs its members' episodes. No other file resets, steps or autoresets an env.
+
+A *task* here is one episode of `collect(episode_seeds=...)`, and not a task of asyncio. `holds`
+names the members whose same-step autoreset is put off until their next step. With `exports` false,
+as within a rollout, the reply carries no rows.
+"""
 
 from __future__ import annotations
 
@@ -26,9 +31,9 @@ from vecenv._layers import layers_of, records_video
 # What a member's next step will do.
 STEP, AUTORESET, REPORT_LOSS = range(3)
 _ACTIVITY = (STEPPING, RESETTING, RESETTING)
-"""Of a turn, by what the member's next step will do."""
+"""For each of those three, what the hooks are told that the env is doing."""
 _STEPS_BETWEEN_REPORTS = 32
-"""Of the normalisers' statistics, for when the worker dies."""
+"""The caller gets the normalisers' statistics this often, in case the worker dies."""
 _WHOLE = slice(None)
 _NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
 
@@ -53,6 +58,7 @@ class Episodes:
         self._rows = [range(a - starts[0], b - starts[0]) for a, b in itertools.pairwise(starts)]
         self.is_plain = envs.dialect.kind.has_one_row and not plan.reward_shape
         self.is_revoked, self.hooks, self._steps = False, self.runner.hooks, 0
+        """`is_revoked` is set when the caller has given up on this shard, which must not write."""
         self.runner.shows_progress = plan.restarts or plan.step_timeout is not None
         self._resets_next_step = plan.autoreset_mode is _NEXT_STEP
         self._holds: Collection[int] = ()
@@ -78,7 +84,7 @@ class Episodes:
         runs_tasks: bool,
         holds: Collection[int],
     ) -> Reply:
-        """The options of a step last for one request, so no error can leave them in force."""
+        """Run `work` with these options, and then drop them, even after an error."""
         try:
             self._runs_tasks, self._holds = runs_tasks, frozenset(holds)
             if not runs_tasks:
@@ -120,7 +126,7 @@ class Episodes:
         return self._reply(indices, exports=True)
 
     def _are_usual_resets(self, indices: Sequence[int], keywords: Mapping[int, Keywords]) -> bool:
-        """Whether nothing watches these single envs, and none has or gets any options."""
+        """Whether these are single envs with no streams, hooks, progress reports or options."""
         if not self.is_plain or self._streams or self.hooks.before or self.runner.shows_progress:
             return False
         for index in indices:
@@ -132,7 +138,7 @@ class Episodes:
         return True
 
     def _reset_as_usual(self, indices: Sequence[int], keywords: Mapping[int, Keywords]) -> None:
-        """What `_reset` comes to for such envs. It is written out for speed, as `step` is."""
+        """Does what `_reset` would do for such envs. It is written out for speed, as `step` is."""
         output, members, upcoming = self.output, self.members, self.upcoming
         vectors, starts, output.flags_are_clear = output.writer.vectors, output.starts, False
         for index in indices:
@@ -179,6 +185,7 @@ class Episodes:
             return self._reply(indices, exports)
         apis, infos, rewards = self.apis, output.infos, output.rewards
         vectors, before_env = output.writer.vectors, self.hooks.before
+        # With news, the step ends in the full `_reply`, and not in the shortcut after the loop.
         has_news = before_env is not None or self._keeps_statistics
         board = self.runner.board if self.runner.shows_progress else None
         for index, action in zip(indices, actions):  # noqa: B905 - ending an array's iterator is slow
@@ -290,7 +297,7 @@ class Episodes:
             await rest
 
     def _reset(self, index: int, keywords: Keywords | None) -> EnvCoroutine | None:
-        """With no `keywords`, an autoreset. For an async env, it returns what is left to do."""
+        """`keywords` is None for an autoreset. For an async env, it returns what is left to do."""
         member = self.members[index]
         self.upcoming[index] = STEP
         given = member.autoreset_keywords() if keywords is None else keywords
@@ -341,7 +348,7 @@ class Episodes:
         return reply
 
     def _note_statistics(self, indices: Sequence[int]) -> dict[int, Any]:
-        """Returns those that the caller is due to get: often at first, when they change most."""
+        """Returns the statistics to send. At first they change most, and go with every step."""
         is_due = self._steps < _STEPS_BETWEEN_REPORTS or not self._steps % _STEPS_BETWEEN_REPORTS
         due = {}
         for member in (self.members[index] for index in indices):
@@ -399,7 +406,7 @@ class Episodes:
             self.members[index].statistics = statistics
             self._keeps_statistics |= bool(self.members[index].normalisers)
             for recorder in filter(records_video, layers_of(env)):
-                recorder.name_prefix += f"-restart-{memo.rebuilds}"  # It numbers its films anew.
+                recorder.name_prefix += f"-restart-{memo.rebuilds}"  # It counts from 0 again.
 
         async def start_one(index: int, memo: Memo, seed: int, rows: slice) -> None:
             if request.is_planned:
@@ -430,7 +437,7 @@ class Episodes:
         return Reply(failures=failures)
 
     async def start_afresh(self, index: int, memo: Memo, seed: int | None) -> None:
-        """Give a member its predecessor's task, and reset it so that it can render."""
+        """Give a member its predecessor's settings, and reset it so that it can render."""
         member = self._hand_over(index, memo)
         keywords = {"seed": seed, **snapshot(member.autoreset_keywords())}
         member.note_spare_reset(await self.runner.result(member.reset(keywords)))
