@@ -25,13 +25,13 @@ class ShardRollout:
         self._episodes, self._request = episodes, request
         self._board = episodes.envs.host.board
         self._steps_sent = request.steps_done
-        # This comes before anything that can fail, because the worker must take the memory that
-        # it was offered, or a later request would find it in place of its own.
+        # This comes before anything that can fail. The caller has sent us shared memory for the
+        # result, which would stay allocated in our socket if we did not receive it.
         self._result_arrays = self._own_rows_of_result()
         self._actor = ShardActor(episodes, request)
         self._first_decision: Decision | None = None
         self._step_replies: list[Reply] = []
-        """Those of single steps since our last reply, if they said anything."""
+        """The steps' own replies that were not empty. Our next reply sums them up."""
 
     def _own_rows_of_result(self) -> list[Array | None]:
         """For each leaf, where to write the observations. With None they go into the replies."""
@@ -40,7 +40,7 @@ class ShardRollout:
         if request.result_memory:
             num_rows = plan.row_starts[-1]
             layout = ObservationArrays(plan.observations, request.num_steps, num_rows)
-            # Each worker has the system provide an equal share of the pages beforehand.
+            # The workers share the cost of allocating the pages, and pay it before they step.
             share = layout.nbytes * start // num_rows, layout.nbytes * stop // num_rows
             host = self._episodes.envs.host
             arrays = layout.in_memory(host.map_shared(request.result_memory, layout.nbytes, *share))
@@ -97,6 +97,7 @@ class ShardRollout:
 
     def _new_log(self) -> StepLog:
         request, sent = self._request, self._steps_sent
+        # `seconds_per_reply` is 0 after a worker's crash, and then every step is sent at once.
         capacity = request.num_steps - sent if request.seconds_per_reply else 1
         arrays = [None if array is None else array[sent:] for array in self._result_arrays]
         return StepLog(self._episodes, capacity, arrays)

@@ -1,4 +1,9 @@
-"""What each saved node becomes in the target: its own object, a filled one, or a new one."""
+"""Loading what the envs use from outside. `__init__.py` explains nodes, records and leaves.
+
+Each saved node becomes one of three things: the target's object as it is, that object filled with
+the saved contents, or a new object. The constructor matches nodes with objects and lists the
+differences that refuse the load. Then `prepare` unpickles, and `commit` writes.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,7 @@ from vecenv._reach.objects import Contents
 
 
 class OutsideLoader:
-    """For what one process saved, and some envs of one process of the target.
+    """Loads what one process saved into some envs of one process of the target.
 
     `members` gives the target's env for each saved one. Nothing changes before `commit`.
     """
@@ -37,7 +42,7 @@ class OutsideLoader:
         loading: Loading,
     ) -> None:
         self.differences: list[Difference] = []
-        """Those that refuse the load."""
+        """The differences for which the load is refused."""
         self._source, self._nodes = source, source["nodes"]
         self._process, self._members, self._loading = process, members, loading
         self._comparison = Comparison(source, process, members, loading.exclusions)
@@ -64,8 +69,8 @@ class OutsideLoader:
     def has_compared(self, number: int | None) -> bool:
         return number in self._compared
 
-    # Matching. Two nodes must never fill one object, as they would if `current` led to one task at
-    # the save, and leads to another now.
+    # Matching. Two nodes must never fill one object. If `current` was `tasks[0]` at the save and is
+    # `tasks[1]` now, filling it in place would overwrite `tasks[1]`, so it is assigned instead.
 
     def _match(self, number: int, value: Any) -> None:
         self._matches.setdefault(number, value)
@@ -125,7 +130,7 @@ class OutsideLoader:
         return node.get("layout") is not None and node["layout"] == fields.layout_of(value)
 
     def _link_what_is_left_alone(self) -> None:
-        """What stays, what is excluded, and under a selection all that differs."""
+        """Keep the target's own for what stays or is excluded, and in a selection what differs."""
         is_whole = self._loading.is_whole
         personal = self._source.get("personal", ())
         has_moved = any(saved != own for saved, own in self._members.items())
@@ -168,7 +173,7 @@ class OutsideLoader:
             self.differences.append(difference)
 
     def _attributes_equal_to(self, value: Any) -> str:
-        """For a message: those of the first env. Flags and None are too common to tell anything."""
+        """Names the first env's attributes with this value. Flags and None would match too many."""
         if type(value) not in (int, float, str):
             return ""
         names = []
@@ -179,6 +184,9 @@ class OutsideLoader:
         return ", ".join(names)
 
     def _reason_against(self, pair: Pair, field: Field) -> Reason | None:
+        """Why this differing field must not get its saved value back, or None if it may."""
+        # `at_save` and `at_load` say where the saved worker differs from the caller, then and now.
+        # Envs cannot change the caller's objects, so a difference at the save is their own doing.
         source, at_save = self._source, self._source.get("at_save")
         is_own = at_save is not None and not agrees(at_save, pair.number, field.step)
         # Building a vector env seeds the generators of its spaces from the system.
@@ -192,7 +200,7 @@ class OutsideLoader:
             return None if source["is_split_alike"] else Reason.SPLIT
         if is_of_space or agrees(source["at_load"], pair.number, field.step):
             return None
-        # One that nobody has seeded differs in every run, even where the envs have not drawn yet.
+        # An unseeded generator differs in every run, even where the envs have not drawn yet.
         is_generator = generators.is_generator(field.value) and at_save is not None
         return None if is_generator else Reason.SETTING
 
@@ -207,7 +215,7 @@ class OutsideLoader:
                 filled[field.number] = field.value
             else:
                 assigned.append((pair.value, field))
-        # An equal leaf must follow if it has objects in common with one that gets new ones.
+        # An equal leaf is filled too if it shares objects with a changed one, to keep them shared.
         renewed = {field.number for _, field, _ in self._writes} - self._kept_leaves
         for number in sorted(self._kept_leaves if renewed else ()):
             node = self._nodes[number]

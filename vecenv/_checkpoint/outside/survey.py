@@ -1,4 +1,9 @@
-"""Finding what some envs use from outside, as nodes. Nothing is pickled here."""
+"""Finding what some envs use from outside, as a graph of nodes. Nothing is pickled here.
+
+`__init__.py` explains nodes, records, leaves and roots. A *step* is an attribute or a key, and a
+*use* is the steps that code takes from an object: `("a", "b")` for `args.a.b`. A record gets only
+the fields that are used, so that a setting which no env reads cannot refuse a load.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +39,7 @@ _CACHES_OF_PICTURES = {("minigrid.core.grid", "tile_cache")}
 
 
 class Survey:
-    """First it follows the envs' code, and then their factories."""
+    """Builds the graph. It follows the envs' code first, and then their factories."""
 
     def __init__(self, process: Process, exclusions: Exclusions) -> None:
         self.nodes: list[Node] = []
@@ -91,7 +96,7 @@ class Survey:
     def _is_first(self, *key: Any, keep: Any = None) -> bool:
         if key in self._done:
             return False
-        self._done[key] = keep  # Or another object could get the `id` that is in the key.
+        self._done[key] = keep  # Kept alive, so that no other object gets the `id` in the key.
         return True
 
     # Nodes
@@ -163,7 +168,8 @@ class Survey:
         node["digest"] = inventory.digest
         if _is_undrawn(value):
             node["is_undrawn"] = True
-        if not issubclass(type(value), types.ModuleType):  # Its holder has said what it needs.
+        # For a module, `_add_field` has already added the variables that are used.
+        if not issubclass(type(value), types.ModuleType):
             for code in inventory.code.values():
                 self._meet_code(code)
 
@@ -202,7 +208,7 @@ class Survey:
         return live.wrapped_by(value) is not None and not self._users_code.defines(code)
 
     def _use_part(self, number: int, steps: Steps) -> bool:
-        """Returns False if the first step is no plain field or method: all may be needed."""
+        """Returns False if the first step is no plain field or method, so all may be needed."""
         value, name = self.objects[number], steps[0]
         if type(value) in (types.FunctionType, functools.partial) or fields.is_method(value):
             return False
@@ -301,7 +307,7 @@ class Survey:
                 self._meet_nameless(code)
 
     def _meet_nameless(self, code: Any) -> None:
-        """A class or function that an env has made is the env's own, but not what that names."""
+        """Code that an env has made is saved with the env, but the globals it names are outside."""
         if type(code) is types.FunctionType:
             self._follow_variables(code, None)
         for part in fields_of(code).values():
@@ -341,7 +347,7 @@ def label_of(holder: str, step: Step, value: Any) -> str:
 
 
 def _is_small(mapping: dict[Any, Any]) -> bool:
-    """Whether it has few fields, with those of the dicts in it. Any other object counts as five."""
+    """Whether it has few fields, nested dicts included. Other objects in it count as five each."""
     count, pending = 0, [mapping]
     for each in pending:
         count += len(each)
