@@ -162,7 +162,7 @@ def save(shard: Any, indices: Sequence[int], request: Save) -> Reply:
                 "starts": [bool(output.starts[row]) for row in member.rows],
                 "infos": [_storable(infos[row]) for row in member.rows],
                 "own": member.own_state(),
-                "spare_info": _storable(member.spare_info),
+                "spare_info": _storable(member.hidden_reset_info),
                 "streams": drawn.get(index),
             },
         )
@@ -283,7 +283,7 @@ class PreparedLoad:
             await restoration.apply(episodes.runner.result)
         member.seed, member.options = memo.seed, memo.options
         member.load_own_state(progress["own"])
-        member.spare_info, member.statistics = progress.get("spare_info", {}), None
+        member.hidden_reset_info, member.statistics = progress.get("spare_info", {}), None
         # These three are never changed in place, so branches of one env may share them.
         member.next_autoreset, member.next_reset = progress["once"], progress["errand"]
         member.autoreset_options = progress["standing"]

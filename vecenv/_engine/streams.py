@@ -205,7 +205,7 @@ class Streams(EnvHook):
 
     def start(self, owner: int, origin: Origin, stored: dict[str, Any] | None = None) -> None:
         """Put an owner's streams at this origin, except for those that have a `stored` state."""
-        own = {}
+        own: dict[GlobalGenerator, _Stream] = {}
         for name, generator in BY_NAME.items():
             state = generator.opened(stored[name]) if stored and name in stored else None
             own[generator] = _Stream(generator, origin[name], state)

@@ -108,9 +108,13 @@ class ShardActor:
         latest = self._episodes.output.records.latest_infos()
         # An env that was just lost has no info, but the policy must find its keys even if all our
         # envs were lost. So we join in the info of a new env's first reset, and drop its row.
-        spare_infos = [member.spare_info for member in self._episodes.members if member.spare_info]
-        if spare_infos:
-            infos = _without_last_row(join_rows([*latest.own(), spare_infos[0]]))
+        hidden_infos = [
+            member.hidden_reset_info
+            for member in self._episodes.members
+            if member.hidden_reset_info
+        ]
+        if hidden_infos:
+            infos = _without_last_row(join_rows([*latest.own(), hidden_infos[0]]))
         else:
             infos = latest.joined(only_own=True)
         for key in self._request.hidden_keys:

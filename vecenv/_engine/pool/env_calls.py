@@ -44,7 +44,7 @@ class EnvCalls(Part):
         self._local_call = PendingCall(AsyncState.WAITING_CALL, ())
         self._recent_orders: dict[Any, list[Order]] = {}
         self._awaited: Sequence[int] = ()
-        """The members that were named in the pending `call_async`."""
+        """The members that the pending call has named, which may be a whole call that timed out."""
 
     @_guarded_as("call")
     def call_all(
@@ -57,12 +57,13 @@ class EnvCalls(Part):
         if self._runs_here():
             request = Call(function=function, arguments=[arguments] * len(asked))
             results = self._ask_here("call", request, asked)
-        elif _has_only_a_name(function, arguments):
-            orders = self._repeated_orders(function, arguments, asked)
-            results = self._finish(self.core.begin_asking("call", orders), None)
         else:
-            entries = [arguments] * len(asked)
-            results = self._ask("call", self._calling(function), asked, entries, True)
+            if _has_only_a_name(function, arguments):
+                orders = self._repeated_orders(function, arguments, asked)
+            else:
+                entries = [arguments] * len(asked)
+                orders = self._orders(self._calling(function), asked, entries, True)
+            results = self._finish(self._begin("call", orders, members), None)
         return results if asked is members else _in_order(members, asked, results)
 
     @_guarded_as("call")
@@ -84,15 +85,14 @@ class EnvCalls(Part):
             members = self._everyone
         asked = self._each_once(members)
         orders = self._orders(self._calling(function), asked, [arguments] * len(asked), True)
-        self.core.begin_asking("call_async", orders)
-        self._awaited = members
+        self._begin("call_async", orders, members)
         self.machine.hand_back()
 
     @guarded
     def call_wait(self, timeout: float | None = None) -> list[Any]:
         check_seconds(timeout)
         results = self._finish(self.machine.resume(AsyncState.WAITING_CALL), timeout)
-        return _in_order(self._awaited, self._each_once(self._awaited), results)
+        return results and _in_order(self._awaited, self._each_once(self._awaited), results)
 
     @guarded
     def set_attr(self, name: str, value: Any, members: Sequence[int] | None = None) -> None:
@@ -127,7 +127,12 @@ class EnvCalls(Part):
         if self._runs_here():
             return self._ask_here(method, make_request(entries), members)
         orders = self._orders(make_request, members, entries, are_alike)
-        return self._finish(self.core.begin_asking(method, orders), None)
+        return self._finish(self._begin(method, orders, members), None)
+
+    def _begin(self, method: str, orders: list[Order], members: Sequence[int]) -> PendingCall:
+        call = self.core.begin_asking(method, orders)
+        self._awaited = members
+        return call
 
     def _runs_here(self) -> bool:
         """Envs in the caller's own thread can be neither late nor lost, and so need no scheduler.

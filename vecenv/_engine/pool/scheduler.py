@@ -77,7 +77,7 @@ class Scheduler:
         if self.on_submit:
             self.on_submit()
         if self._volley:
-            self._enter_volley()
+            self._give_lanes_their_orders()
         is_free = not (self._busy or self._backlog or self._max_concurrency or self._has_postponed)
         if type(orders) is Volley and is_free and call:
             self._volley = call
@@ -97,7 +97,7 @@ class Scheduler:
         if self._backlog:
             self._send_backlog()
 
-    def _enter_volley(self, indices: Iterable[int] | None = None) -> None:
+    def _give_lanes_their_orders(self, indices: Iterable[int] | None = None) -> None:
         """Record the volley's orders in these lanes, or in all, to follow each one separately."""
         call, self._volley = self._volley, None
         assert call
@@ -160,7 +160,7 @@ class Scheduler:
             self._volley = None
             return True
         call.replies = call.replies.copy()
-        self._enter_volley(others)
+        self._give_lanes_their_orders(others)
         for index, reply in others.items():
             if reply:
                 self._finish(call.orders[index], reply)
@@ -175,7 +175,7 @@ class Scheduler:
     def advance(self, deadline: float) -> bool:
         """Wait for any reply, for one slice at most. Returns whether there is time left."""
         if self._volley:
-            self._enter_volley()
+            self._give_lanes_their_orders()
         timeout = SLICE if deadline == math.inf else min(SLICE, max(0.0, deadline - self._clock()))
         workers = (lane.worker for lane in self._busy)
         ready = self._backend.wait(workers, timeout) if self._busy else ()

@@ -83,7 +83,8 @@ def _close_envs(backend: Backend, limits: Limits, outcome: Outcome) -> float:
             if reply and known:
                 outcome.failures.update(reply.failures)
             elif death:
-                outcome.losses.extend([death] * bool(known and worker.board[CLOSING]))
+                if known and worker.board[CLOSING]:
+                    outcome.losses.append(death)
             elif not known:
                 if not worker.busy or now <= start + limits.for_a_call:
                     continue

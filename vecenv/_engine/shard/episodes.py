@@ -131,7 +131,7 @@ class Episodes:
             return False
         for index in indices:
             member = self.members[index]
-            if member.next_reset or member.spare_info or member.options is not None:
+            if member.next_reset or member.hidden_reset_info or member.options is not None:
                 return False
             if keywords[member.number].get("options") is not None:
                 return False
@@ -186,7 +186,7 @@ class Episodes:
         apis, infos, rewards = self.apis, output.infos, output.rewards
         vectors, before_env = output.writer.vectors, self.hooks.before
         # With news, the step ends in the full `_reply`, and not in the shortcut after the loop.
-        has_news = before_env is not None or self._keeps_statistics
+        needs_full_reply = before_env is not None or self._keeps_statistics
         board = self.runner.board if self.runner.shows_progress else None
         for index, action in zip(indices, actions):  # noqa: B905 - ending an array's iterator is slow
             try:
@@ -205,7 +205,7 @@ class Episodes:
                     is_deferred = type(result) is _Deferred
                     rest = result.coroutine if is_deferred else self._conclude(index, result)
                     self.runner.go_on(index, rest)
-                    has_news, before_env = True, self.hooks.before
+                    needs_full_reply, before_env = True, self.hooks.before
                     continue
                 if isinstance(reward, float) or type(reward) is int:
                     rewards[index] = reward
@@ -225,12 +225,15 @@ class Episodes:
                     if self._resets_next_step:
                         upcoming[index] = AUTORESET
                     else:
-                        self._end_otherwise(index, observation)
-                        has_news, before_env = True, self.hooks.before  # A reset may add a hook.
+                        self._end_without_next_step_reset(index, observation)
+                        needs_full_reply, before_env = (
+                            True,
+                            self.hooks.before,
+                        )  # A reset may add a hook.
             except BaseException as error:
                 self.runner.fail(index, error)
-                has_news = True
-        if has_news or (exports and output.exports):
+                needs_full_reply = True
+        if needs_full_reply or (exports and output.exports):
             return self._reply(indices, exports)
         if board is not None:
             board[RUNNING] = 0
@@ -242,7 +245,7 @@ class Episodes:
                 return Reply(carried)
         return QUIET
 
-    def _end_otherwise(self, index: int, observation: Any) -> None:
+    def _end_without_next_step_reset(self, index: int, observation: Any) -> None:
         """For a single env whose episode has ended, in any mode but next-step autoreset."""
         self.output.note_ending(index, observation)
         if self._end(index) and (rest := self._reset(index, None)):
@@ -254,7 +257,7 @@ class Episodes:
         has_keywords = (
             member.next_autoreset or member.next_reset or member.autoreset_options is not None
         )
-        if has_keywords or member.spare_info or self.upcoming[index] != AUTORESET:
+        if has_keywords or member.hidden_reset_info or self.upcoming[index] != AUTORESET:
             return _Deferred(self._advance(index, None))
         self.upcoming[index] = STEP
         result = self.apis[index].reset()
@@ -323,8 +326,8 @@ class Episodes:
         self, member: Member, result: Any, keywords: Keywords | None, given: Keywords
     ) -> None:
         member.write_reset(result, given)
-        if member.spare_info:
-            member.spare_info = {}
+        if member.hidden_reset_info:
+            member.hidden_reset_info = {}
         if keywords is not None:
             member.remember_reset(keywords)
         elif member.next_autoreset and "seed" not in member.next_reset:
@@ -440,7 +443,7 @@ class Episodes:
         """Give a member its predecessor's settings, and reset it so that it can render."""
         member = self._hand_over(index, memo)
         keywords = {"seed": seed, **snapshot(member.autoreset_keywords())}
-        member.note_spare_reset(await self.runner.result(member.reset(keywords)))
+        member.note_hidden_reset(await self.runner.result(member.reset(keywords)))
         self.upcoming[index] = REPORT_LOSS
 
     def _hand_over(self, index: int, memo: Memo) -> Member:

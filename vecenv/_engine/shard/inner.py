@@ -119,7 +119,7 @@ class InnerVectorEnv(Member):
         lost = [self.rows[row] for row in self.restarted_rows()]
         output.restarted += lost
         # A lost row has no info, but a policy must still find its keys.
-        self.spare_info = self._last_info if lost else {}
+        self.hidden_reset_info = self._last_info if lost else {}
         if not lost:
             self._last_info = output.infos.get(self.rows[0], self._last_info)
         if output.plan.autoreset_mode is AutoresetMode.DISABLED and not (

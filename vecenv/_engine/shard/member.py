@@ -36,7 +36,7 @@ class Member:
     output: Output
     rows: range
     """Numbered from the shard's first row."""
-    spare_info: dict[Any, Any] = {}
+    hidden_reset_info: dict[Any, Any] = {}
     """The info of the hidden reset after a rebuild. It is kept until the next episode begins."""
 
     def __init__(self, env: Any, adapter: Adapter | None, number: int) -> None:
@@ -167,11 +167,11 @@ class Member:
     def write_no_reward(self) -> None:
         self.output.clear_rewards(self.rows)
 
-    def note_spare_reset(self, result: Any) -> None:
+    def note_hidden_reset(self, result: Any) -> None:
         """A rebuilt env is reset at once. No row shows that, but its info has the env's keys."""
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         info = self._info_of_one_row(result[1]) if is_pair and result[1] else None
-        self.spare_info = snapshot_info(info, self.name) if isinstance(info, dict) else {}
+        self.hidden_reset_info = snapshot_info(info, self.name) if isinstance(info, dict) else {}
 
     def _info_of_one_row(self, info: Any) -> Any:
         return info
