@@ -520,9 +520,10 @@ def test_a_save_calls_no_python_function_for_each_record():
         tasks = [Task(name) for name in range(size)]
         envs = SyncVectorEnv([functools.partial(Visits, tasks if is_given else None)])
         envs.envs[0].table = tasks
-        profile = cProfile.Profile(builtins=False)
+        profile = cProfile.Profile()
         profile.runcall(save_state, envs)
-        return sum(entry.callcount for entry in profile.getstats())
+        # The profile describes a built-in function by a string, and a Python one by its code.
+        return sum(entry.callcount for entry in profile.getstats() if type(entry.code) is not str)
 
     for is_given in (False, True):
         assert python_calls(20_000, is_given) < python_calls(2000, is_given) + 1000

@@ -34,7 +34,9 @@ def test_a_global_array_is_freed_when_it_is_replaced_and_can_be_resized(backend,
     monkeypatch.setattr(sys.modules[__name__], "TABLE", None)
     globals()["TABLE"] = np.zeros(8)
     _use(backend([NamesGlobals] * 2))
-    TABLE.resize(16)
+    # NumPy resizes only an array with a single reference. Python 3.14 counts a global differently.
+    if sys.version_info < (3, 14):
+        TABLE.resize(16)
     old, globals()["TABLE"] = weakref.ref(TABLE), np.ones(3)
     assert old() is None
 
