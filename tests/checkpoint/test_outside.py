@@ -525,5 +525,6 @@ def test_a_save_calls_no_python_function_for_each_record():
         # The profile describes a built-in function by a string, and a Python one by its code.
         return sum(entry.callcount for entry in profile.getstats() if type(entry.code) is not str)
 
+    python_calls(10, False)  # The first save of a process imports the code that saves.
     for is_given in (False, True):
         assert python_calls(20_000, is_given) < python_calls(2000, is_given) + 1000
