@@ -15,6 +15,7 @@ import pytest
 import vecenv
 from tests.support import assert_identical, play
 from vecenv._measure import profile, report
+from vecenv._measure.stopwatch import Stopwatch
 from vecenv.compat import baselines, gym21, gym26, tianshou
 
 Shared = vecenv.SharedMemoryVectorEnv
@@ -84,7 +85,7 @@ def test_results_are_the_same_and_nothing_is_left_running(backend, monkeypatch):
     assert_identical(play(ours, 5), play(theirs, 5))
     assert_identical(found.step_seconds, totals)
     if backend.name in ("sync", "threads"):
-        assert not any(shard.episodes.turns.stopwatch for shard in ours._pool.core.shards)
+        assert not any(shard.episodes.hooks.find(Stopwatch) for shard in ours._pool.core.shards)
 
 
 @pytest.mark.parametrize(
