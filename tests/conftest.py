@@ -97,6 +97,8 @@ def _one_variant_of_each(items):
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
         others = [id(value) for name, value in params.items() if name not in _VARIANTS]
+        if item.get_closest_marker("ray") and "backend" in params:
+            others = []  # Actors take seconds to start, and the other backends run every case.
         variants[(item.path, item.originalname, *others)].append(item)
     return [group[turn % len(group)] for turn, group in enumerate(variants.values())]
 
