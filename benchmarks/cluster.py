@@ -28,7 +28,7 @@ if __name__ == "__main__":
             (name, f"{cheetahs.rate(name):,.0f}", f"{cheetahs.ratio(name, 'Tianshou'):.1f}")
             for name in cheetahs.rates
         ]
-        show("HalfCheetah-v5 x16", ("contender", "steps/s", "/ Tianshou"), rows)
+        show("HalfCheetah-v5 x16", ("class", "steps/s", "/ Tianshou"), rows)
 
         weights = np.random.default_rng(0).normal(size=(17, 6))
 
