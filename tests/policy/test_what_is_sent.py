@@ -252,6 +252,7 @@ def test_a_worker_loads_a_cached_model_once_until_the_caller_clears_the_cache(
         load.cache_clear()
 
 
+@pytest.mark.peers
 def test_a_cached_result_is_looked_up_by_a_device_and_a_dtype(workers):
     import torch
 
