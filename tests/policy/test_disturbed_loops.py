@@ -121,6 +121,40 @@ def test_two_tasks_cannot_await_one_stream_and_collect_cannot_cut_in():
 
 
 @each_front
+def test_a_second_async_for_raises_while_the_first_is_in_its_body(front):
+    async def main():
+        episodes = []
+        async for episode in iter_episodes(envs, _ones_later, n_episode=4):
+            episodes.append(episode)
+            if len(episodes) == 1:
+                second = _gathered(iter_episodes(envs, _ones_later, n_episode=2))
+                with pytest.raises(ValueError, match="Another `async for`"):
+                    await asyncio.create_task(second)
+        return episodes
+
+    with _open(front, counters(2)) as envs:
+        _assert_whole(asyncio.run(main()), 4)
+
+
+@pytest.mark.parametrize("in_generator", [False, True])
+def test_an_async_for_that_was_left_keeps_no_loop_out(in_generator):
+    async def passed_on(stream):
+        async for episode in stream:
+            yield episode
+
+    async def main():
+        stream = iter_episodes(envs, _ones_later, n_episode=9)
+        async for _ in passed_on(stream) if in_generator else stream:
+            break
+        second = _gathered(iter_episodes(envs, _ones_later, n_episode=4))
+        # Python closes a generator that was left only later, so its loop is still open here.
+        return await (second if in_generator else asyncio.create_task(second))
+
+    with _open("sync", counters(2)) as envs:
+        _assert_whole(asyncio.run(main()), 4)
+
+
+@each_front
 def test_a_loop_whose_envs_were_taken_during_its_body_raises(front):
     async def main():
         first = iter_episodes(envs, _ones_later, n_episode=9)

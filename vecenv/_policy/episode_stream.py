@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
+from collections.abc import Awaitable
 from typing import Any
 
 from vecenv._engine import Pool, awaited
@@ -63,8 +65,10 @@ class EpisodeStream:
 
     # Under `async for`
 
-    def __aiter__(self) -> EpisodeStream:
-        return self
+    def __aiter__(self) -> _AsyncIterator:
+        iterator = _AsyncIterator(self)
+        self._claim.open_iterators.add(iterator)
+        return iterator
 
     async def __anext__(self) -> Episode:
         import asyncio
@@ -74,7 +78,8 @@ class EpisodeStream:
         if not self._loop.goal.is_met:
             self._claim.take()
         try:
-            self._claim.waiter = asyncio.current_task()
+            if task := asyncio.current_task():
+                self._claim.last_task, self._claim.is_awaited = weakref.ref(task), True
             request = self._resume()
             while request is not None and type(request) is not Finished:
                 request = self._steps.send(await self._serve(request))
@@ -85,7 +90,7 @@ class EpisodeStream:
             _replace_stop(error)
             raise
         finally:
-            self._claim.waiter = None
+            self._claim.is_awaited = False
         if request is None:
             self._end()
             raise StopAsyncIteration
@@ -143,6 +148,7 @@ class EpisodeStream:
 
     def _end(self) -> None:
         self._is_over = True
+        self._claim.open_iterators.clear()
         self._steps.close()
 
     async def _let_policy_calls_unwind(self) -> None:
@@ -152,6 +158,19 @@ class EpisodeStream:
         self._loop.policy_calls.clear()
         if tasks:
             await asyncio.wait(tasks, timeout=_SECONDS_TO_UNWIND)
+
+
+class _AsyncIterator:
+    """Only its `async for` refers to it, so it is freed when that is left, as by `break`."""
+
+    def __init__(self, stream: EpisodeStream) -> None:
+        self._stream = stream
+
+    def __aiter__(self) -> _AsyncIterator:
+        return self
+
+    def __anext__(self) -> Awaitable[Episode]:
+        return self._stream.__anext__()
 
 
 def _run(loop: Loop, seed: int | None, progress: bool) -> Steps:
