@@ -156,6 +156,29 @@ def test_failed_and_refused_rollouts_leave_nothing_mapped(count):
         assert rollout(envs, lambda rows: [0], 4).observations.shape[:2] == (5, 2)
 
 
+def test_a_rollout_makes_the_autoresets_that_collect_held_back(backend):
+    envs = backend(counters(2), autoreset_mode="SameStep")
+    collect(envs, _ones, n_episode=2)
+    with pytest.raises(ZeroDivisionError):
+        rollout(envs, lambda rows: 1 / 0, 2)
+    steps = rollout(envs, _ones, 2)
+    assert steps.observations[:, 0, 1:3].tolist() == [[1, 0], [1, 1], [1, 2]]
+    collect(envs, _ones, n_episode=2)
+    assert rollout(envs, _ones, 2).starts.tolist() == [[True] * 2, [False] * 2, [False] * 2]
+
+
+def test_an_env_that_fails_in_a_held_autoreset_needs_a_reset(backend):
+    envs = backend(
+        [lambda: Faulty(0, throw(KeyError), "reset", length=2)], autoreset_mode="SameStep"
+    )
+    envs.set_autoreset(options={"fail": True})
+    collect(envs, _ones, n_episode=1)
+    with pytest.raises(KeyError):
+        rollout(envs, _ones, 1)
+    with pytest.raises(ResetNeeded):
+        envs.step([1])
+
+
 def _first_inputs(envs):
     def policy(rows, starts, infos):
         return _ones(rows), {"start": starts, "t": infos.get("t", np.zeros(len(rows), int))}

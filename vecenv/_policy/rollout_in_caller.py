@@ -138,6 +138,8 @@ class Rollouts(Part):
         core.wait(call, None)
         self.machine.finish()
         if _has_failed(call):
+            for reply in call.replies.values():  # An env fails here only in a held autoreset.
+                self.machine.note_lost(member for member in reply.failures if member is not None)
             # Any other request makes the workers that are ready drop their policy and memory.
             core.ask("rollout", core.maker.orders(None, lambda _: Request()))
             core.raise_failure(call)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from vecenv._data.values import Array
 from vecenv._engine.host import CANCELLED
 from vecenv._engine.messages import QUIET, Failures, Reply
-from vecenv._engine.shard.episodes import AUTORESET, Episodes
+from vecenv._engine.shard.episodes import Episodes
 from vecenv._policy.observation_arrays import ObservationArrays
 from vecenv._policy.shard_actor import Decision, ShardActor
 from vecenv._policy.step_log import StepLog
@@ -53,8 +53,9 @@ class ShardRollout:
     def choose_first_actions(self) -> Failures:
         """Call the policy while no env has stepped, so that an error leaves them all usable."""
         episodes = self._episodes
-        if episodes.output.keeps_endings and AUTORESET in episodes.upcoming:
-            return {}  # `collect` has held back an autoreset, so the observations will change.
+        # `collect` may have held back an autoreset, and the policy must see the new episode.
+        if failures := episodes.finish_held().failures:
+            return dict(failures)
         try:
             self._first_decision = self._actor.decide()
         except Exception as error:
@@ -71,8 +72,6 @@ class ShardRollout:
         and the caller may rebuild that env and call again. `rebuilt` then names it.
         """
         if not rebuilt:
-            if failures := self._finish_held_autoresets():
-                return Reply(failures=failures)
             self._log = self._new_log()
         steps_before = self._log.num_steps
         failures = self._take_steps(rebuilt)
@@ -88,12 +87,6 @@ class ShardRollout:
         if reply.failures:  # No restart mends the policy's failure, whose key is None.
             return self._request.may_resume and None not in reply.failures
         return bool(reply.results) and self._steps_sent < self._request.num_steps
-
-    def _finish_held_autoresets(self) -> Failures:
-        """`collect` may have left some. A failure here is final, as it belongs to no step."""
-        for error in self._episodes.finish_held().failures.values():
-            return {None: error}
-        return {}
 
     def _new_log(self) -> StepLog:
         request, sent = self._request, self._steps_sent
