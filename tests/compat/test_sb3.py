@@ -133,6 +133,16 @@ def test_a_nested_setting_is_refused(name, indices):
 
 
 @IN_PROCESS_AND_PACKED
+def test_an_env_that_is_named_twice_is_called_twice(name):
+    results = []
+    for envs in (CLASSES[name](counters(2)), theirs.DummyVecEnv(counters(2))):
+        envs.env_method("reset", indices=[1, 0, 1])
+        results.append(envs.reset().tolist())
+        envs.close()
+    assert results[0] == results[1] == [[0, 1, 0, 0], [1, 2, 0, 0]]
+
+
+@IN_PROCESS_AND_PACKED
 def test_indices_may_come_in_any_order_form_and_number(name):
     envs = CLASSES[name](counters(4))
     for indices, expected in [

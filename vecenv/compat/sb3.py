@@ -116,9 +116,10 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
     ) -> list[Any]:
         """The results of this method of these envs, or of all."""
         members = None if indices is None else self._members(indices)
-        return self._pool.calls.call_all(
-            call_method, method_name, method_args, method_kwargs, members=members
-        )
+        call_all, call = self._pool.calls.call_all, (method_name, method_args, method_kwargs)
+        if members and len(set(members)) < len(members):  # SB3 calls such an env several times.
+            return [call_all(call_method, *call, members=[member])[0] for member in members]
+        return call_all(call_method, *call, members=members)
 
     def env_is_wrapped(self, wrapper_class: Any, indices: VecEnvIndices = None) -> list[bool]:
         """Whether each of these envs, or of all, has such a wrapper."""
