@@ -153,6 +153,53 @@ def test_a_factorys_values_pair_by_position(form):
         load_state(SyncVectorEnv([form(0.7)]), state)
 
 
+def _written(expression):
+    """A factory that calls a function, as an edited script would have it."""
+    namespace = dict(globals())
+    exec(f"def make_env(): return {expression}", namespace)
+    make_env = namespace["make_env"]
+    return lambda: make_env()
+
+
+@pytest.mark.parametrize(
+    ("saved", "edited", "change"),
+    [
+        ("Logs('run', 0.5)", "Logs('run', 0.7)", r"0\.5, now 0\.7"),
+        ("Keeps('easy')", "Keeps('hard')", "'easy', now 'hard'"),
+        ("Keeps((3, 4), sum)", "Keeps((3, 5), sum)", "4, now 5"),
+        ("Keeps(None)", "Keeps(True)", "None, now True"),
+    ],
+)
+def test_a_constant_that_was_edited_in_a_factory_is_refused(backend, saved, edited, change):
+    source, same, other = (backend([_written(text)]) for text in (saved, saved, edited))
+    source.reset(seed=0)
+    state, expected = save_state(source), future(source)
+    with pytest.raises(ValueError, match=f"`make_env.constants`: {change}"):
+        load_state(other, state)
+    for target, way_on in [(same, {}), (other, {"force": True})]:
+        load_state(target, state, **way_on)
+        assert future(target) == expected
+
+
+def test_an_edited_constant_is_kept_by_the_names_that_the_refusal_gives():
+    source, target = (SyncVectorEnv([_written(f"Logs('run', {scale})")]) for scale in (0.5, 0.7))
+    with pytest.raises(ValueError, match=r"is in `Logs\.scale` too"):
+        load_state(target, state := save_state(source))
+    load_state(target, state, exclude=["make_env.constants", "Logs.scale"])
+    assert target.get_attr("scale") == (0.7,)
+    load_state(target, save_state(source, exclude=["constants"]))
+    assert target.get_attr("scale") == (0.5,)
+
+
+def test_an_edited_keyword_of_make_needs_only_its_own_name_and_unused_text_none():
+    source, target = (
+        SyncVectorEnv([_written(f"[str({name!r}), gymnasium.make('Pendulum-v1', g={g})][1]")])
+        for name, g in [("first run", 9.8), ("second run", 1.6)]
+    )
+    load_state(target, save_state(source), exclude=["g"])
+    assert target.get_attr("g") == (1.6,)
+
+
 def test_a_keyword_that_only_one_factory_has_is_a_difference():
     plain, scaled = functools.partial(Logs, "run"), functools.partial(Logs, "run", scale=2)
     for source, target, change in [

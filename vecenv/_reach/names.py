@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from vecenv._reach.calls import Recipient, arguments_in, parameter_of
 from vecenv._reach.modules import namespace_of
+from vecenv._reach.objects import SCALARS
 from vecenv._reach.users_code import UsersCode, module_of
 from vecenv._script import Namespace, with_nested_code
 
@@ -19,6 +20,7 @@ Steps = tuple[str, ...]
 """The attributes or keys that follow a name: `("a", "b")` for `args.a.b` and `args["a"].b`."""
 
 _GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_CONSTANT = ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST")
 _IN_CELL = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _SUBSCRIPTS = ("BINARY_SUBSCR", "STORE_SUBSCR", "DELETE_SUBSCR")
 _MOST_CALLS_DEEP = 4
@@ -83,6 +85,22 @@ def variables_in(module: str, steps: Steps, users_code: UsersCode) -> list[Varia
     if steps and steps[0] != "__dict__":
         return [Variable(namespace, steps[0], steps[1:])]
     return [Variable(namespace, name, ()) for name in list(namespace) if not name.startswith("__")]
+
+
+def constants_in(function: types.FunctionType) -> list[Any]:
+    """The numbers, texts, flags and Nones that are written in it, in the order of its code."""
+    found = []
+    for code in with_nested_code(function.__code__):
+        for instruction in dis.get_instructions(code):
+            if instruction.opname in _CONSTANT:
+                found += _flattened(instruction.argval)
+    return found
+
+
+def _flattened(constant: Any) -> list[Any]:
+    if type(constant) is tuple:
+        return [part for item in constant for part in _flattened(item)]
+    return [constant] if type(constant) in SCALARS else []
 
 
 def uses_of_local(function: types.FunctionType, name: str) -> list[Steps]:

@@ -27,7 +27,7 @@ from vecenv._engine.shard.episodes import Episodes
 class Shard:
     """It is made in the caller, sent to its worker, and there given a host by `settle_in`."""
 
-    roster: ShardEnvs
+    envs: ShardEnvs
     episodes: Episodes
 
     def __init__(
