@@ -19,7 +19,7 @@ import vecenv
 from tests import toy_envs
 from tests.support import MODES, assert_identical, assert_resumes, play, run_script
 from tests.toy_envs import Counter, Sampler, Watched, counters, one_faulty
-from vecenv._checkpoint.capture.layers import attributes_of
+from vecenv._checkpoint.capture.layers import state_attributes
 from vecenv.wrappers import ActionLimit, EpisodeLimit
 
 _SPACE = spaces.Dict(position=spaces.Box(0, 1, (2,)), name=spaces.Text(4))
@@ -360,6 +360,6 @@ def test_our_classes_store_the_state_that_they_name_and_a_subclass_its_own():
     source.reset()
     source.step([1, 1])
     source.env.level = 3
-    assert set(attributes_of(source.env)) == {*Counting._saved, "level"}
+    assert set(state_attributes(source.env)) == {*Counting._saved, "level"}
     vecenv.load_state(target, vecenv.save_state(source))
     assert (target.env.level, target.action_count, target.max_steps) == (3, 2, 4)

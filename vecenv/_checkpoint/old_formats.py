@@ -237,7 +237,9 @@ class EntryLoader:
             self._changes.append(functools.partial(objects.put_back, target, saved))
 
     def _set_variables(self, entry: Entry, owner: Any, values: dict[str, Any]) -> None:
-        for name in entry["variables"] if self._loading.is_whole else ():
+        if not self._loading.is_whole:
+            return
+        for name in entry["variables"]:
             if owner is None:
                 raise _lacks(entry)
             path = (*entry["label"], name)

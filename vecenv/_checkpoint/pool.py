@@ -153,15 +153,13 @@ class Checkpoints(Part, InPlace):
         """Finds what is the envs' own, and fetches the large ones among that."""
         here, own, large = self._caller(), [], {}
         for source in sources:
-            is_whole = source["is_whole"]
-            own.append(
-                caller.find_own_nodes(source, here, saving.exclusions) if is_whole else set()
-            )
+            numbers = set()
+            if source["is_whole"]:
+                numbers = caller.find_own_nodes(source, here, saving.exclusions)
+            own.append(numbers)
             if source["left_out"]:
-                large[source["members"][0]] = (
-                    source,
-                    sorted(own[-1].intersection(source["left_out"])),
-                )
+                wanted = sorted(numbers.intersection(source["left_out"]))
+                large[source["members"][0]] = source, wanted
         if large:  # Even a worker that has nothing to add must let go of its survey.
             orders = self.core.maker.orders(
                 large, lambda some: SaveLarge(numbers=large[some[0]][1])
@@ -251,7 +249,8 @@ class Checkpoints(Part, InPlace):
         try:
             in_workers = self._ask_to_prepare(members, request, loading)
             places = {each.place for each in in_workers if each.reason is Reason.NO_COPY}
-            if [at for at in places if caller.lend_copy(sources[at[0]], at[1], here)]:
+            were_lent = [caller.lend_copy(sources[source], node, here) for source, node in places]
+            if any(were_lent):
                 self._cancel_load(members, None)
                 in_workers = self._ask_to_prepare(members, request, loading)
             if differences or in_workers:
@@ -273,7 +272,9 @@ class Checkpoints(Part, InPlace):
         recovery, exclusions = self.core.recovery, loading.exclusions
         for key in [key for key in memo.settings if is_excluded_setting(key, None, exclusions)]:
             del memo.settings[key]
-        for key, value in recovery.memos[member].settings.items() if recovery.restarts else ():
+        if not recovery.restarts:
+            return
+        for key, value in recovery.memos[member].settings.items():
             if is_excluded_setting(key, None, exclusions):
                 memo.settings[key] = value
 

@@ -44,8 +44,14 @@ def set_statistics(wrappers: Iterable[Any], statistics: list[tuple[Any, ...]]) -
 @contextlib.contextmanager
 def frozen(wrappers: Iterable[Any], keeps_returns: bool = True) -> Iterator[None]:
     """They learn nothing meanwhile, and are then left as they were."""
-    names = ("update_running_mean", *_RETURNS * keeps_returns)
-    before = [(w, n, copy.copy(getattr(w, n))) for w in wrappers for n in names if hasattr(w, n)]
+    names = ["update_running_mean"]
+    if keeps_returns:
+        names += _RETURNS
+    before = []
+    for wrapper in wrappers:
+        for name in names:
+            if hasattr(wrapper, name):
+                before.append((wrapper, name, copy.copy(getattr(wrapper, name))))
     try:
         for wrapper, _, _ in before:
             wrapper.update_running_mean = False

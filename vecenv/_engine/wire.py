@@ -32,8 +32,7 @@ from vecenv._engine.messages import (
     SetAutoreset,
     Step,
 )
-from vecenv._engine.pickling import dumps as dumps
-from vecenv._engine.pickling import pickle_for_workers as pickle_for_workers
+from vecenv._engine.pickling import dumps, pickle_for_workers
 from vecenv._engine.shard.shard import Shard
 from vecenv._generators import reduce_global
 from vecenv._pickling import Hook, Pickler

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,9 +32,12 @@ class EpisodeBuilder:
     """Holds the episodes that are running, by env id. Rows of any other env are passed over."""
 
     def __init__(self, envs: Any, is_same_step: bool, keeps_infos: bool) -> None:
-        self._observation_space = envs.single_observation_space
+        observation_space = envs.single_observation_space
         self._action_space = envs.single_action_space
-        self.observations = Layout(self._observation_space)
+        self._new_episode = functools.partial(
+            Episode, observation_space=observation_space, action_space=self._action_space
+        )
+        self.observations = Layout(observation_space)
         self.actions = Layout(self._action_space)
         self._is_same_step, self._keeps_infos = is_same_step, keeps_infos
         self.running: dict[int, _Running] = {}
@@ -90,7 +94,7 @@ class EpisodeBuilder:
 
     def lost_in_reset(self, batch: Batch, env_id: int, seed: int | None) -> Episode:
         """The empty episode of an env that was lost in the reset that was to begin it."""
-        return Episode(
+        return self._new_episode(
             observations=self.observations.batch([column[:0].copy() for column in batch.columns]),
             actions=create_empty_array(self._action_space, n=0),
             rewards=np.zeros(0),
@@ -98,8 +102,6 @@ class EpisodeBuilder:
             truncated=True,
             restarted=True,
             env_id=env_id,
-            observation_space=self._observation_space,
-            action_space=self._action_space,
             seed=seed,
             infos=[] if self._keeps_infos else None,
         )
@@ -124,7 +126,7 @@ class EpisodeBuilder:
             action_batch = self.actions.batch(actions)
         else:
             action_batch = create_empty_array(self._action_space, n=0)
-        return Episode(
+        return self._new_episode(
             observations=self.observations.batch(observations),
             actions=action_batch,
             rewards=rewards,
@@ -132,8 +134,6 @@ class EpisodeBuilder:
             truncated=truncated,
             restarted=is_lost,
             env_id=env_id,
-            observation_space=self._observation_space,
-            action_space=self._action_space,
             seed=seed,
             infos=infos if self._keeps_infos else None,
             extras=stack_steps(extras),

@@ -39,7 +39,7 @@ def _checked_part(part: Any, num_envs: int) -> Any:
             "`memory` holds numbers, which JAX's typed keys hide. Pass "
             "`jax.random.key_data(keys)`, and call `jax.random.wrap_key_data` in the policy."
         )
-    return snapshot(part if is_tensor(part) else as_arrays(part))
+    return snapshot(part if _can_detach(part) else as_arrays(part))
 
 
 def checked_new_memory(given: Any, returned: Any) -> Any:
@@ -50,10 +50,10 @@ def checked_new_memory(given: Any, returned: Any) -> Any:
 def _checked_new_part(old: Any, new: Any) -> Any:
     if isinstance(new, Sequence) and length_of(new) != len(old):
         _refuse_new_part(old, new, (length_of(new),))  # A `range` may be too large to convert.
-    if not is_tensor(old):
+    if not _can_detach(old):
         holds_objects = old.dtype.hasobject and old.ndim == 1 and np.iterable(new)
         new = object_array(new) if holds_objects else np.asarray(as_numpy(new))
-    if is_tensor(new) != is_tensor(old) or tuple(new.shape) != tuple(old.shape):
+    if _can_detach(new) != _can_detach(old) or tuple(new.shape) != tuple(old.shape):
         _refuse_new_part(old, new, tuple(getattr(new, "shape", ())))
     return _copied(new)
 
@@ -88,20 +88,20 @@ def _with_dtype(part: Any, replaced_rows: list[int], dtype: Any) -> Any:
     """Cast to the dtype that the policy returned, or a wider one if other rows would change."""
     other_rows = part[np.setdiff1d(range(len(part)), replaced_rows).tolist()]
     if not (_cast(_cast(other_rows, dtype), part.dtype) == other_rows).all():
-        library = sys.modules["torch"] if is_tensor(part) else np
+        library = sys.modules["torch"] if _can_detach(part) else np
         dtype = library.promote_types(part.dtype, dtype)
     return _cast(part, dtype)
 
 
 def _cast(part: Any, dtype: Any) -> Any:
-    return part.to(dtype) if is_tensor(part) else part.astype(dtype)
+    return part.to(dtype) if _can_detach(part) else part.astype(dtype)
 
 
 def join_memories(memories: Sequence[Any]) -> Any:
     """One memory with the rows of all these."""
 
     def join(*parts: Any) -> Any:
-        return sys.modules["torch"].cat(parts) if is_tensor(parts[0]) else np.concatenate(parts)
+        return sys.modules["torch"].cat(parts) if _can_detach(parts[0]) else np.concatenate(parts)
 
     if memories[0] is None:
         return None
@@ -130,8 +130,9 @@ def _map(function: Callable[..., Any], first: Any, *others: Any) -> Any:
 
 
 def _copied(part: Any) -> Any:
-    return part.detach().clone() if is_tensor(part) else part.copy()
+    return part.detach().clone() if _can_detach(part) else part.copy()
 
 
-def is_tensor(value: Any) -> bool:
+def _can_detach(value: Any) -> bool:
+    """True of a tensor, and also of a container of tensors that acts like one, as a TensorDict."""
     return hasattr(value, "detach")

@@ -11,10 +11,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from vecenv._engine import wire
 from vecenv._engine.clock import SLICE
 from vecenv._engine.exceptions import transfer_error
 from vecenv._engine.messages import Request
+from vecenv._engine.pickling import dumps
 from vecenv._engine.pool.calls import Order, PendingCall
 from vecenv._engine.pool.core import Core, Part, guarded
 from vecenv._engine.pool.state import TIMED_OUT, AsyncState
@@ -124,7 +124,7 @@ class Rollouts(Part):
         memory = memory_rows(request.memory, self.core.plan.rows_of(members))
         if request.attachment:
             try:
-                memory = wire.dumps(memory)
+                memory = dumps(memory)
             except Exception as error:
                 raise transfer_error("`memory` cannot be pickled for the workers", error) from error
         runs_trial = request.runs_trial and members[0] == 0  # One worker's trial is enough.

@@ -127,12 +127,8 @@ class Inventory:
         """What these objects hold, and a summary of everything else about them."""
         parts: list[Any] = []
         outline: list[Any] = []
-        numbers, found, stops, records = (
-            self.numbers,
-            self.objects,
-            self._stops,
-            self.record_classes,
-        )
+        numbers, found = self.numbers, self.objects
+        stops, records = self._stops, self.record_classes
         for value in [part for part in level if type(part) not in SCALARS]:
             kind, key = type(value), id(value)
             if key in stops:

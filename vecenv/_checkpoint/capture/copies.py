@@ -10,7 +10,7 @@ from gymnasium.utils import EzPickle
 
 from vecenv._checkpoint.capture import mujoco
 from vecenv._checkpoint.capture.in_place import OURS_IN_PLACE
-from vecenv._checkpoint.capture.layers import attributes_of, find_layers, is_for_display
+from vecenv._checkpoint.capture.layers import find_layers, is_for_display, state_attributes
 from vecenv._checkpoint.capture.views import Later
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import Pickler, dumps_keeping_classes, loads_keeping_classes
@@ -45,10 +45,12 @@ def copy_without_displays(envs: list[Any]) -> Any:
 
 
 def _displays(env: Any) -> set[int]:
-    layers = (layer for layer in find_layers(env).values() if not isinstance(layer, EzPickle))
-    held = (
-        v for layer in layers for v in attributes_of(layer).values() if is_for_display(layer, v)
-    )
-    return {
-        id(part) for value in held for part in (value if type(value) in (list, tuple) else [value])
-    }
+    """The `id` of each window, clock and the like, in the layers that pickle their attributes."""
+    found: set[int] = set()
+    for layer in find_layers(env).values():
+        if isinstance(layer, EzPickle):
+            continue
+        for value in state_attributes(layer).values():
+            if is_for_display(layer, value):
+                found.update(map(id, value if type(value) in (list, tuple) else [value]))
+    return found

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vecenv._checkpoint.capture.in_place import Saving
-from vecenv._checkpoint.capture.layers import attributes_of
+from vecenv._checkpoint.capture.layers import state_attributes
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import dumps_keeping_classes, loads_keeping_classes
 from vecenv._reach.modules import is_importable
@@ -130,7 +130,7 @@ class Namer:
             for value in parts_of(method).values()
             if not isinstance(value, _NOT_STATE)
         }
-        held = (v for layer in self._layers for v in (layer, *attributes_of(layer).values()))
+        held = (v for layer in self._layers for v in (layer, *state_attributes(layer).values()))
         if not variables or variables.isdisjoint(map(id, held)):
             return False
         is_layers = any(isinstance(layer, cls) for layer in self._layers)

@@ -14,8 +14,8 @@ from gymnasium.vector import VectorWrapper
 from vecenv._checkpoint.capture.exclusions import Exclusions, Match
 from vecenv._checkpoint.capture.fields import Variables
 from vecenv._checkpoint.capture.in_place import OURS_IN_PLACE
-from vecenv._layers import records_video as records_video
-from vecenv._layers import wrapped_layers as wrapped_layers
+from vecenv._layers import records_video
+from vecenv._reach import objects
 
 Path = tuple[Any, ...]
 """Attribute names, and keys or indices each in a tuple of one, from the outermost layer."""
@@ -48,7 +48,7 @@ def find_layers(root: Any) -> dict[Path, Any]:
 
 def _inner_layers(layer: Any) -> Iterator[tuple[Path, Any]]:
     """What a wrapper wraps. Other envs that a layer holds count only if pickle would lose them."""
-    attributes = attributes_of(layer)
+    attributes = state_attributes(layer)
     link = "env" if isinstance(layer, Wrapper | VectorWrapper) else "venv"
     held = {} if has_state_dict(layer) else attributes
     # Collections first: an attribute may point to one of their envs now, and to another later.
@@ -73,7 +73,7 @@ def _needs_care(value: Any) -> bool:
     """Whether it is an env that plain pickling would not save rightly."""
     if isinstance(value, OURS_IN_PLACE) or not _is_env(value):
         return False
-    attributes = attributes_of(value)
+    attributes = state_attributes(value)
     return (
         isinstance(value, EzPickle)
         or has_state_dict(value)
@@ -87,7 +87,7 @@ def follow(root: Any, path: Path) -> Any:
     """None if the path leads nowhere."""
     for step in path:
         if isinstance(step, str):
-            root = attributes_of(root).get(step)
+            root = state_attributes(root).get(step)
         else:
             items = dict(enumerate(root)) if isinstance(root, list | tuple) else root
             root = items.get(step[0]) if isinstance(items, dict) else None
@@ -110,7 +110,7 @@ def excluded_in(root: Any, exclusions: Exclusions) -> dict[Path, list[Match]]:
         return {}
     if id(root) not in exclusions.in_envs:
         layers = find_layers(root)
-        own = {path: attributes_of(layer) for path, layer in layers.items()}
+        own = {path: state_attributes(layer) for path, layer in layers.items()}
         values = (value for attributes in own.values() for value in attributes.values())
         stops = {id(each) for each in values if isinstance(each, OURS_IN_PLACE)}
         stops.update(map(id, layers.values()))
@@ -123,7 +123,9 @@ def excluded_in(root: Any, exclusions: Exclusions) -> dict[Path, list[Match]]:
 
 def kept_by_target(layer: Any, matches: Iterable[Match]) -> list[str]:
     """The names of the attributes that are excluded, or for display."""
-    shown = [name for name, value in attributes_of(layer).items() if is_for_display(layer, value)]
+    shown = [
+        name for name, value in state_attributes(layer).items() if is_for_display(layer, value)
+    ]
     return shown + [match.path[0] for match in matches if len(match.path) == 1]
 
 
@@ -134,7 +136,7 @@ def saved_values(env: Any, exclusions: Exclusions) -> list[Any]:
         if has_state_dict(layer):
             continue
         kept, is_recorder = kept_by_target(layer, matches.get(path, ())), records_video(layer)
-        for name, value in attributes_of(layer).items():
+        for name, value in state_attributes(layer).items():
             if name not in kept and not (is_recorder and type(value) is str):
                 values.append(value)
     return values
@@ -147,15 +149,10 @@ def name_of(layer: Any) -> str:
     return f"{name}<{spec.id}>" if hasattr(spec, "id") else name  # type: ignore[union-attr]
 
 
-def attributes_of(layer: Any) -> dict[str, Any]:
+def state_attributes(layer: Any) -> dict[str, Any]:
     """Those that are state, or a window or log."""
-    attributes = dict(getattr(layer, "__dict__", ()))
-    for cls in type(layer).__mro__:
-        for name in vars(cls) if "__slots__" in vars(cls) else ():
-            if type(vars(cls)[name]).__name__ == "member_descriptor" and hasattr(layer, name):
-                attributes[name] = getattr(layer, name)
-    fixed = settings_of(layer)
-    return {name: value for name, value in attributes.items() if name not in fixed}
+    attributes, settings = objects.attributes_of(layer), settings_of(layer)
+    return {name: value for name, value in attributes.items() if name not in settings}
 
 
 def settings_of(layer: Any) -> frozenset[str]:

@@ -33,7 +33,7 @@ from vecenv._checkpoint.capture.large_arrays import (
     geometry_of,
     view_of,
 )
-from vecenv._checkpoint.capture.layers import Path, attributes_of, follow
+from vecenv._checkpoint.capture.layers import Path, follow, state_attributes
 from vecenv._checkpoint.capture.views import Later, Views
 from vecenv._checkpoint.refusals import Lacking
 from vecenv._interrupts import pass_on_interrupt
@@ -455,7 +455,9 @@ class Unpacker:
         live = self._packer.met if self._packer else ()
         kinds = set(map(type, self._made))
         kinds = {cls for cls in kinds if type(getattr(cls, "__del__", None)) is types.FunctionType}
-        for value in self._made if kinds else ():
+        if not kinds:
+            return
+        for value in self._made:
             kind: Any = type(value)
             if kind in kinds and id(value) not in live and id(value) not in self.targets_own:
                 with contextlib.suppress(TypeError):
@@ -478,7 +480,7 @@ class Unpacker:
             return self._packer.linked[key]
         match key:
             case "excluded", layer, path:
-                found = value_at(Variables(attributes_of(follow(self._root, layer))), path)
+                found = value_at(Variables(state_attributes(follow(self._root, layer))), path)
                 return None if found is ABSENT else found
             case "blob", index:
                 return bytes(memoryview(self._packed["blobs"][index]))  # NumPy may write to it.
@@ -538,9 +540,10 @@ def _part_named(parts: Mapping[str, Any], name: str) -> Any:
 
 def _function(code: types.CodeType, namespace: Namespace, cells: Any, is_bare: bool) -> Any:
     """A bare function holds no state. If its module has the very same one, that one is meant."""
-    for value in list(namespace.values()) if is_bare else ():
-        if type(value) is types.FunctionType and value.__code__ == code:
-            return value
+    if is_bare:
+        for value in list(namespace.values()):
+            if type(value) is types.FunctionType and value.__code__ == code:
+                return value
     return types.FunctionType(code, namespace, None, None, cells)
 
 

@@ -24,6 +24,7 @@ from vecenv._checkpoint.capture.layers import Path
 from vecenv._checkpoint.capture.pickling import Packed, Unpacker, pack
 from vecenv._engine import Pool, bullet
 from vecenv._interrupts import pass_on_interrupt
+from vecenv._layers import records_video
 from vecenv._reach import objects
 
 Resolve = Callable[[Any], Awaitable[Any]]
@@ -77,7 +78,7 @@ async def capture(
         if finding.has_state_dict(layer):
             contents[path] = {"state_dict": await resolve(layer.state_dict())}
             continue
-        attributes = finding.attributes_of(layer)
+        attributes = finding.state_attributes(layer)
         kept = finding.kept_by_target(layer, matches.get(path, ()))
         changing = {key: value for key, value in attributes.items() if key not in kept}
         contents[path] = {"attributes": changing, "kept": kept}
@@ -100,7 +101,7 @@ async def capture(
         raise _refusal(name, layers[path], culprit, cause, may_truncate) from cause
     if faulty := {path for path, _, _ in faults}:
         for path in faulty:
-            attributes = finding.attributes_of(layers[path])
+            attributes = finding.state_attributes(layers[path])
             contents[path] = {
                 "generator": {k: attributes[k] for k in _GENERATOR if k in attributes}
             }
@@ -113,7 +114,9 @@ async def capture(
 
 def _holds_pool(layer: Any) -> bool:
     """Then it is an inner vector env, whose own envs are asked in their turn."""
-    return any(isinstance(value, OURS_IN_PLACE) for value in finding.attributes_of(layer).values())
+    return any(
+        isinstance(value, OURS_IN_PLACE) for value in finding.state_attributes(layer).values()
+    )
 
 
 def _save_natives(
@@ -271,9 +274,9 @@ class Restoration:
         try:
             self._changes.append(change := native.prepare_load(state, loading))
         except ValueError as error:
-            raise (
-                error if isinstance(value, OURS_IN_PLACE) else _misfit(self._name, str(error))
-            ) from None
+            if isinstance(value, OURS_IN_PLACE):  # Its error names the env already.
+                raise
+            raise _misfit(self._name, str(error)) from None
         # A new MjData brings a model along, which must win over one that came by itself.
         is_data = len(change.replacements) > 1
         for old, new in change.replacements.items():
@@ -288,7 +291,7 @@ class Restoration:
                 layer, saved = self._layers[path], Variables(content["attributes"])
                 found = in_state.note_all(saved, type(layer).__name__, stops)
                 paths = [match.path for match in (*found, *matches.get(path, ()))]
-                pairs.append((saved, Variables(finding.attributes_of(layer)), paths))
+                pairs.append((saved, Variables(finding.state_attributes(layer)), paths))
         exclusions.matched |= in_state.matched
         keep_targets_own(pairs, stops)
 
@@ -322,13 +325,13 @@ class Restoration:
     def _replace_attributes(self, layer: Any, saved: dict[str, Any], kept: list[str]) -> None:
         settings = finding.settings_of(layer)  # Older states hold some of these.
         saved = {key: value for key, value in saved.items() if key not in settings}
-        for key, value in finding.attributes_of(layer).items():
+        for key, value in finding.state_attributes(layer).items():
             if saved.get(key) is None and finding.is_for_display(layer, value):
                 saved.pop(key, None)
                 mujoco.redirect_renderer(value, self._replacements)
             elif key not in saved and key not in kept:
                 object.__delattr__(layer, key)
-        if finding.records_video(layer) and (film := saved.get("video_path")):
+        if records_video(layer) and (film := saved.get("video_path")):
             saved["video_path"] = os.path.join(layer.video_folder, os.path.basename(film))
         _assign(layer, saved)
 

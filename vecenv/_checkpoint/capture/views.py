@@ -107,9 +107,9 @@ class Views:
         flags = owner.flags
         is_ordinary = type(owner) is np.ndarray and flags.forc and flags.writeable
         if is_ordinary and owner.dtype.isnative:
-            return (
-                None if value is owner else (view_of, (owner, geometry_of(value, address(owner))))
-            )
+            if value is owner:
+                return None
+            return view_of, (owner, geometry_of(value, address(owner)))
         memory = self._once(id(owner), lambda: bytes_of(owner))
         return None if memory is None else (view_of, (memory, geometry_of(value, address(owner))))
 

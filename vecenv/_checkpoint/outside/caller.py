@@ -55,8 +55,10 @@ def _is_same(one: Any, other: Any) -> bool:
 
 
 def require_capturable(source: Source, own: set[int]) -> None:
+    if not source["must_be_exact"]:
+        return
     problems = {}
-    for number, node in enumerate(source["nodes"] if source["must_be_exact"] else ()):
+    for number, node in enumerate(source["nodes"]):
         if problem := node.get("problem") or (number in own and node.get("error")):
             problems[node["label"]] = problem
     if problems:

@@ -156,13 +156,7 @@ class Comparison:
 
     def _judge(self) -> None:
         """It comes last, because a name may exclude an object that was met under another name."""
-        exclusions, excluded_nodes = self._exclusions, set()
-        for pair in self.pairs if exclusions.names else ():
-            for field in pair.fields:
-                is_named = exclusions.covers_label(field.label)
-                if is_named or exclusions.covers(pair.value, field.live_step, field.value):
-                    field.is_excluded = True
-                    excluded_nodes.add(field.number)
+        excluded_nodes = self._mark_excluded() if self._exclusions.names else set()
         unequal, pending = [], list(self.roots)
         for pair in pending:  # It grows meanwhile.
             if pair.counts:
@@ -184,6 +178,17 @@ class Comparison:
                     if holder.counts and not field.is_excluded:
                         field.differs = True
                         unequal.append(holder)
+
+    def _mark_excluded(self) -> set[int | None]:
+        """Returns the nodes in the fields that `exclude` names."""
+        exclusions, numbers = self._exclusions, set()
+        for pair in self.pairs:
+            for field in pair.fields:
+                is_named = exclusions.covers_label(field.label)
+                if is_named or exclusions.covers(pair.value, field.live_step, field.value):
+                    field.is_excluded = True
+                    numbers.add(field.number)
+        return numbers
 
     def _is_equal(self, field: Field) -> bool:
         """Two records of one type pass here. A difference inside them spreads to their holders."""

@@ -67,11 +67,8 @@ class Held:
                 self.shared[id(value)] = value
         used = []
         for key, each in code.items():
-            if (
-                key not in self.code
-                and type(each) is types.FunctionType
-                and not is_importable(each)
-            ):
+            is_closure = type(each) is types.FunctionType and not is_importable(each)
+            if is_closure and key not in self.code:
                 used += self._used_by_closure(each)
         self.code |= code
         return [used] if used else []

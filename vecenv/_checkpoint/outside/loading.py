@@ -202,7 +202,7 @@ class OutsideLoader:
         telling = {(type(value), value) for value in values if type(value) in _TELLING}
         names = []
         for layer in self._process.layers[next(iter(self._members.values()))].values():
-            for name, own in layers.attributes_of(layer).items():
+            for name, own in layers.state_attributes(layer).items():
                 if type(own) in _TELLING and (type(own), own) in telling:
                     names.append(f"`{type(layer).__name__}.{name}`")
         if not names:
@@ -244,17 +244,9 @@ class OutsideLoader:
                 filled[field.number] = field.value
             else:
                 assigned.append((pair.value, field))
-        # An equal leaf is filled too if it shares objects with a changed one, to keep them shared.
-        renewed = {field.number for _, field, _ in self._writes} - self._kept_leaves
-        for number in sorted(self._kept_leaves if renewed else ()):
-            node = self._nodes[number]
-            if (
-                "blank" in node
-                and "copy" in node
-                and not renewed.isdisjoint(node.get("borrows", ()))
-            ):
-                self._kept_leaves.discard(number)
-                filled[number] = self._matches[number]
+        for number in self._kept_leaves_with_renewed_parts():
+            self._kept_leaves.discard(number)
+            filled[number] = self._matches[number]
         for holder, field in assigned:
             value = ABSENT if field.number is None else self._object_for(field.number)
             self._changes.append(
@@ -267,14 +259,21 @@ class OutsideLoader:
         if self._loading.is_whole and (self._loading.force or self._loading.is_in_worker):
             for pair in self._comparison.pairs:
                 order = self._nodes[pair.number].get("order")
-                if (
-                    order
-                    and pair.counts
-                    and pair.number in self._matches
-                    and self._is_free_for(pair)
-                ):
+                is_matched = pair.number in self._matches and self._is_free_for(pair)
+                if order and pair.counts and is_matched:
                     self._changes.append(functools.partial(_put_in_order, pair.value, order))
         self._fill_new_objects()
+
+    def _kept_leaves_with_renewed_parts(self) -> list[int]:
+        """Equal leaves that share objects with a changed one. Filling them keeps those shared."""
+        renewed = {field.number for _, field, _ in self._writes} - self._kept_leaves
+        found = []
+        for number in sorted(self._kept_leaves):
+            node = self._nodes[number]
+            can_be_filled = "blank" in node and "copy" in node
+            if can_be_filled and not renewed.isdisjoint(node.get("borrows", ())):
+                found.append(number)
+        return found
 
     def commit(self) -> None:
         for change in self._changes:

@@ -80,7 +80,7 @@ class Process:
                 if not objects.is_value(value) and (not self.is_worker or shared_parts(value)):
                     given[name] = value
             if given and member in self.layers:
-                attributes = [*map(layers.attributes_of, self.layers[member].values())]
+                attributes = [*map(layers.state_attributes, self.layers[member].values())]
                 held = Inventory(attributes, self.own_objects, with_digest=False).numbers
                 given = {name: value for name, value in given.items() if id(value) in held}
             self._variables["given", member] = Variables(given)

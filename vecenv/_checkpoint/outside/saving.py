@@ -91,12 +91,8 @@ class OutsideSaver:
                     if name in node["fields"]:
                         self._cells.setdefault(id(cell), ("cell", number, name))
         kinds = {type(value) for value in self._objects}
-        kinds.update(
-            kind
-            for each in self._inventories.values()
-            for kind in each.code.values()
-            if isinstance(kind, type)
-        )
+        for inventory in self._inventories.values():
+            kinds.update(code for code in inventory.code.values() if isinstance(code, type))
         self.holds_mujoco_spec = any(map(mujoco.is_class_of_spec, kinds))
         self._arrays = self._arrays_by_owner()
         self._data_sets: set[int] = set()
@@ -224,15 +220,7 @@ class OutsideSaver:
         if not (self._is_whole or self._wanted):
             return source | {"nodes": [], "roots": [], "left_out": [], "must_be_exact": False}
         self._pack_wanted(are_held=True)
-        left_out = []
-        for number, node in enumerate(self._nodes if self._is_whole else ()):
-            for part in node.get("fields", {}).values():
-                if part is not None and self._is_large(part) and part not in self._wanted:
-                    left_out.append(part)
-                elif part is not None and part not in self._wanted:
-                    self._wanted[part] = set()
-                    self._unpacked.add(part)
-            self._note_problem(number)
+        left_out = self._want_small_nodes() if self._is_whole else []
         if not self._process.is_worker:
             sizes = {number: self._inventories[number].num_bytes for number in left_out}
             self.add_copies(n for n, size in sizes.items() if size <= _MOST_BYTES_IN_CALLER)
@@ -245,6 +233,21 @@ class OutsideSaver:
             "left_out": sorted(set(left_out) - self._wanted.keys()),
             "must_be_exact": self._is_whole and self._saving.exact and not save_themselves,
         }
+
+    def _want_small_nodes(self) -> list[int]:
+        """Returns the large ones that no env holds, which may need no copy."""
+        large = []
+        for number, node in enumerate(self._nodes):
+            for part in node.get("fields", {}).values():
+                if part is None or part in self._wanted:
+                    continue
+                if self._is_large(part):
+                    large.append(part)
+                else:
+                    self._wanted[part] = set()
+                    self._unpacked.add(part)
+            self._note_problem(number)
+        return large
 
     def add_copies(self, numbers: Iterable[int]) -> dict[int, dict[str, Any]]:
         """Returns the nodes that this has changed."""

@@ -103,8 +103,10 @@ class PendingCall:
 
     def results(self) -> dict[int, Any]:
         """What each member returned."""
-        pairs = ((order.members, self.replies[order.lane].results or ()) for order in self.orders)
-        return {m: result for pair in pairs for m, result in zip(*pair, strict=False)}
+        results: dict[int, Any] = {}
+        for order in self.orders:
+            results.update(zip(order.members, self.replies[order.lane].results or (), strict=False))
+        return results
 
 
 def split_evenly(num_members: int, num_workers: int) -> list[Lane]:

@@ -113,9 +113,8 @@ class FirstReady(Part):
             )
         self.machine.require_idle("recv")
         self.machine.begin()
-        if (
-            not self._gather(least, timeout) and not step_options
-        ):  # `collect` has other work meanwhile.
+        is_in_time = self._gather(least, timeout)
+        if not is_in_time and not step_options:  # `collect` only polls, and takes what there is.
             self.machine.finish()
             raise multiprocessing.TimeoutError(f"The wait has timed out after {timeout} second(s).")
         return self._take(most)

@@ -7,7 +7,7 @@ while no env has been touched.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,13 +17,30 @@ from vecenv._data.layout import Layout
 from vecenv._data.values import Array
 from vecenv._engine.messages import PLAIN_STEP, Keywords, Plan, Request, Reset, Step
 from vecenv._engine.pool.calls import Lane, Order, Volley
-from vecenv._engine.pool.selection import Selection
+from vecenv._engine.pool.selection import Selection, UsualStep
 from vecenv._engine.pool.step_options import StepOptions
 from vecenv._engine.workers.base import Backend
 
 _MOST_FORMS = 16
 MakeRequest = Callable[[Sequence[int]], Request]
 """Gives the request for some members of one worker."""
+
+
+class _StepFields(NamedTuple):
+    """The fields of a `Step` that come from `StepOptions`."""
+
+    holds: tuple[int, ...] = ()
+    runs_tasks: bool = False
+    reports_losses: bool = False
+
+    def request(self, members: Sequence[int], **actions: Any) -> Step:
+        own = tuple(sorted(set(self.holds).intersection(members))) if self.holds else ()
+        return Step(
+            holds=own, runs_tasks=self.runs_tasks, reports_losses=self.reports_losses, **actions
+        )
+
+
+_NO_OPTIONS = _StepFields()
 
 
 class OrderMaker:
@@ -80,9 +97,9 @@ class OrderMaker:
         is_for_all = len(keywords) == len(self._lane_of)
         orders = []
         for lane, some in self._by_lane(None if is_for_all else keywords).items():
-            own = (
-                keywords if len(some) == len(keywords) else {each: keywords[each] for each in some}
-            )
+            own = keywords
+            if len(some) < len(keywords):
+                own = {member: keywords[member] for member in some}
             request = Reset(
                 keywords=own,
                 is_partial=is_partial,
@@ -101,11 +118,11 @@ class OrderMaker:
         step_options: StepOptions | None,
     ) -> list[Order]:
         """The actions go into shared memory if they can, and else into the requests."""
-        usual = chosen.usual_step
-        is_array = type(actions) is np.ndarray and not step_options
-        if usual and is_array and actions.dtype is usual[0] and actions.shape == usual[1]:
-            usual[2][chosen.index] = actions
-            return usual[3]  # type: ignore[no-any-return]
+        if chosen.usual_step and type(actions) is np.ndarray and not step_options:
+            dtype, shape, shared_actions, orders = chosen.usual_step
+            if actions.dtype is dtype and actions.shape == shape:
+                shared_actions[chosen.index] = actions
+                return orders
         return self._step_orders(plan, buffers, actions, chosen, step_options)
 
     def _step_orders(
@@ -116,19 +133,18 @@ class OrderMaker:
         chosen: Selection,
         step_options: StepOptions | None,
     ) -> list[Order]:
-        how = (
-            (step_options.holds, step_options.runs_tasks, bool(step_options.retries))
-            if step_options
-            else ((), False, False)
-        )
+        fields = _NO_OPTIONS
+        if step_options:
+            fields = _StepFields(step_options.holds, step_options.runs_tasks, step_options.retries)
         arrays, leaves = _as_arrays(plan.actions, actions)
-        form = (*leaves, how)
+        form = (*leaves, fields)
         if known := chosen.step_orders.get(form) or self._note_form(form, buffers, chosen):
-            for shared, array in zip(known[0], arrays):  # noqa: B905 - a keyword makes `zip` slow
-                shared[chosen.index] = array
+            rooms, orders = known
+            for room, array in zip(rooms, arrays):  # noqa: B905 - a keyword makes `zip` slow
+                room[chosen.index] = array
             if arrays[0] is actions and not step_options:
-                chosen.usual_step = actions.dtype, actions.shape, known[0][0], known[1]
-            return known[1]
+                chosen.usual_step = UsualStep(actions.dtype, actions.shape, rooms[0], orders)
+            return orders
         given_as = _given_as(leaves)
         batch = plan.actions.nest(arrays) if arrays else actions
         columns = plan.actions.columns(batch, len(chosen.rows))
@@ -137,19 +153,19 @@ class OrderMaker:
         def with_actions(some: Sequence[int]) -> Step:
             places = [place[row] for row in plan.row_list(some)] if place else plan.rows_of(some)
             own = [column[places] for column in columns]
-            return _step(some, *how, columns=own, given_as=given_as)
+            return fields.request(some, columns=own, given_as=given_as)
 
         return self.orders(None if chosen.is_everyone else chosen.members, with_actions)
 
     def autoreset_orders(self, members: Sequence[int], step_options: StepOptions) -> list[Order]:
-        how = step_options.runs_tasks, bool(step_options.retries)
-        return self.orders(members, lambda some: _step(some, (), *how, columns=[]))
+        fields = _StepFields((), step_options.runs_tasks, step_options.retries)
+        return self.orders(members, lambda some: fields.request(some, columns=[]))
 
     def _note_form(
         self, form: tuple[Any, ...], buffers: Buffers, chosen: Selection
     ) -> tuple[list[Array], list[Order]] | None:
         """The shared room and the orders for actions of this form, if there is such a room."""
-        *leaves, how = form
+        *leaves, fields = form
         shapes = [(len(chosen.rows), *shape) for shape in buffers.action_shapes]
         if not shapes or shapes != [shape for _, shape, _ in leaves]:
             return None
@@ -158,7 +174,7 @@ class OrderMaker:
         dtypes = () if shared is buffers.plain_actions else tuple(d.str for d, _, _ in leaves)
         orders = self.orders(
             chosen.members,
-            lambda some: _step(some, *how, dtypes=dtypes, given_as=_given_as(leaves)),
+            lambda some: fields.request(some, dtypes=dtypes, given_as=_given_as(leaves)),
         )
         if len(chosen.step_orders) >= _MOST_FORMS:
             chosen.step_orders.clear()
@@ -183,10 +199,3 @@ def _as_arrays(layout: Layout, actions: Any) -> tuple[list[Array], list[Any]]:
 def _given_as(leaves: Sequence[Any]) -> tuple[str, ...]:
     given_as = tuple(leaf[-1] for leaf in leaves)
     return given_as if set(given_as) - {ARRAYS} else ()
-
-
-def _step(
-    members: Sequence[int], holds: tuple[int, ...], runs_tasks: bool, retries: bool, **actions: Any
-) -> Step:
-    own = tuple(sorted(set(holds).intersection(members))) if holds else ()
-    return Step(holds=own, runs_tasks=runs_tasks, reports_losses=retries, **actions)

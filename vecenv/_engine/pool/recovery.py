@@ -99,7 +99,9 @@ class Recovery:
             return
         call.copier = Copier()
         searched: set[int] = set()
-        for order in (order for order in call.orders if order.request.is_remembered):
+        for order in call.orders:
+            if not order.request.is_remembered:
+                continue
             for place, member in enumerate(order.members):
                 if isinstance(order.request, SetAttribute):
                     value = order.request.values[place]
@@ -122,7 +124,8 @@ class Recovery:
                     self.memos[member].settings[name] = value
                 elif isinstance(request, Call) and copy:
                     given = arguments_in(request.arguments[members.index(member)])[value.place]
-                    copy.keep({} if copy.has(given) else _shared_parts(given))
+                    if not copy.has(given):
+                        copy.keep(_shared_parts(given))
                     self.memos[member].settings[name] = copy(given)
         for member, statistics in reply.statistics.items():
             self.memos[member].statistics = statistics

@@ -198,13 +198,10 @@ class Scheduler:
         lane.order, call = None, self._busy.pop(lane)
         if call and (reply.rows or reply.infos):
             self.absorb(order.members, reply)
-        is_noted = reply.reseeded or reply.assigned or reply.statistics
-        if (
-            call
-            and (is_noted or order.request.is_remembered)
-            and self._supervisor.recovery.restarts
-        ):
-            self._supervisor.recovery.note(order, reply, call)
+        recovery = self._supervisor.recovery
+        has_news = reply.reseeded or reply.assigned or reply.statistics
+        if call and recovery.restarts and (has_news or order.request.is_remembered):
+            recovery.note(order, reply, call)
         if order.role or reply.failures or reply.results:  # Results may come in parts.
             self._finish_after_trouble(order, reply, call)
         elif call:

@@ -5,14 +5,23 @@ from __future__ import annotations
 import bisect
 import collections
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv._data.values import as_numpy, listed
+from vecenv._data.values import Array, as_numpy, listed
 from vecenv._wording import name_envs
 
 _MOST_REMEMBERED = 256
+
+
+class UsualStep(NamedTuple):
+    """How a step was made whose actions were one array. The next is most likely the same."""
+
+    dtype: Any
+    shape: tuple[int, ...]
+    shared_actions: Array
+    orders: list[Any]
 
 
 class Selection:
@@ -27,8 +36,7 @@ class Selection:
         """Picks the rows from an array."""
         self.step_orders: dict[Any, Any] = {}
         """By the form of the actions: where those go, and the orders of such a step."""
-        self.usual_step: Any = None
-        """The same for the last step whose actions were one array, after its dtype and shape."""
+        self.usual_step: UsualStep | None = None
 
 
 class Selector:

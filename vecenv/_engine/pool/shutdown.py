@@ -92,9 +92,7 @@ def _close_envs(backend: Backend, limits: Limits, outcome: Outcome) -> float:
             elif known[0] != worker.board[RUNNING]:
                 progress[worker] = worker.board[RUNNING], now
                 continue
-            elif now - known[1] > limits.for_each_env * (
-                1 if backend.shares_boards else len(worker.members)
-            ):
+            elif now - known[1] > _seconds_without_progress(backend, worker, limits):
                 outcome.losses.extend(_overrun(backend, worker, limits.for_each_env))
                 patience = min(patience, HURRIED_GRACE)
             else:
@@ -106,6 +104,11 @@ def _close_envs(backend: Backend, limits: Limits, outcome: Outcome) -> float:
                 return 0.0
             backend.wait(list(progress), min(SLICE, remaining))
     return min(patience, start + limits.in_all - backend.clock())
+
+
+def _seconds_without_progress(backend: Backend, worker: Worker, limits: Limits) -> float:
+    """Without a shared board we cannot see one env's `close` end, and so allow for them all."""
+    return limits.for_each_env * (1 if backend.shares_boards else len(worker.members))
 
 
 def _overrun(backend: Backend, worker: Worker, seconds: float) -> list[BaseException]:

@@ -178,7 +178,7 @@ class StateMachine:
 
     def is_free(self, own: FrameType | None = None, patient: bool = False) -> bool:
         """Whether no call that came in before `own` is running. If `patient`, wait a little."""
-        deadline = time.monotonic() + _SECONDS_TO_LEAVE * patient
+        deadline = time.monotonic() + (_SECONDS_TO_LEAVE if patient else 0.0)
         for frame in list(itertools.takewhile(lambda frame: frame is not own, self.inside[:])):
             while _is_running(frame):
                 if time.monotonic() >= deadline:

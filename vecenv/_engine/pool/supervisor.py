@@ -92,7 +92,7 @@ class Supervisor:
     def open(self, plan: Plan, startup_seconds: float, is_async: bool) -> None:
         self.plan, self._is_open = plan, True
         self._startup_seconds = startup_seconds
-        self._cancelling_grace = _CANCELLING_GRACE * is_async
+        self._cancelling_grace = _CANCELLING_GRACE if is_async else 0.0
 
     # What a new worker or env is made from
 
@@ -155,9 +155,9 @@ class Supervisor:
                 if request.is_one_step:
                     self.keep_rows(order, reply)
                 return Decision(order.members if is_repair else failed)
-        return (
-            self._give_up(self.blamed(*next(iter(failures.items())))) if is_repair else Decision()
-        )
+        if is_repair:
+            return self._give_up(self.blamed(*next(iter(failures.items()))))
+        return Decision()
 
     def _planned(self, order: Order, error: BaseException) -> Decision | None:
         return self.planner.judge(order, error) if self.planner else None
@@ -255,7 +255,7 @@ class Supervisor:
             logger.warning(
                 "Still waiting for the %s of %s, after %.0f s.%s%s",
                 *(order.request.name, self._name(self._running(lane) or lane.members)),
-                *(SLOW_START, advice * forks, _shown(lane.worker.stack())),
+                *(SLOW_START, advice if forks else "", _shown(lane.worker.stack())),
             )
 
     def _is_first(self, warning: str) -> bool:

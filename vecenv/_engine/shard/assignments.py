@@ -81,9 +81,9 @@ def _inside(value: Any) -> list[Any] | None:
     if kind in SCALARS or kind is EnvSpec:  # Merely reading a wrapper's `spec` assigns one.
         return None
     is_record = dataclasses.is_dataclass(kind) or kind.__name__.endswith("Namespace")
-    return (
-        [*contents.attributes.values()] if is_record and (contents := contents_of(value)) else None
-    )
+    if is_record and (contents := contents_of(value)):
+        return [*contents.attributes.values()]
+    return None
 
 
 def _small_parts(value: Any) -> list[Any] | None:
@@ -110,7 +110,8 @@ def _is_data(value: Any, depth: int = _DEEPEST) -> bool:
         return True
     if (inside := _inside(value)) is None or not depth:
         return False
-    inside += value if type(value) is dict else ()
+    if type(value) is dict:
+        inside += value.keys()
     return all(_is_data(part, depth - 1) for part in inside)
 
 

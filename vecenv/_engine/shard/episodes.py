@@ -57,8 +57,9 @@ class Episodes:
         starts = plan.row_starts[envs.first : envs.first + len(self.all) + 1]
         self._rows = [range(a - starts[0], b - starts[0]) for a, b in itertools.pairwise(starts)]
         self.is_plain = envs.dialect.kind.has_one_row and not plan.reward_shape
-        self.is_revoked, self.hooks, self._steps = False, self.runner.hooks, 0
-        """`is_revoked` is set when the caller has given up on this shard, which must not write."""
+        self.hooks, self._steps = self.runner.hooks, 0
+        self.is_revoked = False
+        """Set when the caller has given up on this shard, which must not write."""
         self.runner.shows_progress = plan.restarts or plan.step_timeout is not None
         self._resets_next_step = plan.autoreset_mode is _NEXT_STEP
         self._holds: Collection[int] = ()
@@ -185,7 +186,7 @@ class Episodes:
             return self._reply(indices, exports)
         apis, infos, rewards = self.apis, output.infos, output.rewards
         vectors, before_env = output.writer.vectors, self.hooks.before
-        # With news, the step ends in the full `_reply`, and not in the shortcut after the loop.
+        # If there is more to report than rows and infos, the shortcut after the loop will not do.
         needs_full_reply = before_env is not None or self._keeps_statistics
         board = self.runner.board if self.runner.shows_progress else None
         for index, action in zip(indices, actions):  # noqa: B905 - ending an array's iterator is slow
@@ -226,10 +227,8 @@ class Episodes:
                         upcoming[index] = AUTORESET
                     else:
                         self._end_without_next_step_reset(index, observation)
-                        needs_full_reply, before_env = (
-                            True,
-                            self.hooks.before,
-                        )  # A reset may add a hook.
+                        needs_full_reply = True
+                        before_env = self.hooks.before  # A reset may have added a hook.
             except BaseException as error:
                 self.runner.fail(index, error)
                 needs_full_reply = True
@@ -339,9 +338,10 @@ class Episodes:
 
     def finish_held(self) -> Reply:
         """Make the same-step autoresets that `collect` has left undone."""
-        is_due = (i for i in self.all if self.upcoming[i] == AUTORESET)
-        held = list(is_due) if self.output.keeps_endings else []
-        return self.step(held, [None] * len(held), exports=False) if held else QUIET
+        held = [index for index in self.all if self.upcoming[index] == AUTORESET]
+        if not (held and self.output.keeps_endings):
+            return QUIET
+        return self.step(held, [None] * len(held), exports=False)
 
     def _reply(self, indices: Sequence[int], exports: bool) -> Reply:
         failures = self.runner.finish(self.plan.step_timeout)

@@ -155,9 +155,7 @@ class InnerVectorEnv(Member):
     def _write(self, observations: Any, infos: Any) -> None:
         self.output.buffers.store_batch(self._span, observations, self.name)
         if isinstance(infos, dict):
-            by_row = (
-                info_columns.split(snapshot_info(infos, self.name), len(self.rows)) if infos else []
-            )
+            by_row = info_columns.split(snapshot_info(infos, self.name), len(self.rows))
         else:
             by_row = [snapshot_info(info, self.name) for info in infos]
         pairs = zip(self.rows, by_row, strict=False)

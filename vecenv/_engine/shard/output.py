@@ -144,9 +144,8 @@ class Output:
         exported = self.export(rows) if exports else None
         halted = self.halted if rows is None else self.halted.intersection(rows)
         if not (self.restarted or self.reseeded or halted):
-            return (
-                Reply(infos, None, exported, failures) if infos or exported or failures else QUIET
-            )
+            is_quiet = not (infos or exported or failures)
+            return QUIET if is_quiet else Reply(infos, None, exported, failures)
         restarted, waiting = ([first + row for row in each] for each in (self.restarted, halted))
         reply = Reply(infos, None, exported, failures, restarted, waiting, self.reseeded)
         self.forget_news()
