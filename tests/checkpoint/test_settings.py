@@ -164,40 +164,38 @@ def _written(expression):
 @pytest.mark.parametrize(
     ("saved", "edited", "change"),
     [
-        ("Logs('run', 0.5)", "Logs('run', 0.7)", r"0\.5, now 0\.7"),
-        ("Keeps('easy')", "Keeps('hard')", "'easy', now 'hard'"),
-        ("Keeps((3, 4), sum)", "Keeps((3, 5), sum)", "4, now 5"),
-        ("Keeps(None)", "Keeps(True)", "None, now True"),
+        ("Logs('run', 0.5)", "Logs('run', 0.7)", r"`Logs.scale`: 0\.5, now 0\.7"),
+        ("Keeps('easy')", "Keeps('hard')", "`Keeps.kept`: 'easy', now 'hard'"),
+        ("[7, Keeps(7)][1]", "[7, 'more', Keeps(9)][2]", "`Keeps.kept`: 7, now 9"),
     ],
 )
 def test_a_constant_that_was_edited_in_a_factory_is_refused(backend, saved, edited, change):
     source, same, other = (backend([_written(text)]) for text in (saved, saved, edited))
     source.reset(seed=0)
     state, expected = save_state(source), future(source)
-    with pytest.raises(ValueError, match=f"`make_env.constants`: {change}"):
+    with pytest.raises(ValueError, match=change):
         load_state(other, state)
     for target, way_on in [(same, {}), (other, {"force": True})]:
         load_state(target, state, **way_on)
         assert future(target) == expected
 
 
-def test_an_edited_constant_is_kept_by_the_names_that_the_refusal_gives():
+@pytest.mark.parametrize("when", ["save", "load"])
+def test_an_edited_constant_is_kept_by_the_name_that_the_refusal_gives(when):
     source, target = (SyncVectorEnv([_written(f"Logs('run', {scale})")]) for scale in (0.5, 0.7))
-    with pytest.raises(ValueError, match=r"is in `Logs\.scale` too"):
-        load_state(target, state := save_state(source))
-    load_state(target, state, exclude=["make_env.constants", "Logs.scale"])
+    names = {"save": [], "load": []} | {when: ["Logs.scale"]}
+    load_state(target, save_state(source, exclude=names["save"]), exclude=names["load"])
     assert target.get_attr("scale") == (0.7,)
-    load_state(target, save_state(source, exclude=["constants"]))
-    assert target.get_attr("scale") == (0.5,)
 
 
-def test_an_edited_keyword_of_make_needs_only_its_own_name_and_unused_text_none():
-    source, target = (
-        SyncVectorEnv([_written(f"[str({name!r}), gymnasium.make('Pendulum-v1', g={g})][1]")])
-        for name, g in [("first run", 9.8), ("second run", 1.6)]
-    )
-    load_state(target, save_state(source), exclude=["g"])
-    assert target.get_attr("g") == (1.6,)
+@pytest.mark.parametrize(
+    "edited", ["Logs(scale=0.5, folder='run')", "[str('note'), 3, Logs('run', 0.5)][2]"]
+)
+def test_an_edit_that_changes_no_setting_is_not_refused(edited):
+    source, target = (SyncVectorEnv([_written(text)]) for text in ("Logs('run', 0.5)", edited))
+    source.set_attr("scale", 0.25)
+    load_state(target, save_state(source))
+    assert target.get_attr("scale") == (0.25,)
 
 
 def test_a_keyword_that_only_one_factory_has_is_a_difference():

@@ -146,9 +146,16 @@ def test_an_async_for_that_was_left_keeps_no_loop_out(in_generator):
         stream = iter_episodes(envs, _ones_later, n_episode=9)
         async for _ in passed_on(stream) if in_generator else stream:
             break
-        second = _gathered(iter_episodes(envs, _ones_later, n_episode=4))
-        # Python closes a generator that was left only later, so its loop is still open here.
-        return await (second if in_generator else asyncio.create_task(second))
+        return await asyncio.create_task(_gathered(iter_episodes(envs, _ones_later, n_episode=4)))
+
+    with _open("sync", counters(2)) as envs:
+        _assert_whole(asyncio.run(main()), 4)
+
+
+def test_the_body_of_the_last_episode_may_start_another_loop():
+    async def main():
+        async for _ in iter_episodes(envs, _ones_later, n_episode=1):
+            return await asyncio.create_task(_gathered(iter_episodes(envs, _ones, n_episode=4)))
 
     with _open("sync", counters(2)) as envs:
         _assert_whole(asyncio.run(main()), 4)

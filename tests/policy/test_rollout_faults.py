@@ -4,6 +4,7 @@ import functools
 import itertools
 import multiprocessing
 import os
+import time
 
 import numpy as np
 import psutil
@@ -177,6 +178,24 @@ def test_an_env_that_fails_in_a_held_autoreset_needs_a_reset(backend):
         rollout(envs, _ones, 1)
     with pytest.raises(ResetNeeded):
         envs.step([1])
+
+
+@pytest.mark.parametrize("fault", ["raises", "hangs"])
+def test_an_env_that_is_lost_in_a_held_autoreset_is_restarted(processes, fault):
+    strike = throw(KeyError) if fault == "raises" else functools.partial(time.sleep, 30)
+
+    class FailsInSecondReset(Counter):
+        def reset(self, *, seed=None, options=None):
+            if self.state[2] == self.length:
+                strike()
+            return super().reset(seed=seed)
+
+    options = {"autoreset_mode": "SameStep", "on_failure": "restart", "step_timeout": 2}
+    envs = processes([FailsInSecondReset], **options)
+    collect(envs, _ones, n_episode=1)
+    with within(25):
+        steps = rollout(envs, _ones, 2)
+    assert steps.truncated[:, 0].tolist() == [True, False] and steps.infos[0]["restarted"].all()
 
 
 def _first_inputs(envs):

@@ -64,12 +64,6 @@ def differences_in(
     return differences
 
 
-def shown_pairs(env: Any, stored: dict[str, Any]) -> set[tuple[str, str]]:
-    """The saved and the present value of each keyword that has both, excluded or not."""
-    keywords = keywords_of(env)
-    return {(stored[name][1], shown(keywords[name])) for name in stored.keys() & keywords.keys()}
-
-
 def is_excluded(name: str, value: Any, exclusions: Exclusions) -> bool:
     exclusions.note(None, name, value)
     return exclusions.covers_label(f"spec.{name}") or id(value) in exclusions.objects

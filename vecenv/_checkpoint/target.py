@@ -57,19 +57,15 @@ class Target:
         self._loaders.append(loader)
         self._resolvers |= dict.fromkeys(states, loader.resolve)
         self.differences += loader.differences
-        in_code, in_keywords = [], set[tuple[str, str]]()
         for member, state in states.items():
             env = process.envs[member]
             if "keywords" in state:
                 how = loading.exclusions, loader.has_compared
-                in_code += specs.differences_in(env, state["keywords"], *how)
-                in_keywords |= specs.shown_pairs(env, state["keywords"])
+                in_spec = specs.differences_in(env, state["keywords"], *how)
             else:
-                in_code += old_formats.differences_in_spec(env, state, loading)
-        if "nodes" in source:
-            in_code += loader.differences_in_constants(known=in_keywords)
-        if loading.is_whole and not loading.force:
-            self.differences += in_code
+                in_spec = old_formats.differences_in_spec(env, state, loading)
+            if loading.is_whole and not loading.force:
+                self.differences += in_spec
 
     def resolver(self, member: int) -> Callable[[Any], Any] | None:
         """What gives this env the objects that its pickle refers to by key."""

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from vecenv.envs._rows import pool_of
+
+_IN_USE = (
+    "Another `async for` is running episodes on these envs. Wait until it has ended, or give each "
+    "loop its own envs."
+)
+_TURNS_TO_CLOSE = 16
+"""A loop inside an async generator that was left stays open until asyncio closes that generator."""
 
 
 class Claim:
@@ -34,11 +40,8 @@ class Claim:
     def take(self) -> None:
         """The loop is about to start, or to go on after an episode."""
         holder = _holders.get(id(self._envs))
-        if holder and not self._is_lost and holder._keeps_out(self):
-            raise ValueError(
-                "Another `async for` is running episodes on these envs. Wait until it has ended, "
-                "or give each loop its own envs."
-            )
+        if holder and holder.is_awaited and holder._live_task() and not self._is_lost:
+            raise ValueError(_IN_USE)
         if not self._is_taken:
             if holder:
                 holder._is_lost = True
@@ -46,15 +49,23 @@ class Claim:
             self._is_taken = True
             self.note_own_moves()
 
-    def _keeps_out(self, claim: Claim) -> bool:
+    async def require_no_open_loop(self) -> None:
+        """Before an `async for` takes the envs: no other task may be in the body of one."""
+        import asyncio
+
+        for _ in range(_TURNS_TO_CLOSE):
+            holder = _holders.get(id(self._envs))
+            if self._is_taken or not (holder and holder.open_iterators):
+                return
+            if holder._live_task() in (None, asyncio.current_task()):
+                return
+            await asyncio.sleep(0)
+        raise ValueError(_IN_USE)
+
+    def _live_task(self) -> Any:
+        """Ctrl-C can stop an event loop, and leave its tasks waiting forever."""
         task = self.last_task()
-        # Ctrl-C can stop an event loop, and leave its tasks waiting forever.
-        if task is None or task.done() or not task.get_loop().is_running():
-            return False
-        if self.is_awaited:
-            return True
-        is_other_task = task is not sys.modules["asyncio"].current_task(task.get_loop())
-        return claim is not self and is_other_task and bool(self.open_iterators)
+        return task if task and not task.done() and task.get_loop().is_running() else None
 
     def note_own_moves(self) -> None:
         """Whatever has reset or stepped the envs so far was the loop's doing."""

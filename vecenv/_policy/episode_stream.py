@@ -76,6 +76,7 @@ class EpisodeStream:
         if self._is_over:
             raise StopAsyncIteration
         if not self._loop.goal.is_met:
+            await self._claim.require_no_open_loop()
             self._claim.take()
         try:
             if task := asyncio.current_task():
@@ -91,6 +92,8 @@ class EpisodeStream:
             raise
         finally:
             self._claim.is_awaited = False
+        if self._loop.goal.is_met:  # The body of the last episode may do anything with the envs.
+            self._claim.open_iterators.clear()
         if request is None:
             self._end()
             raise StopAsyncIteration

@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from gymnasium.vector import AutoresetMode
+
 from vecenv._engine.clock import SLICE
 from vecenv._engine.exceptions import transfer_error
 from vecenv._engine.messages import Request
@@ -22,7 +24,7 @@ from vecenv._engine.workers.platform import system
 from vecenv._policy.memory import memory_rows
 from vecenv._policy.observation_arrays import ObservationArrays
 from vecenv._policy.rollout_part import RolloutPart, join_in_time, join_workers
-from vecenv._policy.rollout_requests import Begin, ListEnvModules, Proceed
+from vecenv._policy.rollout_requests import Begin, FinishHeld, ListEnvModules, Proceed
 from vecenv._policy.sending import pickle_policy
 
 _LEAST_BYTES_TO_SHARE = 1 << 20
@@ -52,9 +54,26 @@ class Rollouts(Part):
     @guarded
     def rollout(self, request: Begin) -> RolloutPart:
         """`request` is for the whole pool, and holds the caller's own policy and memory."""
-        core, backend = self.core, self.core.backend
         self.machine.require_idle("rollout")
-        core.require_steppable(core.everyone)
+        self.core.require_steppable(self.core.everyone)
+        try:
+            if self.core.plan.autoreset_mode is AutoresetMode.SAME_STEP:
+                self._finish_held_autoresets()
+            return self._run(request)
+        except multiprocessing.TimeoutError:
+            if self.machine.phase is TIMED_OUT:
+                self.machine.give_up()  # There is no `rollout_wait` to come back with.
+            raise
+
+    def _finish_held_autoresets(self) -> None:
+        core = self.core
+        orders = core.maker.orders(None, lambda _: FinishHeld())
+        call = core.begin(PendingCall(AsyncState.WAITING_STEP, orders), lend=False)
+        core.wait_for_rows(call, None)
+        self.machine.finish()
+
+    def _run(self, request: Begin) -> RolloutPart:
+        core, backend = self.core, self.core.backend
         request = self._for_this_pool(request)
         layout = ObservationArrays(core.plan.observations, request.num_steps, core.num_rows)
         written: Any = None
@@ -76,15 +95,10 @@ class Rollouts(Part):
             )
             if segment:
                 stack.enter_context(backend.sharing(segment))
-            try:
-                first_starts = self._begin(orders)
-                if request.runs_trial:
-                    _known[core].passed_trial.append(outline)
-                whole = self._proceed(orders, request.seconds_per_reply)
-            except multiprocessing.TimeoutError:
-                if self.machine.phase is TIMED_OUT:
-                    self.machine.give_up()  # There is no `rollout_wait` to come back with.
-                raise
+            first_starts = self._begin(orders)
+            if request.runs_trial:
+                _known[core].passed_trial.append(outline)
+            whole = self._proceed(orders, request.seconds_per_reply)
             if segment:  # The map is private, so that a forked child's edits stay its own.
                 written = layout.in_memory(segment.map(layout.nbytes, private=True))
 
@@ -138,8 +152,6 @@ class Rollouts(Part):
         core.wait(call, None)
         self.machine.finish()
         if _has_failed(call):
-            for reply in call.replies.values():  # An env fails here only in a held autoreset.
-                self.machine.note_lost(member for member in reply.failures if member is not None)
             # Any other request makes the workers that are ready drop their policy and memory.
             core.ask("rollout", core.maker.orders(None, lambda _: Request()))
             core.raise_failure(call)

@@ -53,9 +53,6 @@ class ShardRollout:
     def choose_first_actions(self) -> Failures:
         """Call the policy while no env has stepped, so that an error leaves them all usable."""
         episodes = self._episodes
-        # `collect` may have held back an autoreset, and the policy must see the new episode.
-        if failures := episodes.finish_held().failures:
-            return dict(failures)
         try:
             self._first_decision = self._actor.decide()
         except Exception as error:

@@ -37,6 +37,16 @@ class ListEnvModules(FeatureRequest):
         return Reply(results=modules)
 
 
+class FinishHeld(FeatureRequest):
+    """Make the same-step autoresets that `collect` has held back, before the policy is asked."""
+
+    name, writes_rows, is_one_step = "reset", True, True
+
+    def run(self, shard: Any, unfinished: Any) -> Reply:
+        reply: Reply = shard.episodes.finish_held()
+        return reply
+
+
 @dataclasses.dataclass(kw_only=True)
 class Begin(FeatureRequest):
     """Start a rollout. The reply says which rows are at the start of an episode."""

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from vecenv._reach.calls import Recipient, arguments_in, parameter_of
 from vecenv._reach.modules import namespace_of
-from vecenv._reach.objects import SCALARS
 from vecenv._reach.users_code import UsersCode, module_of
 from vecenv._script import Namespace, with_nested_code
 
@@ -87,20 +86,12 @@ def variables_in(module: str, steps: Steps, users_code: UsersCode) -> list[Varia
     return [Variable(namespace, name, ()) for name in list(namespace) if not name.startswith("__")]
 
 
-def constants_in(function: types.FunctionType) -> list[Any]:
-    """The numbers, texts, flags and Nones that are written in it, in the order of its code."""
-    found = []
+def constants_in(function: types.FunctionType) -> Iterator[Any]:
+    """The values that are written in its code, each as often as it occurs."""
     for code in with_nested_code(function.__code__):
         for instruction in dis.get_instructions(code):
             if instruction.opname in _CONSTANT:
-                found += _flattened(instruction.argval)
-    return found
-
-
-def _flattened(constant: Any) -> list[Any]:
-    if type(constant) is tuple:
-        return [part for item in constant for part in _flattened(item)]
-    return [constant] if type(constant) in SCALARS else []
+                yield instruction.argval
 
 
 def uses_of_local(function: types.FunctionType, name: str) -> list[Steps]:

@@ -151,7 +151,9 @@ def name_of(layer: Any) -> str:
 
 def state_attributes(layer: Any) -> dict[str, Any]:
     """Those that are state, or a window or log."""
-    attributes, settings = objects.attributes_of(layer), settings_of(layer)
+    # A layer may be a proxy, which shows the attributes of its object only when it is asked.
+    attributes = {**getattr(layer, "__dict__", {}), **objects.attributes_of(layer)}
+    settings = settings_of(layer)
     return {name: value for name, value in attributes.items() if name not in settings}
 
 

@@ -7,8 +7,7 @@ workers, the caller's own objects show what the envs have changed: they cannot h
 A node is a dict, and part of the stored format. It has a `type`, and is of one of three sorts:
 
 - A *record* is compared by its `fields`, which give the number of another node for each step. Its
-  `code` does the same for classes and functions, which only lead on to more fields. A
-  function that only helps to build envs has its `constants` too, with `...` for any text.
+  `code` does the same for classes and functions, which only lead on to more fields.
 - A *leaf* is compared as a whole, by its `digest`. An object inside it is known by its place in the
   leaf's `Inventory`.
 - One that `stays` is the target's, such as a lock, a log or shared memory.

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import threading
 import types
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from gymnasium import Space
@@ -22,14 +22,11 @@ from vecenv._checkpoint.capture.in_place import Loading
 from vecenv._checkpoint.capture.pickling import Unpacker
 from vecenv._checkpoint.outside import process as live
 from vecenv._checkpoint.outside.comparison import Comparison, Field, Pair, agrees
+from vecenv._checkpoint.outside.constants import edited_attributes
 from vecenv._checkpoint.outside.process import Process
-from vecenv._checkpoint.outside.survey import label_of_constants
 from vecenv._checkpoint.refusals import Difference, Lacking, Reason
 from vecenv._reach import objects
-from vecenv._reach.names import constants_in
 from vecenv._reach.objects import Contents
-
-_TELLING = (int, float, str)
 
 
 class OutsideLoader:
@@ -69,6 +66,10 @@ class OutsideLoader:
         self._link_what_is_left_alone()
         if loading.is_whole:
             self._judge()
+        if loading.is_whole and not loading.force:
+            self.differences += edited_attributes(
+                source["constants"], self._comparison, process, members, loading.exclusions
+            )
 
     def has_compared(self, number: int | None) -> bool:
         return number in self._compared
@@ -165,52 +166,27 @@ class OutsideLoader:
                 continue
             elif _lacks_copy(node):
                 advice = f"The state has no copy of `{field.label}`, so even `force` leaves it."
-            else:
-                advice = self._advice_on_copies(field.label, [field.value])
+            elif copies := self._attributes_equal_to(field.value):
+                advice = (
+                    f"The new value of `{field.label}` is in {copies} too. If that is a copy, "
+                    "exclude it as well, or it gets its saved value back."
+                )
             overwrites = not (self._process.is_worker or _lacks_copy(node))
             saved, now = node.get("shown", live.shown(ABSENT)), live.shown(field.value)
             place = self._source["number"], field.number
             difference = Difference(field.label, saved, now, reason, overwrites, place, advice)
             self.differences.append(difference)
 
-    def differences_in_constants(self, known: Container[tuple[str, str]]) -> list[Difference]:
-        """`known` are the changes, as shown, that the comparison of the specs has dealt with."""
-        differences = []
-        for pair in self._comparison.pairs:
-            node, function = self._nodes[pair.number], pair.value
-            if not (pair.counts and "constants" in node and node["type"] == live.type_of(function)):
-                continue
-            label, constants = label_of_constants(function), constants_in(function)
-            if self._loading.exclusions.covers_label(label):
-                continue
-            if len(constants) != len(node["constants"]):
-                continue  # It has been rewritten, so we cannot tell which belong together.
-            saved, now = [], []
-            for old, new in zip(node["constants"], constants, strict=True):
-                is_known = (live.shown(old), live.shown(new)) in known
-                if old is not ... and old != new and not is_known:
-                    saved.append(old)
-                    now.append(new)
-            if saved:
-                shown = (" and ".join(map(live.shown, values)) for values in (saved, now))
-                advice = self._advice_on_copies(label, now)
-                differences.append(Difference(label, next(shown), next(shown), advice=advice))
-        return differences
-
-    def _advice_on_copies(self, label: str, values: list[Any]) -> str:
-        """Names the first env's attributes that have these values. A flag would match too many."""
-        telling = {(type(value), value) for value in values if type(value) in _TELLING}
+    def _attributes_equal_to(self, value: Any) -> str:
+        """Names the first env's attributes with this value. Flags and None would match too many."""
+        if type(value) not in (int, float, str):
+            return ""
         names = []
         for layer in self._process.layers[next(iter(self._members.values()))].values():
             for name, own in layers.state_attributes(layer).items():
-                if type(own) in _TELLING and (type(own), own) in telling:
+                if type(own) is type(value) and own == value:
                     names.append(f"`{type(layer).__name__}.{name}`")
-        if not names:
-            return ""
-        return (
-            f"The new value of `{label}` is in {', '.join(names)} too. If that is a copy, "
-            "exclude it as well, or it gets its saved value back."
-        )
+        return ", ".join(names)
 
     def _reason_against(self, pair: Pair, field: Field) -> Reason | None:
         """Why this differing field must not get its saved value back, or None if it may."""

@@ -27,6 +27,7 @@ from vecenv._checkpoint.capture.pickling import (
     pack_plainly,
 )
 from vecenv._checkpoint.capture.views import lies_in
+from vecenv._checkpoint.outside.constants import stored_constants
 from vecenv._checkpoint.outside.process import Process, is_running_iterator
 from vecenv._checkpoint.outside.survey import Survey
 from vecenv._data.values import owner_of
@@ -230,6 +231,7 @@ class OutsideSaver:
         return source | {
             "nodes": self._nodes,
             "roots": self._survey.roots,
+            "constants": stored_constants(self._survey.builders, self._process),
             "left_out": sorted(set(left_out) - self._wanted.keys()),
             "must_be_exact": self._is_whole and self._saving.exact and not save_themselves,
         }

@@ -31,7 +31,6 @@ from vecenv._reach.modules import namespace_of
 from vecenv._reach.names import (
     Steps,
     Variable,
-    constants_in,
     uses_of_local,
     variables_in,
     variables_named_by,
@@ -57,6 +56,8 @@ class Survey:
         self.numbers: dict[int, int] = {}
         self.used_by_envs: set[int] = set()
         """The nodes that do more than help a factory to build its env."""
+        self.builders: dict[int, types.FunctionType] = {}
+        """By node, the user's functions that do no more than that."""
         self.held = Held(process, exclusions)
         self._process, self._exclusions = process, exclusions
         self._users_code = process.users_code
@@ -257,19 +258,11 @@ class Survey:
         if type(value) is types.FunctionType:
             self._follow_variables(value, number)
             if self._is_in_factories and self._users_code.defines(value):
-                self._note_constants(node, value)
+                self.builders[number] = value
         elif not isinstance(value, type):
             self._add_field(number, "__class__")
         if isinstance(value, dict):
             node["order"] = list(value)
-
-    def _note_constants(self, node: Node, function: types.FunctionType) -> None:
-        """After `lambda: Maze(9)` has replaced `lambda: Maze(7)`, a load would bring back the 7."""
-        if self._exclusions.covers_label(label_of_constants(function)):
-            return
-        node["constants"] = [
-            ... if self._is_text_of_no_env(each) else each for each in constants_in(function)
-        ]
 
     def _add_field(self, number: int, step: Step, uses: list[Steps] | None = None) -> None:
         node, holder = self.nodes[number], self.objects[number]
@@ -303,9 +296,6 @@ class Survey:
             return False
         if issubclass(type(value), (gymnasium.Env, EzPickle)):  # The factory returns or copies it.
             return True
-        return self._is_text_of_no_env(value)
-
-    def _is_text_of_no_env(self, value: Any) -> bool:
         is_text = issubclass(type(value), (str, bytes, os.PathLike))
         return is_text and not isinstance(value, enum.Enum) and not self.held.contains_text(value)
 
@@ -364,10 +354,6 @@ def label_of(holder: str, step: Step, value: Any) -> str:
         return holder
     name = "self" if name == "__self__" else name.removeprefix("__default_of_")
     return f"{holder}.{name}" if holder else name
-
-
-def label_of_constants(function: types.FunctionType) -> str:
-    return f"{function.__name__}.constants"
 
 
 def _is_small(mapping: dict[Any, Any]) -> bool:
