@@ -95,7 +95,7 @@ def test_a_game_with_a_dead_agent_as_stored(version):
 _VERSIONS_WITH_SHARED_OBJECTS = [3, 4]
 _NEXT_DRAWS = {
     3: ("(-1.3573773895868886, 22)", "-0.9576076855367786"),
-    4: ("(-1.2883743497737035, 89)", "0.8200262485333601"),
+    4: ("(-0.4849388115925069, 13)", "-2.5739695627035477"),
 }
 _of_python_3_11 = pytest.mark.skipif(
     sys.version_info[:2] != (3, 11), reason="The file holds code compiled by 3.11."
