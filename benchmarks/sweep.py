@@ -30,8 +30,10 @@ def _build(package, env_id):
 
 def _step(package, envs, action):
     result = envs.step(action)
-    if package == "highway_env":  # The info of its reset has an action from an unseeded space.
-        result[4].pop("action", None)
+    if package == "highway_env":
+        # Its reset reports an action from an unseeded space, and that action's rewards.
+        for key in ("action", "rewards"):
+            result[4].pop(key, None)
     return result
 
 
