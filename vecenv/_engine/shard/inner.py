@@ -155,6 +155,8 @@ class InnerVectorEnv(Member):
     def _write(self, observations: Any, infos: Any) -> None:
         self.output.buffers.store_batch(self._span, observations, self.name)
         if isinstance(infos, dict):
+            if not infos:  # Splitting it would make a dict for each of perhaps thousands of rows.
+                return
             by_row = info_columns.split(snapshot_info(infos, self.name), len(self.rows))
         else:
             by_row = [snapshot_info(info, self.name) for info in infos]
