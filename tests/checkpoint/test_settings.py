@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import functools
 import pathlib
+import pickle
 
 import gymnasium
 import numpy as np
@@ -13,6 +14,7 @@ import vecenv
 from tests.checkpoint.surrounded_envs import Reports, future
 from tests.support import assert_identical, assert_resumes, play
 from vecenv import SyncVectorEnv, load_state, save_state
+from vecenv._checkpoint.encoding import decode
 
 
 class Keeps(Reports):
@@ -186,6 +188,8 @@ def test_an_edited_constant_is_kept_by_the_name_that_the_refusal_gives(when):
     names = {"save": [], "load": []} | {when: ["Logs.scale"]}
     load_state(target, save_state(source, exclude=names["save"]), exclude=names["load"])
     assert target.get_attr("scale") == (0.7,)
+    secret = save_state(SyncVectorEnv([_written("Keeps('hunter2')")]), exclude=["kept"])
+    assert b"hunter2" not in pickle.dumps(decode(secret))
 
 
 @pytest.mark.parametrize(

@@ -27,10 +27,10 @@ _KINDS = (int, float, str)
 
 
 def stored_constants(
-    builders: Mapping[int, types.FunctionType], process: Process
+    builders: Mapping[int, types.FunctionType], process: Process, exclusions: Exclusions
 ) -> dict[str, Any]:
     """`builders` are the factories and the functions that only they use, by their nodes."""
-    attributes = dict(_attributes(process))
+    attributes = dict(_attributes(process, exclusions))
     held, written = set(attributes.values()), set[Constant]()
     by_node = {}
     for number, function in builders.items():
@@ -58,13 +58,12 @@ def edited_attributes(
                 edits.append((gone, new - old))
     if not edits:
         return
-    present = dict(_attributes(process))
+    present = dict(_attributes(process, exclusions))
     for (member, path, name), saved in stored["attributes"].items():
         if member not in members or not (now := present.get((members[member], path, name))):
             continue
-        label = f"{type(process.layers[members[member]][path]).__name__}.{name}"
-        is_edited = any(saved in gone and now in come for gone, come in edits)
-        if is_edited and not exclusions.covers_label(label):
+        if any(saved in gone and now in come for gone, come in edits):
+            label = _label(process.layers[members[member]][path], name)
             yield Difference(label, shown(saved[1]), shown(now[1]))
 
 
@@ -73,11 +72,15 @@ def _counted(function: types.FunctionType) -> collections.Counter[Constant]:
     return collections.Counter((type(value).__name__, value) for value in values)
 
 
-def _attributes(process: Process) -> Iterator[tuple[Place, Constant]]:
+def _label(layer: Any, name: str) -> str:
+    return f"{type(layer).__name__}.{name}"
+
+
+def _attributes(process: Process, exclusions: Exclusions) -> Iterator[tuple[Place, Constant]]:
     """Those of the user's own envs and wrappers. Gymnasium's are compared by their keywords."""
     for member, own in process.layers.items():
         for path, layer in own.items():
             if process.users_code.defines(type(layer)) and not layers.has_state_dict(layer):
                 for name, value in layers.state_attributes(layer).items():
-                    if type(value) in _KINDS:
+                    if type(value) in _KINDS and not exclusions.covers_label(_label(layer, name)):
                         yield (member, path, name), (type(value).__name__, value)

@@ -231,7 +231,9 @@ class OutsideSaver:
         return source | {
             "nodes": self._nodes,
             "roots": self._survey.roots,
-            "constants": stored_constants(self._survey.builders, self._process),
+            "constants": stored_constants(
+                self._survey.builders, self._process, self._saving.exclusions
+            ),
             "left_out": sorted(set(left_out) - self._wanted.keys()),
             "must_be_exact": self._is_whole and self._saving.exact and not save_themselves,
         }

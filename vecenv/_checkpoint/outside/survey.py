@@ -28,13 +28,7 @@ from vecenv._checkpoint.outside.held import Held, step_named
 from vecenv._checkpoint.outside.process import Node, Process, Root
 from vecenv._reach import objects
 from vecenv._reach.modules import namespace_of
-from vecenv._reach.names import (
-    Steps,
-    Variable,
-    uses_of_local,
-    variables_in,
-    variables_named_by,
-)
+from vecenv._reach.names import Steps, Variable, uses_of_local, variables_in, variables_named_by
 from vecenv._reach.users_code import module_of
 from vecenv._script import SCRIPT
 
