@@ -33,6 +33,29 @@ class Logs(Reports):
         return self.path, self.scale
 
 
+def _logged(method):
+    @functools.wraps(method)
+    def logged(self):
+        return method(self)
+
+    return logged
+
+
+class Maze(Reports):
+    def __init__(self, width=5, height=5, is_dark=False, goal=None, verbose=0):
+        self.width, self.height, self.is_dark, self.goal = width, height, is_dark, goal
+        self.level = self.rank = 0
+
+    def advance(self):
+        self.level = 1
+        self.promote()
+        return self.width, self.height, self.is_dark, self.goal, self.level, self.rank
+
+    @_logged
+    def promote(self):
+        self.rank = 1
+
+
 @dataclasses.dataclass
 class Config:
     fee: float
@@ -169,6 +192,13 @@ def _written(expression):
         ("Logs('run', 0.5)", "Logs('run', 0.7)", r"`Logs.scale`: 0\.5, now 0\.7"),
         ("Keeps('easy')", "Keeps('hard')", "`Keeps.kept`: 'easy', now 'hard'"),
         ("[7, Keeps(7)][1]", "[7, 'more', Keeps(9)][2]", "`Keeps.kept`: 7, now 9"),
+        ("Maze(7, 9)", "Maze(9, 11)", "`Maze.width`: 7, now 9\n- `Maze.height`: 9, now 11"),
+        ("Maze(7, 9)", "Maze(9, 7)", "`Maze.width`: 7, now 9\n- `Maze.height`: 9, now 7"),
+        ("Maze(width=7)", "Maze(height=7)", "`Maze.width`: 7, now 5\n- `Maze.height`: 5, now 7"),
+        ("Maze()", "Maze(width=7)", "`Maze.width`: 5, now 7"),
+        ("Maze(width=7)", "Maze()", "`Maze.width`: 7, now 5"),
+        ("Maze(is_dark=True)", "Maze(is_dark=False)", "`Maze.is_dark`: True, now False"),
+        ("Maze()", "Maze(goal=3)", "`Maze.goal`: None, now 3"),
     ],
 )
 def test_a_constant_that_was_edited_in_a_factory_is_refused(backend, saved, edited, change):
@@ -200,6 +230,22 @@ def test_an_edit_that_changes_no_setting_is_not_refused(edited):
     source.set_attr("scale", 0.25)
     load_state(target, save_state(source))
     assert target.get_attr("scale") == (0.25,)
+
+
+def test_progress_that_equals_an_edited_constant_by_chance_comes_back(backend):
+    source, target = (backend([_written(f"Maze(verbose={each})")]) for each in (1, 0))
+    source.reset(seed=0)
+    source.step([0])
+    load_state(target, save_state(source))
+    assert target.get_attr("level") == target.get_attr("rank") == (1,)
+
+
+def test_an_edited_constant_is_refused_for_a_librarys_env_too():
+    make = "gymnasium.envs.classic_control.PendulumEnv(g={})"
+    gymnasium.make("Pendulum-v1")  # This imports its module.
+    source, target = (SyncVectorEnv([_written(make.format(each))]) for each in (9.0, 1.6))
+    with pytest.raises(ValueError, match=r"`PendulumEnv.g`: 9\.0, now 1\.6"):
+        load_state(target, save_state(source))
 
 
 def test_a_keyword_that_only_one_factory_has_is_a_difference():

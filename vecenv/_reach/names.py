@@ -86,12 +86,29 @@ def variables_in(module: str, steps: Steps, users_code: UsersCode) -> list[Varia
     return [Variable(namespace, name, ()) for name in list(namespace) if not name.startswith("__")]
 
 
-def constants_in(function: types.FunctionType) -> Iterator[Any]:
-    """The values that are written in its code, each as often as it occurs."""
-    for code in with_nested_code(function.__code__):
-        for instruction in dis.get_instructions(code):
+@functools.lru_cache(maxsize=1024)
+def constants_in(outermost: types.CodeType) -> list[tuple[Any, int | str | None]]:
+    """The values that are written in it. An argument of a call has its position or keyword."""
+    constants = []
+    for code in with_nested_code(outermost):
+        instructions = _instructions_of(code)
+        arguments = arguments_in(instructions, code)
+        for at, instruction in enumerate(instructions):
             if instruction.opname in _CONSTANT:
-                yield instruction.argval
+                recipient = arguments.get((at, at + 1))
+                constants.append((instruction.argval, recipient.argument if recipient else None))
+    return constants
+
+
+@functools.lru_cache(maxsize=1024)
+def attributes_assigned_by(outermost: types.CodeType) -> set[str]:
+    """The names of the attributes that it assigns, of any object."""
+    names = set()
+    for code in with_nested_code(outermost):
+        for instruction in dis.get_instructions(code):
+            if instruction.opname == "STORE_ATTR":
+                names.add(instruction.argval)
+    return names
 
 
 def uses_of_local(function: types.FunctionType, name: str) -> list[Steps]:

@@ -228,12 +228,11 @@ class OutsideSaver:
             left_out = []
         self._pack_wanted()
         save_themselves = all(map(layers.saves_itself, self._process.envs.values()))
+        builders = self._survey.builders if self._is_whole else {}
         return source | {
             "nodes": self._nodes,
             "roots": self._survey.roots,
-            "constants": stored_constants(
-                self._survey.builders, self._process, self._saving.exclusions
-            ),
+            "constants": stored_constants(builders, self._process, self._saving.exclusions),
             "left_out": sorted(set(left_out) - self._wanted.keys()),
             "must_be_exact": self._is_whole and self._saving.exact and not save_themselves,
         }
