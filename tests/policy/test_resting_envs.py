@@ -90,6 +90,16 @@ def test_statistics_log_just_the_returned_episodes(mode, goal):
     assert sorted(envs.length_queue) == sorted(envs.return_queue) == sorted(map(len, episodes))
 
 
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_statistics_leave_an_envs_rest_out_of_its_next_episode(mode):
+    if mode == "SameStep" and Version(gymnasium.__version__) < Version("1.4"):
+        pytest.skip("older wrappers count as if every autoreset took a step")
+    envs = vector.RecordEpisodeStatistics(SyncVectorEnv(uneven_counters(2, 9), autoreset_mode=mode))
+    collect(envs, _ones, n_episode=2)
+    vecenv.rollout(envs, _ones, 3)
+    assert list(envs.length_queue) == [2, 9, 2]
+
+
 @each_mode
 def test_a_wrapper_sees_a_resting_row_stand_still(backend, mode):
     seen = []

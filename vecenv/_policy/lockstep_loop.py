@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from vecenv._data.values import Array
 from vecenv._engine import Keywords, frozen, normalisers
+from vecenv._layers import wrapped_layers
 from vecenv._policy.actions import as_arrays
 from vecenv._policy.batch import Batch
 from vecenv._policy.loop import Blocking, Loop, Steps
@@ -29,6 +31,9 @@ class LockStepLoop(Loop):
             envs, "reset", "step"
         )
         self._normalisers = normalisers(envs)
+        self._statistics = [
+            layer for layer in wrapped_layers(envs) if isinstance(layer, RecordEpisodeStatistics)
+        ]
         self._reset_keys: set[Any] = set()
         self._last_actions: tuple[Any, int] | None = None
         """The policy's latest actions, and how many rows they have."""
@@ -49,6 +54,8 @@ class LockStepLoop(Loop):
         self._hold_last_autoresets()
         outcome = yield Blocking(self._call, (self._envs.step, (actions,), {}))
         self._observations, rewards, terminated, truncated, infos = outcome
+        if self._statistics and self._step_options.resting is not None:
+            self._uncount_step(self._step_options.resting)
         terminated, truncated = as_arrays(terminated), as_arrays(truncated)
         done = np.logical_or(terminated, truncated)
         acted = rows.after_step(done, infos)
@@ -66,6 +73,12 @@ class LockStepLoop(Loop):
             yield from self._start_episodes(done.nonzero()[0].tolist())
         if self._envs.metadata.get("black_death"):
             self._require_agents_to_enter(acted, done)
+
+    def _uncount_step(self, resting: Array) -> None:
+        """A wrapper cannot tell that an env rests, and would add that to its next episode."""
+        for wrapper in self._statistics:
+            wrapper.episode_lengths[resting] = 0
+            wrapper.prev_dones = wrapper.prev_dones | resting  # The env's next step is a reset.
 
     def _call(self, method: Any, arguments: Any, keywords: Any) -> Any:
         """Call `step` or `reset`. Our options reach the pool past any wrappers in between."""
