@@ -10,7 +10,8 @@ from vecenv.envs._rows import pool_of
 
 _IN_USE = (
     "Another `async for` is running episodes on these envs. Wait until it has ended, or give each "
-    "loop its own envs."
+    "loop its own envs. If you have left it for good, delete its iterator, or `aclose()` the "
+    "generator that runs it."
 )
 _TURNS_TO_CLOSE = 16
 """A loop inside an async generator that was left stays open until asyncio closes that generator."""
