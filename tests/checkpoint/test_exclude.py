@@ -60,7 +60,7 @@ def test_a_name_covers_every_reference_and_no_copy(when):
 
     source, target = SyncVectorEnv([lambda: Refers(1)]), SyncVectorEnv([lambda: Refers(2)])
     env, lines = target.envs[0], target.envs[0].lines
-    names = {"save": [], "load": []} | {when: ["lines"]}
+    names = {"save": [], "load": []} | {when: ["lines", "Refers.first"]}
     load_state(target, save_state(source, exclude=names["save"]), exclude=names["load"])
     assert env.lines is env.pair[0] is env.append.__self__ is env.partial.args[0] is lines
     assert (lines, env.copy) == ([2], [1])

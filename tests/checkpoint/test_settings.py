@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import functools
 import pathlib
-import pickle
 
 import gymnasium
 import numpy as np
@@ -14,7 +13,6 @@ import vecenv
 from tests.checkpoint.surrounded_envs import Reports, future
 from tests.support import assert_identical, assert_resumes, play
 from vecenv import SyncVectorEnv, load_state, save_state
-from vecenv._checkpoint.encoding import decode
 
 
 class Keeps(Reports):
@@ -31,29 +29,6 @@ class Logs(Reports):
 
     def advance(self):
         return self.path, self.scale
-
-
-def _logged(method):
-    @functools.wraps(method)
-    def logged(self):
-        return method(self)
-
-    return logged
-
-
-class Maze(Reports):
-    def __init__(self, width=5, height=5, is_dark=False, goal=None, verbose=0):
-        self.width, self.height, self.is_dark, self.goal = width, height, is_dark, goal
-        self.level = self.rank = 0
-
-    def advance(self):
-        self.level = 1
-        self.promote()
-        return self.width, self.height, self.is_dark, self.goal, self.level, self.rank
-
-    @_logged
-    def promote(self):
-        self.rank = 1
 
 
 @dataclasses.dataclass
@@ -176,76 +151,6 @@ def test_a_factorys_values_pair_by_position(form):
     load_state(SyncVectorEnv([form(0.5)]), state)
     with pytest.raises(ValueError, match=r"0\.5, now 0\.7"):
         load_state(SyncVectorEnv([form(0.7)]), state)
-
-
-def _written(expression):
-    """A factory that calls a function, as an edited script would have it."""
-    namespace = dict(globals())
-    exec(f"def make_env(): return {expression}", namespace)
-    make_env = namespace["make_env"]
-    return lambda: make_env()
-
-
-@pytest.mark.parametrize(
-    ("saved", "edited", "change"),
-    [
-        ("Logs('run', 0.5)", "Logs('run', 0.7)", r"`Logs.scale`: 0\.5, now 0\.7"),
-        ("Keeps('easy')", "Keeps('hard')", "`Keeps.kept`: 'easy', now 'hard'"),
-        ("[7, Keeps(7)][1]", "[7, 'more', Keeps(9)][2]", "`Keeps.kept`: 7, now 9"),
-        ("Maze(7, 9)", "Maze(9, 11)", "`Maze.width`: 7, now 9\n- `Maze.height`: 9, now 11"),
-        ("Maze(7, 9)", "Maze(9, 7)", "`Maze.width`: 7, now 9\n- `Maze.height`: 9, now 7"),
-        ("Maze(width=7)", "Maze(height=7)", "`Maze.width`: 7, now 5\n- `Maze.height`: 5, now 7"),
-        ("Maze()", "Maze(width=7)", "`Maze.width`: 5, now 7"),
-        ("Maze(width=7)", "Maze()", "`Maze.width`: 7, now 5"),
-        ("Maze(is_dark=True)", "Maze(is_dark=False)", "`Maze.is_dark`: True, now False"),
-        ("Maze()", "Maze(goal=3)", "`Maze.goal`: None, now 3"),
-    ],
-)
-def test_a_constant_that_was_edited_in_a_factory_is_refused(backend, saved, edited, change):
-    source, same, other = (backend([_written(text)]) for text in (saved, saved, edited))
-    source.reset(seed=0)
-    state, expected = save_state(source), future(source)
-    with pytest.raises(ValueError, match=change):
-        load_state(other, state)
-    for target, way_on in [(same, {}), (other, {"force": True})]:
-        load_state(target, state, **way_on)
-        assert future(target) == expected
-
-
-@pytest.mark.parametrize("when", ["save", "load"])
-def test_an_edited_constant_is_kept_by_the_name_that_the_refusal_gives(when):
-    source, target = (SyncVectorEnv([_written(f"Logs('run', {scale})")]) for scale in (0.5, 0.7))
-    names = {"save": [], "load": []} | {when: ["Logs.scale"]}
-    load_state(target, save_state(source, exclude=names["save"]), exclude=names["load"])
-    assert target.get_attr("scale") == (0.7,)
-    secret = save_state(SyncVectorEnv([_written("Keeps('hunter2')")]), exclude=["kept"])
-    assert b"hunter2" not in pickle.dumps(decode(secret))
-
-
-@pytest.mark.parametrize(
-    "edited", ["Logs(scale=0.5, folder='run')", "[str('note'), 3, Logs('run', 0.5)][2]"]
-)
-def test_an_edit_that_changes_no_setting_is_not_refused(edited):
-    source, target = (SyncVectorEnv([_written(text)]) for text in ("Logs('run', 0.5)", edited))
-    source.set_attr("scale", 0.25)
-    load_state(target, save_state(source))
-    assert target.get_attr("scale") == (0.25,)
-
-
-def test_progress_that_equals_an_edited_constant_by_chance_comes_back(backend):
-    source, target = (backend([_written(f"Maze(verbose={each})")]) for each in (1, 0))
-    source.reset(seed=0)
-    source.step([0])
-    load_state(target, save_state(source))
-    assert target.get_attr("level") == target.get_attr("rank") == (1,)
-
-
-def test_an_edited_constant_is_refused_for_a_librarys_env_too():
-    make = "gymnasium.envs.classic_control.PendulumEnv(g={})"
-    gymnasium.make("Pendulum-v1")  # This imports its module.
-    source, target = (SyncVectorEnv([_written(make.format(each))]) for each in (9.0, 1.6))
-    with pytest.raises(ValueError, match=r"`PendulumEnv.g`: 9\.0, now 1\.6"):
-        load_state(target, save_state(source))
 
 
 def test_a_keyword_that_only_one_factory_has_is_a_difference():

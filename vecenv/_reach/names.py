@@ -10,16 +10,17 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from vecenv._reach.calls import Recipient, arguments_in, parameter_of
+from vecenv._reach.calls import Call, Recipient, arguments_in, calls_in, parameter_of
 from vecenv._reach.modules import namespace_of
 from vecenv._reach.users_code import UsersCode, module_of
 from vecenv._script import Namespace, with_nested_code
 
 Steps = tuple[str, ...]
 """The attributes or keys that follow a name: `("a", "b")` for `args.a.b` and `args["a"].b`."""
+COMPUTED = object()
+"""Stands for an argument that only running the code would give."""
 
 _GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
-_CONSTANT = ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST")
 _IN_CELL = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _SUBSCRIPTS = ("BINARY_SUBSCR", "STORE_SUBSCR", "DELETE_SUBSCR")
 _MOST_CALLS_DEEP = 4
@@ -87,28 +88,43 @@ def variables_in(module: str, steps: Steps, users_code: UsersCode) -> list[Varia
 
 
 @functools.lru_cache(maxsize=1024)
-def constants_in(outermost: types.CodeType) -> list[tuple[Any, int | str | None]]:
-    """The values that are written in it. An argument of a call has its position or keyword."""
-    constants = []
+def calls_written_in(outermost: types.CodeType) -> list[tuple[Call, list[Any]]]:
+    """Each with the value of each argument, which is `COMPUTED` unless that is a literal."""
+    found = []
     for code in with_nested_code(outermost):
         instructions = _instructions_of(code)
-        arguments = arguments_in(instructions, code)
-        for at, instruction in enumerate(instructions):
-            if instruction.opname in _CONSTANT:
-                recipient = arguments.get((at, at + 1))
-                constants.append((instruction.argval, recipient.argument if recipient else None))
-    return constants
+        for call in calls_in(instructions, code):
+            spans = call.arguments.values()
+            found.append((call, [_literal(instructions[start:end]) for start, end in spans]))
+    return found
 
 
-@functools.lru_cache(maxsize=1024)
-def attributes_assigned_by(outermost: types.CodeType) -> set[str]:
-    """The names of the attributes that it assigns, of any object."""
-    names = set()
-    for code in with_nested_code(outermost):
-        for instruction in dis.get_instructions(code):
-            if instruction.opname == "STORE_ATTR":
-                names.add(instruction.argval)
-    return names
+def _literal(instructions: list[dis.Instruction]) -> Any:
+    """The value that these compute, if they only put constants into lists, tuples and dicts."""
+    stack: list[Any] = []
+
+    def take(count: int) -> list[Any]:
+        return [stack.pop() for _ in range(count)][::-1]
+
+    for instruction in instructions:
+        match instruction.opname, instruction.argval:
+            case "LOAD_CONST" | "LOAD_SMALL_INT", value:
+                stack.append(value)
+            case "BUILD_LIST", count:
+                stack.append(take(count))
+            case "BUILD_TUPLE", count:
+                stack.append(tuple(take(count)))
+            case "LIST_EXTEND", _ if type(stack[-1]) is tuple:
+                stack[-2].extend(stack.pop())
+            case "BUILD_MAP", count:
+                items = take(2 * count)
+                stack.append(dict(zip(items[::2], items[1::2], strict=True)))
+            case "BUILD_CONST_KEY_MAP", count:
+                keys = stack.pop()
+                stack.append(dict(zip(keys, take(count), strict=True)))
+            case _:
+                return COMPUTED
+    return stack[0]
 
 
 def uses_of_local(function: types.FunctionType, name: str) -> list[Steps]:

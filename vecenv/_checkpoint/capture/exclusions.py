@@ -13,8 +13,6 @@ from vecenv._reach import objects
 Path = tuple[Any, ...]
 
 _LONGEST_CONSTANT = 16
-_ALIASES = {"max_episode_steps": "_max_episode_steps"}
-"""Gymnasium's `TimeLimit` keeps its keyword under another name."""
 
 
 class Match(NamedTuple):
@@ -43,7 +41,10 @@ class Exclusions:
         self.in_envs: dict[int, Any] = {}
         """What `layers.excluded_in` has found, by the `id` of the env."""
         self._spellings = [(name, name) for name in self.names]
-        self._spellings += [(name, _ALIASES[name]) for name in self.names if name in _ALIASES]
+        # Gymnasium keeps many keywords under such a name, as `TimeLimit._max_episode_steps`.
+        for name in self.names:
+            holder, dot, last = name.rpartition(".")
+            self._spellings.append((name, f"{holder}{dot}_{last}"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Exclusions, (self.names,)

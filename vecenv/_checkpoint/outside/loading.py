@@ -22,7 +22,7 @@ from vecenv._checkpoint.capture.in_place import Loading
 from vecenv._checkpoint.capture.pickling import Unpacker
 from vecenv._checkpoint.outside import process as live
 from vecenv._checkpoint.outside.comparison import Comparison, Field, Pair, agrees
-from vecenv._checkpoint.outside.constants import edited_attributes
+from vecenv._checkpoint.outside.literals import edited_literals
 from vecenv._checkpoint.outside.process import Process
 from vecenv._checkpoint.refusals import Difference, Lacking, Reason
 from vecenv._reach import objects
@@ -66,10 +66,7 @@ class OutsideLoader:
         self._link_what_is_left_alone()
         if loading.is_whole:
             self._judge()
-        if loading.is_whole and not loading.force:
-            self.differences += edited_attributes(
-                source["constants"], self._comparison, process, members, loading.exclusions
-            )
+            self._judge_literals()
 
     def has_compared(self, number: int | None) -> bool:
         return number in self._compared
@@ -166,27 +163,39 @@ class OutsideLoader:
                 continue
             elif _lacks_copy(node):
                 advice = f"The state has no copy of `{field.label}`, so even `force` leaves it."
-            elif copies := self._attributes_equal_to(field.value):
-                advice = (
-                    f"The new value of `{field.label}` is in {copies} too. If that is a copy, "
-                    "exclude it as well, or it gets its saved value back."
-                )
+            else:
+                advice = self._advice_on_copies(field.label, field.value)
             overwrites = not (self._process.is_worker or _lacks_copy(node))
             saved, now = node.get("shown", live.shown(ABSENT)), live.shown(field.value)
             place = self._source["number"], field.number
             difference = Difference(field.label, saved, now, reason, overwrites, place, advice)
             self.differences.append(difference)
 
-    def _attributes_equal_to(self, value: Any) -> str:
+    def _judge_literals(self) -> None:
+        stored, exclusions = self._source["literals"], self._loading.exclusions
+        for label, saved, now in edited_literals(
+            stored, self._comparison, self._process, exclusions
+        ):
+            if not self._loading.force:
+                advice = self._advice_on_copies(label, now)
+                self.differences.append(Difference(label, saved, live.shown(now), advice=advice))
+
+    def _advice_on_copies(self, label: str, value: Any) -> str:
         """Names the first env's attributes with this value. Flags and None would match too many."""
         if type(value) not in (int, float, str):
             return ""
         names = []
         for layer in self._process.layers[next(iter(self._members.values()))].values():
             for name, own in layers.state_attributes(layer).items():
-                if type(own) is type(value) and own == value:
-                    names.append(f"`{type(layer).__name__}.{name}`")
-        return ", ".join(names)
+                own_label = f"{type(layer).__name__}.{name}"
+                if type(own) is type(value) and own == value and own_label != label:
+                    names.append(f"`{own_label}`")
+        if not names:
+            return ""
+        return (
+            f"The new value of `{label}` is in {', '.join(names)} too. If that is a copy, "
+            "exclude it as well, or it gets its saved value back."
+        )
 
     def _reason_against(self, pair: Pair, field: Field) -> Reason | None:
         """Why this differing field must not get its saved value back, or None if it may."""

@@ -72,9 +72,6 @@ class Process:
     def variables(self, namespace: Namespace) -> Variables:
         return self._variables.setdefault(id(namespace), Variables(namespace))
 
-    def was_given(self, member: int, name: str) -> bool:
-        return name in self._given.get(member, {})
-
     def given_to(self, member: int) -> Variables:
         """What `set_attr` gave, if the env still holds it. A worker's mere copies are its own."""
         if ("given", member) not in self._variables:

@@ -27,7 +27,7 @@ from vecenv._checkpoint.capture.pickling import (
     pack_plainly,
 )
 from vecenv._checkpoint.capture.views import lies_in
-from vecenv._checkpoint.outside.constants import stored_constants
+from vecenv._checkpoint.outside.literals import stored_literals
 from vecenv._checkpoint.outside.process import Process, is_running_iterator
 from vecenv._checkpoint.outside.survey import Survey
 from vecenv._data.values import owner_of
@@ -228,11 +228,13 @@ class OutsideSaver:
             left_out = []
         self._pack_wanted()
         save_themselves = all(map(layers.saves_itself, self._process.envs.values()))
-        builders = self._survey.builders if self._is_whole else {}
+        builders, held = self._survey.builders if self._is_whole else {}, self._survey.held
         return source | {
             "nodes": self._nodes,
             "roots": self._survey.roots,
-            "constants": stored_constants(builders, self._process, self._saving.exclusions),
+            "literals": stored_literals(
+                builders, self._process, self._saving.exclusions, held.contains_text
+            ),
             "left_out": sorted(set(left_out) - self._wanted.keys()),
             "must_be_exact": self._is_whole and self._saving.exact and not save_themselves,
         }
