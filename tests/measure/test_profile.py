@@ -140,6 +140,13 @@ def test_a_worker_that_was_restarted_is_timed_again(monkeypatch):
     assert found.step_seconds[0] >= 0.03
 
 
+@pytest.mark.parametrize("spares", [0, 1])
+def test_an_env_that_is_recycled_loses_no_timings(spares):
+    envs = vecenv.AsyncVectorEnv(slow(0.01) * (1 + spares), recycle_after=1, spares=spares)
+    found = profiled(envs, steps=15)  # Twelve steps, and three autoresets.
+    assert found.step_seconds.sum() >= 0.12 and found.reset_seconds.all()
+
+
 def test_the_report_of_a_thousand_envs_fits_on_a_screen_and_shows_a_leak():
     found = profiled(Shared(slow() * 700 + slow(leak=20_000_000) + slow() * 299, 12), 3)
     lines = str(found).splitlines()

@@ -34,6 +34,10 @@ class EnvHook:
         """The last env of a request has finished. An error that is returned fails the request."""
         return None
 
+    def successor(self) -> EnvHook | None:
+        """The worker is about to be replaced, as planned. Returns a hook for the new one."""
+        return None
+
 
 class EnvHooks(EnvHook):
     """All the hooks of one worker, in the order in which they were added."""

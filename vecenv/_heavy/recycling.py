@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from vecenv._engine import Dialect, Keywords, Plan
+from vecenv._engine.hooks import EnvHook
 from vecenv._engine.host import CLOSING
 from vecenv._engine.messages import QUIET, FeatureRequest, Open, Reply, Request, Reset
 from vecenv._engine.normalisers import finite_statistics
@@ -53,7 +54,7 @@ class RecycleDue(Exception):
 
 
 class Retired(Exception):
-    """A worker's last reply. Its argument is the env's error in `close`, if it had one."""
+    """A worker's last reply. It has the env's error in `close` or None, and the hooks to go on."""
 
 
 class _CountedEnv:
@@ -135,6 +136,7 @@ class Retire(FeatureRequest):
     def run(self, shard: Any, unfinished: Any) -> Reply:
         problem = next(map(repr, shard.envs.close().failures.values()), None)
         shard.envs.drop_envs()
+        hooks = [each for hook in shard.episodes.hooks.added if (each := hook.successor())]
         children = psutil.Process().children(recursive=True)
         for child in psutil.wait_procs(children, _SECONDS_FOR_CHILDREN)[1]:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -143,7 +145,7 @@ class Retire(FeatureRequest):
             stream.flush()
         # If the vector env is closed just now, this worker's exit must not count as a fault.
         shard.host.board[CLOSING] = 0
-        return Reply(failures={None: Retired(problem)})
+        return Reply(failures={None: Retired(problem, hooks)})
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -151,6 +153,7 @@ class CarryOver(FeatureRequest):
     """Prepare a rebuilt env to go on with the step or reset that its predecessor has left."""
 
     handover: Handover
+    hooks: list[EnvHook]
     seed: int
     name = "restart"
 
@@ -161,6 +164,9 @@ class CarryOver(FeatureRequest):
         if self.handover.last_step:
             member.api.step_to_repeat = self.handover.last_step
             shard.episodes.upcoming[0] = STEP
+        for hook in self.hooks:
+            shard.episodes.hooks.add(hook)
+            hook.after_envs()
         return QUIET
 
 
@@ -195,19 +201,21 @@ class Recycler:
         if not isinstance(order.request, Retire):
             return None
         # The env is replaced anyway, so a `close` that raises, crashes or hangs stops nothing.
-        if problem := error.args[0] if isinstance(error, Retired) else error:
+        problem, hooks = error.args if isinstance(error, Retired) else (error, [])
+        if problem:
             logger.warning("The `close` of env %d failed: %s", lane.members[0], problem)
-        self._decided[lane] = self._successor(lane, self._handovers.pop(lane))
+        self._decided[lane] = self._successor(lane, self._handovers.pop(lane), hooks)
         return Decision(lane.members, replaces_worker=True)
 
-    def _successor(self, lane: Lane, handover: Handover) -> list[Request]:
+    def _successor(self, lane: Lane, handover: Handover, hooks: list[EnvHook]) -> list[Request]:
         memo = self._recovery.memos[lane.members[0]]
         memo.statistics = handover.statistics or memo.statistics
         rebuild = self._recovery.rebuild_request(
             lane.members, self._plan.rows_of(lane.members), None
         )
         rebuild.is_planned = True
-        return [Open(plan=self._plan), rebuild, CarryOver(handover=handover, seed=rebuild.seeds[0])]
+        carry_over = CarryOver(handover=handover, hooks=hooks, seed=rebuild.seeds[0])
+        return [Open(plan=self._plan), rebuild, carry_over]
 
     def repairs(self, lane: Lane) -> list[Request] | None:
         return self._decided.pop(lane, None)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv._data.values import Array
-from vecenv._engine.hooks import EnvHook
+from vecenv._engine.hooks import RESETTING, EnvHook
 from vecenv._engine.messages import FeatureRequest, Reply
 
 IDLE = 3
@@ -66,6 +66,12 @@ class Stopwatch(EnvHook):
         (slot, since), now = self._suspended[index], perf_counter()
         self._seconds[slot] += now - since
         self._suspended[index] = slot, now
+
+    def successor(self) -> Stopwatch:
+        """It runs on meanwhile, so that the new worker's start counts as part of the reset."""
+        self.before_env(0, RESETTING)
+        self._cpu_since = 0.0  # That is where the new process's clock begins.
+        return self
 
     def read(self) -> Reading:
         import psutil
