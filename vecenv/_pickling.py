@@ -40,6 +40,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return (self._reduce and self._reduce(value)) or self.usual_reduction(value)
 
     def usual_reduction(self, value: Any) -> Any:
+        if type(value) is functools.cached_property:  # Before Python 3.12, it holds a lock.
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
         return super().reducer_override(value)
 
     def reduce_class(self, cls: type) -> Any:

@@ -39,7 +39,10 @@ def is_shared_on_purpose(value: Any) -> bool:
         is_mapped = isinstance(base, (mmap.mmap, *_CTYPES)) or is_shared_on_purpose(base)
         return is_mapped and value.flags.writeable and getattr(value, "mode", "") != "c"
     if is_tensor(value):
-        return bool(value.is_cpu and not value.is_sparse and value.is_shared())
+        torch = sys.modules["torch"]
+        # Torch raises if it is asked this about a sparse tensor, or a lazy module's parameter.
+        has_storage = value.layout == torch.strided and not torch.nn.parameter.is_lazy(value)
+        return bool(value.is_cpu and has_storage and value.is_shared())
     return package_of(kind) in SHARED_ON_PURPOSE or issubclass(kind, _CTYPES)
 
 

@@ -329,6 +329,11 @@ def _by_getenv(rows):
     return [int(getenv("VECENV_TEST_LEVEL", 0))] * len(rows)
 
 
+def _by_expandvars(rows):
+    level = os.path.expandvars("$VECENV_TEST_LEVEL")
+    return [int(level) if level.isdigit() else 0] * len(rows)
+
+
 class ReadsEnviron(Counter):
     def step(self, action):
         return *super().step(action)[:4], {"level": os.environ.get("VECENV_TEST_LEVEL", "")}
@@ -339,6 +344,8 @@ def test_environment_variables_are_current_for_the_policy_alone(workers, monkeyp
     envs, held = workers([lambda: ReadsEnviron(length=99)] * 2), os.environ
     own = envs.step([0, 0])[4]["level"].tolist()
     policies = _by_environ, _by_getenv, lambda r: [int(held.get("VECENV_TEST_LEVEL", 0))] * len(r)
+    if workers.name != "ray":  # There, a variable is sent only if a text is exactly its name.
+        policies += (_by_expandvars,)
     for level in (1, 2, 0):
         monkeypatch.setenv("VECENV_TEST_LEVEL", str(level))
         if not level and workers.name != "ray":
@@ -364,3 +371,27 @@ def test_a_change_in_a_large_table_is_refused(workers):
     visits = dict.fromkeys(range(50_000), 0)
     with pytest.raises(ValueError, match=r"changes `policy\.visits"):
         rollout(workers(counters(2)), policy, 2)
+
+
+def test_a_policy_of_the_script_may_have_a_cached_property(workers):
+    class Agent:
+        @functools.cached_property
+        def level(self):
+            return 2
+
+        def __call__(self, rows):
+            return [self.level] * len(rows)
+
+    assert (rollout(workers(counters(2)), Agent(), 2).actions == 2).all()
+
+
+@pytest.mark.peers
+def test_sparse_and_lazy_tensors_reach_the_envs_and_the_policy(workers):
+    import torch
+
+    envs, table = workers(counters(1)), torch.full((1, 1), 2.0).to_sparse_csr()
+    envs.set_attr("table", table)
+    envs.set_attr("layers", {"head": torch.nn.LazyLinear(3)})
+    assert envs.get_attr("table")[0].to_dense() == 2
+    assert envs.get_attr("layers")[0]["head"].out_features == 3
+    assert rollout(envs, lambda rows: table.to_dense()[0].long(), 1).actions.item() == 2

@@ -29,6 +29,8 @@ Place = tuple[Any, str]
 A function also owns the variables in the closures of its decorators, as `cells_of` names them.
 """
 
+_READERS_OF_ENVIRON = {"environ", "environb", "getenv", "getenvb", "expandvars", "expanduser"}
+
 
 class PolicyVariables:
     """It is shown each piece of code that pickle meets, and gathers what that code can read."""
@@ -148,7 +150,7 @@ class PolicyVariables:
 
 @functools.lru_cache(maxsize=4096)
 def _names_environ(code: types.CodeType) -> bool:
-    return any({"environ", "getenv"}.intersection(each.co_names) for each in with_nested_code(code))
+    return any(_READERS_OF_ENVIRON.intersection(each.co_names) for each in with_nested_code(code))
 
 
 def _is_method(value: Any) -> bool:
