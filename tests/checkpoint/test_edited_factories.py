@@ -15,12 +15,16 @@ from vecenv._checkpoint.encoding import decode
 
 class Maze(Reports):
     def __init__(self, width=5, height=5, mode="easy", folder="runs", verbose=0, **options):
-        self.width, self._height, self.area = width, height, width * height
+        self.width, self.height, self.area = width, height, width * height
         self.mode, self.options, self.level = mode, options, 0
 
     def advance(self):
         self.level += 1
-        return self.width, self._height, self.area, self.mode, self.options, self.level
+        return self.width, self.height, self.area, self.mode, self.options, self.level
+
+    @classmethod
+    def of(cls, side):
+        return cls(side, side)
 
 
 @dataclasses.dataclass
@@ -41,6 +45,10 @@ def _written(code):
     return lambda: make_env()
 
 
+def _long(value):
+    return f"Maze(table={dict.fromkeys(range(40), [[value]] * 40)})"
+
+
 _IMPORT = f"from {__name__} import Maze; "
 
 
@@ -59,6 +67,8 @@ _IMPORT = f"from {__name__} import Maze; "
         ("Maze(rules=Config(0.5))", "Maze(rules=Config(0.7))", ["`Config.fee`: 0.5, now 0.7"]),
         ("square_maze(7)", "square_maze(9)", ["`square_maze.side`: 7, now 9"]),
         (_IMPORT + "Maze(7)", _IMPORT + "Maze(9)", ["`Maze.width`: 7, now 9"]),
+        ("Maze.of(7)", "Maze.of(9)", ["`of.side`: 7, now 9"]),
+        pytest.param(_long(7), _long(9), ["`Maze.table`: a dict of 40, now with"], id="long"),
     ],
 )
 def test_an_edited_literal_is_refused(backend, saved, edited, changes):
@@ -70,6 +80,15 @@ def test_an_edited_literal_is_refused(backend, saved, edited, changes):
     for target, way_on in [(same, {}), (other, {"force": True})]:
         load_state(target, state, **way_on)
         assert future(target) == expected
+
+
+def test_an_edited_literal_is_refused_if_the_factory_holds_the_class():
+    def factories(kind):
+        return (lambda: kind(width=7)), (lambda: kind(width=9))
+
+    source, target = (SyncVectorEnv([factory]) for factory in factories(Maze))
+    with pytest.raises(ValueError, match=r"`Maze\.width`: 7, now 9"):
+        load_state(target, save_state(source))
 
 
 def test_an_edited_literal_is_refused_for_a_librarys_env_too():
@@ -88,13 +107,31 @@ def test_the_names_in_the_refusal_keep_the_new_values_and_the_progress(when):
     names = {"save": [], "load": []} | {when: ["Maze.width", "Maze.height", "Maze.verbose"]}
     load_state(target, save_state(source, exclude=names["save"]), exclude=names["load"])
     maze = target.envs[0]
-    assert (maze.width, maze._height, maze.level) == (0, 0, 1)
+    assert (maze.width, maze.height, maze.level) == (0, 0, 1)
 
 
-def test_the_refusal_names_an_attribute_that_has_the_value_under_another_name():
-    source, target = (SyncVectorEnv([_written(f"square_maze({side})")]) for side in (7, 9))
-    with pytest.raises(ValueError, match=r"`square_maze\.side` is in `Maze\.width`"):
-        load_state(target, save_state(source))
+@pytest.mark.parametrize(
+    ("code", "name", "copy"),
+    [
+        ("square_maze({})", "square_maze.side", "Maze.width"),
+        ("Maze(rules=Config({}))", "Config.fee", "Maze.options.rules.fee"),
+    ],
+)
+def test_the_refusal_names_a_field_that_has_the_value_under_another_name(code, name, copy):
+    source, target = (SyncVectorEnv([_written(code.format(value))]) for value in (7, 9))
+    state = save_state(source)
+    with pytest.raises(ValueError, match=re.escape(f"`{name}` is in `{copy}`")):
+        load_state(target, state)
+    load_state(target, state, exclude=[name, copy])
+    maze = target.envs[0]
+    assert maze.width == 9 or maze.options["rules"].fee == 9
+
+
+def test_an_excluded_name_leaves_a_private_attribute_of_the_users_alone():
+    source, target = (SyncVectorEnv([_written(f"Maze({width})")]) for width in (7, 9))
+    source.envs[0]._width, target.envs[0]._width = 3, 0
+    load_state(target, save_state(source), exclude=["width"])
+    assert (target.envs[0].width, target.envs[0]._width) == (9, 3)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import multiprocessing
 import pathlib
 import sys
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -163,6 +164,70 @@ def test_a_generator_in_a_functions_cache_refuses_the_save():
         future(envs, 1)
         with pytest.raises(ValueError, match=r"_cached`.*cache holds a random generator"):
             save_state(envs)
+
+
+@pytest.mark.parametrize("maxsize", [None, 8])
+def test_a_cached_method_refuses_the_save_only_for_a_generator_in_its_results(maxsize):
+    class Caches(Visits):
+        @functools.lru_cache(maxsize=maxsize)  # noqa: B019
+        def space_of(self, agent):  # As PettingZoo's games have it.
+            return gymnasium.spaces.Discrete(2, seed=agent)
+
+        @functools.lru_cache(maxsize=maxsize)  # noqa: B019
+        def helpers(self):
+            return {"noise": np.random.default_rng(0)}
+
+    envs = SyncVectorEnv([lambda: Caches([0])])
+    envs.reset(seed=0)
+    envs.call("space_of", 0)
+    load_state(envs, save_state(envs))
+    envs.call("helpers")
+    with pytest.raises(ValueError, match=r"helpers`.*cache holds a random generator"):
+        save_state(envs)
+
+
+_WHOLE_VIEWS = {
+    "reshaped": lambda base: [base.reshape(2, 3)],
+    "transposed": lambda base: [base.reshape(3, 2).T],
+    "before its base": lambda base: [base.reshape(2, 3), base],
+    "beside a part": lambda base: [base.reshape(2, 3), base[:2]],
+}
+
+
+@pytest.mark.parametrize("name", _WHOLE_VIEWS)
+@pytest.mark.parametrize("is_in_list", [False, True])
+def test_a_view_of_a_whole_array_comes_back_with_its_links(backend, name, is_in_list):
+    class CountsInViews(Visits):
+        def advance(self):
+            views = self.table if is_in_list else list(self.table.values())
+            views[0][0, 0] += 1
+            return [view.flat[0] for view in views]
+
+    def build():
+        views = _WHOLE_VIEWS[name](np.zeros(6))
+        table = views if is_in_list else dict(zip("ab", views, strict=False))
+        return backend([lambda: CountsInViews(table)])
+
+    source, target = build(), build()
+    source.reset(seed=0)
+    future(source, 2)
+    load_state(target, save_state(source), force=True)
+    assert future(target) == future(source)
+
+
+@pytest.mark.peers
+def test_a_dict_that_iterates_over_something_else_loads(backend):
+    import scipy.sparse
+
+    class ReadsMatrix(Visits):
+        def advance(self):
+            return self.table[0, 1]
+
+    matrix = scipy.sparse.dok_matrix(np.arange(4.0).reshape(2, 2))
+    source, target = (backend([lambda: ReadsMatrix(matrix)]) for _ in "ab")
+    source.reset(seed=0)
+    load_state(target, save_state(source), force=True)
+    assert future(target) == future(source)
 
 
 def test_a_map_that_each_run_draws_anew_comes_back():

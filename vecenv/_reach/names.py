@@ -116,6 +116,12 @@ def _literal(instructions: list[dis.Instruction]) -> Any:
                 stack.append(tuple(take(count)))
             case "LIST_EXTEND", _ if type(stack[-1]) is tuple:
                 stack[-2].extend(stack.pop())
+            case "LIST_APPEND", _:  # Python builds a long list or dict piece by piece.
+                stack[-2].append(stack.pop())
+            case "MAP_ADD", _:
+                stack[-3].update([take(2)])
+            case "DICT_UPDATE", _ if type(stack[-1]) is dict:
+                stack[-2].update(stack.pop())
             case "BUILD_MAP", count:
                 items = take(2 * count)
                 stack.append(dict(zip(items[::2], items[1::2], strict=True)))

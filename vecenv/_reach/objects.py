@@ -113,6 +113,11 @@ def contents_of(value: Any) -> Contents | None:
     return None if is_code(value) else _of_instance(value)
 
 
+def keys_of(mapping: dict[Any, Any]) -> list[Any]:
+    """A subclass's `__iter__` may give something else, as that of SciPy's `dok_matrix` does."""
+    return _flat(mapping)[::2]
+
+
 def _flat(mapping: Any) -> list[Any]:
     base: Any = collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
     return list(itertools.chain.from_iterable(list(base.items(mapping))))

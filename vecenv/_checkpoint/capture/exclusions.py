@@ -40,11 +40,6 @@ class Exclusions:
         self._places: dict[tuple[int, Step], Any] = {}
         self.in_envs: dict[int, Any] = {}
         """What `layers.excluded_in` has found, by the `id` of the env."""
-        self._spellings = [(name, name) for name in self.names]
-        # Gymnasium keeps many keywords under such a name, as `TimeLimit._max_episode_steps`.
-        for name in self.names:
-            holder, dot, last = name.rpartition(".")
-            self._spellings.append((name, f"{holder}{dot}_{last}"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Exclusions, (self.names,)
@@ -62,19 +57,19 @@ class Exclusions:
 
     def covers_label(self, label: str) -> bool:
         """For what has no object here, such as a field that only the state has."""
-        names = [name for name, text in self._spellings if f".{label}".endswith(f".{text}")]
+        names = [name for name in self.names if f".{label}".endswith(f".{name}")]
         self.matched.update(names)
         return bool(names)
 
     def note(self, holder: Any, step: Step, value: Any) -> list[Match]:
         """The matches of the names that begin at this field. Their paths begin there too."""
         matches = []
-        for name, text in self._spellings:
+        for name in self.names:
             # A step may have dots of its own, as a module's name does.
             pieces = name_of_step(step).split(".")
             for start in range(len(pieces)):
                 first = ".".join(pieces[start:])
-                for match in _follow(text, first, Match((step,), holder, value)):
+                for match in _follow(name, first, Match((step,), holder, value)):
                     self.matched.add(name)
                     matches.append(match)
         for path, owner, found in matches:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ from vecenv._checkpoint.capture.fields import Variables
 from vecenv._checkpoint.capture.in_place import OURS_IN_PLACE
 from vecenv._layers import records_video
 from vecenv._reach import objects
+from vecenv._sharing import package_of
 
 Path = tuple[Any, ...]
 """Attribute names, and keys or indices each in a tuple of one, from the outermost layer."""
@@ -114,11 +116,24 @@ def excluded_in(root: Any, exclusions: Exclusions) -> dict[Path, list[Match]]:
         values = (value for attributes in own.values() for value in attributes.values())
         stops = {id(each) for each in values if isinstance(each, OURS_IN_PLACE)}
         stops.update(map(id, layers.values()))
-        exclusions.in_envs[id(root)] = {
-            path: exclusions.note_all(Variables(own[path]), type(layer).__name__, stops)
-            for path, layer in layers.items()
-        }
+        found = exclusions.in_envs[id(root)] = {}
+        for path, layer in layers.items():
+            kind: type = type(layer)
+            attributes, name = Variables(own[path]), kind.__name__
+            found[path] = exclusions.note_all(attributes, name, stops)
+            for keyword in _keywords_of_gymnasiums(kind):
+                # Gymnasium keeps many under such a name, as in `TimeLimit._max_episode_steps`.
+                private = f"_{keyword}"
+                if private in own[path] and exclusions.covers_label(f"{name}.{keyword}"):
+                    found[path].append(Match((private,), attributes, own[path][private]))
     return exclusions.in_envs[id(root)]  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=1024)
+def _keywords_of_gymnasiums(cls: type) -> set[str]:
+    """The parameters of its constructors, as far as those are Gymnasium's own."""
+    bases = [base for base in cls.__mro__ if package_of(base) == "gymnasium"]
+    return {name for base in bases for name in inspect.signature(base).parameters}
 
 
 def kept_by_target(layer: Any, matches: Iterable[Match]) -> list[str]:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from gymnasium import Wrapper
 
 from vecenv._checkpoint.capture import Exclusions
-from vecenv._checkpoint.capture.fields import ABSENT
+from vecenv._checkpoint.capture.fields import ABSENT, fields_of
 from vecenv._checkpoint.outside.comparison import Comparison
 from vecenv._checkpoint.outside.process import Process, shown
 from vecenv._reach import objects
@@ -113,20 +113,30 @@ def _is_excluded(label: str, exclusions: Exclusions) -> bool:
 def _calls_by_callee(
     function: types.FunctionType, process: Process
 ) -> dict[str, list[dict[str, _Argument]]]:
-    # A factory may import its env's class itself, and then no global has that name.
-    layers = {cls.__name__: cls for cls in process.classes}
+    # A factory may import its env's class itself, and then no variable has it yet.
+    local_names = {cls.__name__: cls for cls in process.classes} | fields_of(function)
     found: dict[str, list[dict[str, _Argument]]] = {}
     for call, values in calls_written_in(function.__code__):
-        if call.is_global:
-            callee = callee_named(call.callee, function.__globals__)
-        else:
-            callee = layers.get(call.callee[-1])
+        callee = _callee(call, function.__globals__ if call.is_global else local_names)
         if _is_compared(callee, process):
             found.setdefault(objects.name_of_code(callee), []).append(_bound(callee, call, values))
     return found
 
 
+def _callee(call: Call, namespace: dict[str, Any]) -> Any:
+    *holder_names, name = call.callee
+    holder = callee_named(tuple(holder_names), namespace) if holder_names else None
+    if issubclass(type(holder), type):
+        is_method = type(inspect.getattr_static(holder, name, None)) in (classmethod, staticmethod)
+        return getattr(holder, name) if is_method else None
+    if holder is None and not call.is_global:  # Its module may be imported by the factory too.
+        return namespace.get(name)
+    return callee_named(call.callee, namespace)
+
+
 def _is_compared(callee: Any, process: Process) -> bool:
+    if type(callee) is types.MethodType:
+        callee = callee.__func__
     if type(callee) is types.FunctionType:
         return process.users_code.defines(callee)
     if not issubclass(type(callee), type):

@@ -16,7 +16,7 @@ from typing import Any
 from gymnasium import Space
 
 from vecenv import _generators as generators
-from vecenv._checkpoint.capture import fields, layers
+from vecenv._checkpoint.capture import Exclusions, fields, layers
 from vecenv._checkpoint.capture.fields import ABSENT
 from vecenv._checkpoint.capture.in_place import Loading
 from vecenv._checkpoint.capture.pickling import Unpacker
@@ -177,18 +177,22 @@ class OutsideLoader:
             stored, self._comparison, self._process, exclusions
         ):
             if not self._loading.force:
-                advice = self._advice_on_copies(label, now)
+                advice = self._advice_on_copies(label, now, name=label.rpartition(".")[2])
                 self.differences.append(Difference(label, saved, live.shown(now), advice=advice))
 
-    def _advice_on_copies(self, label: str, value: Any) -> str:
-        """Names the first env's attributes with this value. Flags and None would match too many."""
-        if type(value) not in (int, float, str):
-            return ""
+    def _advice_on_copies(self, label: str, value: Any, name: str | None = None) -> str:
+        """Names the first env's attributes with this value, and deeper fields of this `name`."""
+        member = next(iter(self._members.values()))
+        matches = layers.excluded_in(self._process.envs[member], Exclusions([name] if name else []))
         names = []
-        for layer in self._process.layers[next(iter(self._members.values()))].values():
-            for name, own in layers.state_attributes(layer).items():
-                own_label = f"{type(layer).__name__}.{name}"
-                if type(own) is type(value) and own == value and own_label != label:
+        for path, layer in self._process.layers[member].items():
+            places = {match.path: match.value for match in matches.get(path, ())}
+            if type(value) in (int, float, str):  # Flags and None would match too many.
+                places |= {(n,): own for n, own in layers.state_attributes(layer).items()}
+            for steps, own in places.items():
+                own_label = ".".join([type(layer).__name__, *map(fields.name_of_step, steps)])
+                is_equal = type(own) is type(value) and objects.is_value(own) and own == value
+                if is_equal and own_label != label:
                     names.append(f"`{own_label}`")
         if not names:
             return ""
@@ -357,7 +361,7 @@ def _lacks_copy(node: dict[str, Any]) -> bool:
 
 
 def _put_in_order(mapping: dict[str, Any], order: list[str]) -> None:
-    if list(mapping) != order:
+    if objects.keys_of(mapping) != order:
         for key in order:
             if dict.__contains__(mapping, key):
                 value = dict.__getitem__(mapping, key)

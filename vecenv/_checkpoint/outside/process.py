@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import Env, Space
 from gymnasium.vector import VectorEnv
 
 from vecenv._checkpoint.capture import definitions, fields, layers, mujoco
@@ -22,10 +23,11 @@ from vecenv._engine import Pool
 from vecenv._generators import is_generator
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._reach import objects
-from vecenv._reach.inventory import Inventory, held_by, is_connection
+from vecenv._reach.inventory import Inventory, is_connection
 from vecenv._reach.modules import namespace_of
 from vecenv._reach.sharing import shared_parts
 from vecenv._reach.users_code import UsersCode
+from vecenv._reach.walker import walk
 from vecenv._script import Namespace
 from vecenv._sharing import is_tensor, package_of
 
@@ -187,8 +189,20 @@ def is_running_iterator(value: Any) -> bool:
 
 
 def has_generator_in_cache(function: Any) -> bool:
-    cached = [part for part in gc.get_referents(function) if not objects.is_code(part)]
-    return any(map(is_generator, held_by(cached)))
+    """Only the results count. An argument may lead to a generator, as a method's `self` does."""
+    parts = [part for part in gc.get_referents(function) if part is not vars(function)]
+    tables = [part for part in parts if type(part) is dict]
+    skipped = {id(key) for table in tables for key in table}.union(map(id, tables))
+    results = [part for part in parts if id(part) not in skipped]
+    results += [result for table in tables for result in table.values()]
+    return any(is_generator(part) for _, part, _ in walk({"": results}, _contents_of_result))
+
+
+def _contents_of_result(value: Any) -> objects.Contents | None:
+    """An env saves its own generator. A space has one too, and PettingZoo caches its spaces."""
+    if objects.is_code(value) or issubclass(type(value), (Env, Space)):
+        return None
+    return objects.contents_of(value)
 
 
 def type_of(value: Any) -> str:

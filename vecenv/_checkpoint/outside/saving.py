@@ -147,18 +147,20 @@ class OutsideSaver:
 
     def _arrays_by_owner(self) -> dict[int, list[tuple[int, int, Any]]]:
         """The arrays without gaps, by the `id` of their memory's owner, and sorted by address."""
-        arrays: dict[int, list[tuple[int, int, Any]]] = {}
+        arrays: dict[int, list[Any]] = {}
         candidates = [value for value in self._objects if isinstance(value, np.ndarray)]
         for inventory in self._inventories.values():
             if id(np.ndarray) in inventory.code:
                 candidates += [value for value in inventory.objects if type(value) is np.ndarray]
         for array in candidates:
             if array.size and not array.dtype.hasobject and array.flags.forc:
-                own = arrays.setdefault(id(owner_of(array)), [])
-                own.append((address(array), -array.nbytes, array))
+                owner = owner_of(array)
+                # Where a view covers all of its owner, the owner is sorted first.
+                entry = address(array), -array.nbytes, array is not owner, array
+                arrays.setdefault(id(owner), []).append(entry)
         for key, own in arrays.items():
             outermost: list[tuple[int, int, Any]] = []
-            for start, size, array in sorted(own, key=lambda entry: entry[:2]):
+            for start, size, _, array in sorted(own, key=lambda entry: entry[:3]):
                 if not outermost or start - size > outermost[-1][1]:
                     outermost.append((start, start - size, array))
             arrays[key] = outermost
@@ -193,8 +195,12 @@ class OutsideSaver:
         """The array from outside in whose memory this view lies, if there is one."""
         if own := self._arrays.get(id(owner_of(view))):
             at = bisect.bisect_right(own, address(view), key=lambda entry: entry[0]) - 1
-            if lies_in(view, own[at][2]):
-                return own[at][2]
+            array = own[at][2]
+            # The copy of an array must not refer to that array, as that of `a.reshape(2, 3)` would
+            # by way of `a`.
+            node = self._survey.numbers.get(id(array), self._owners.get(id(array)))
+            if node != self._packing and lies_in(view, array):
+                return array
         return None
 
     def node_of(self, value: Any) -> int | None:

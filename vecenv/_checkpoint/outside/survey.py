@@ -256,7 +256,7 @@ class Survey:
         elif not isinstance(value, type):
             self._add_field(number, "__class__")
         if isinstance(value, dict):
-            node["order"] = list(value)
+            node["order"] = objects.keys_of(value)
 
     def _add_field(self, number: int, step: Step, uses: list[Steps] | None = None) -> None:
         node, holder = self.nodes[number], self.objects[number]
