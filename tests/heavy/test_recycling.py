@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode
 import vecenv
 from tests import toy_envs
 from tests.heavy.heavy_envs import DRAW, EPISODE, INDEX, LEVEL, STEP, Server, Simulator, simulators
-from tests.support import MODES, assert_identical, is_gone, play
+from tests.support import MODES, assert_identical, is_gone, play, run_script
 from vecenv._heavy.recycling import CarryOver
 
 pytestmark = pytest.mark.posix
@@ -87,7 +87,7 @@ def test_episodes_that_the_user_resets_count_too_and_keep_their_seed():
 def test_the_old_env_is_closed_and_its_port_is_free_before_the_new_one_is_built(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("vecenv._heavy.recycling._SECONDS_FOR_CHILDREN", 0.05)
+    monkeypatch.setattr("vecenv._heavy.recycling._SECONDS_TO_END", 0.05)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -109,6 +109,32 @@ class Leaky(Simulator):
     def reset(self, **keywords):
         self.leaked.append(np.ones(1 << 20))
         return super().reset(**keywords)
+
+
+def test_what_an_env_queues_or_leaves_to_a_thread_is_not_lost(tmp_path):
+    body = """
+        import multiprocessing, threading, time
+
+        queue = multiprocessing.get_context("fork").Queue()
+
+        class Reports(Counter):
+            def close(self):
+                queue.put(bytes(1 << 20))  # More than a pipe holds.
+                threading.Timer(0.2, queue.put, [b"late"]).start()
+
+        def read_slowly():
+            time.sleep(1)
+            print([len(queue.get(timeout=20)) for _ in range(2)])
+
+        envs = vecenv.AsyncVectorEnv([lambda: Reports(length=1)], recycle_after=1, context="fork")
+        envs.reset()
+        envs.step([0])
+        threading.Thread(target=read_slowly).start()
+        envs.step([0])
+        envs.close(terminate=True)
+    """
+    result = run_script(tmp_path, body)
+    assert result.stdout == "[1048576, 4]\n", result.stderr
 
 
 def test_a_leak_lives_no_longer_than_its_process():

@@ -14,7 +14,10 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import multiprocessing.util
 import sys
+import threading
+import time
 from collections.abc import Awaitable
 from typing import Any, NamedTuple
 
@@ -33,8 +36,8 @@ from vecenv._engine.pool.supervisor import Decision
 from vecenv._engine.shard.episodes import STEP
 from vecenv._engine.shard.member import Adapter, Member
 
-_SECONDS_FOR_CHILDREN = 5.0
-"""As after `close`, an env's children may end by themselves, as a video encoder does."""
+_SECONDS_TO_END = 5.0
+"""As after `close`, an env's threads and children may end by themselves, as an encoder does."""
 
 
 # In the worker
@@ -137,8 +140,13 @@ class Retire(FeatureRequest):
         problem = next(map(repr, shard.envs.close().failures.values()), None)
         shard.envs.drop_envs()
         hooks = [each for hook in shard.episodes.hooks.added if (each := hook.successor())]
+        deadline = time.monotonic() + _SECONDS_TO_END
+        for thread in threading.enumerate():
+            if not thread.daemon and thread is not threading.current_thread():
+                thread.join(deadline - time.monotonic())
+        _flush_queues()
         children = psutil.Process().children(recursive=True)
-        for child in psutil.wait_procs(children, _SECONDS_FOR_CHILDREN)[1]:
+        for child in psutil.wait_procs(children, max(0.0, deadline - time.monotonic()))[1]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 child.kill()
         for stream in filter(None, (sys.stdout, sys.stderr)):  # This worker is about to be killed.
@@ -146,6 +154,17 @@ class Retire(FeatureRequest):
         # If the vector env is closed just now, this worker's exit must not count as a fault.
         shard.host.board[CLOSING] = 0
         return Reply(failures={None: Retired(problem, hooks)})
+
+
+def _flush_queues() -> None:
+    """Do what `multiprocessing` does as a process exits, which it offers under no public name.
+
+    A worker that was killed while it wrote to a `Queue` would leave that locked for every process.
+    """
+    run_finalizers = multiprocessing.util._run_finalizers  # type: ignore[attr-defined]
+    thread = threading.Thread(target=run_finalizers, daemon=True)
+    thread.start()
+    thread.join(_SECONDS_TO_END)  # It would wait for ever if nobody reads the queue.
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -221,4 +240,4 @@ class Recycler:
         return self._decided.pop(lane, None)
 
     def allowance(self, order: Order) -> float | None:
-        return CLOSE_GRACE + _SECONDS_FOR_CHILDREN if isinstance(order.request, Retire) else None
+        return CLOSE_GRACE + 2 * _SECONDS_TO_END if isinstance(order.request, Retire) else None
