@@ -17,8 +17,8 @@ import cloudpickle
 
 Hook = Callable[[Any], Any]
 
-_PROTOCOL = 4
-"""With 5, an array would hand over its memory in place of a copy."""
+COPYING_PROTOCOL = 4
+"""With 5, an array would hand over its memory in place of a copy, and stay read-only if it was."""
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -32,7 +32,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self, refer: Hook | None = None, reduce: Hook | None = None, file: io.BytesIO | None = None
     ) -> None:
         self._file, self._reduce = file or io.BytesIO(), reduce
-        super().__init__(self._file, _PROTOCOL)
+        super().__init__(self._file, COPYING_PROTOCOL)
         if refer:
             self.persistent_id = refer
 

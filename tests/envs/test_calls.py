@@ -233,3 +233,20 @@ def test_a_call_that_is_repeated_gets_fresh_arguments_and_results(backend):
         assert envs.get_attr("length") == (turn,) * 3
         assert envs.select([2]).get_attr("length") == (turn,)
         assert envs.select([1]).call("keep", []) == ([1],)
+
+
+def test_a_read_only_array_arrives_as_a_copy_that_can_be_edited(workers):
+    class GivesReadOnly(Counter):
+        def render(self):
+            return np.frombuffer(bytes(3), np.uint8)  # As `np.asarray` gives for a PIL image.
+
+        def edit(self, argument):
+            for array in (argument, self.setting, self.last_options["start"]):
+                array += 1
+            return argument + self.setting + self.last_options["start"]
+
+    envs, read_only = workers([GivesReadOnly]), np.frombuffer(bytes(8))
+    envs.reset(options={"start": read_only})
+    envs.set_attr("setting", read_only)
+    assert envs.call("edit", read_only)[0].tolist() == [3]
+    assert envs.render()[0].flags.writeable

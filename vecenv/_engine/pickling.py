@@ -7,7 +7,7 @@ import pickle
 from typing import Any
 
 from vecenv._interrupts import pass_on_interrupt
-from vecenv._pickling import ClassKeeper, Hook
+from vecenv._pickling import COPYING_PROTOCOL, ClassKeeper, Hook
 
 
 class _ByName(pickle.Pickler):
@@ -19,10 +19,10 @@ class _ByName(pickle.Pickler):
         return self.reduce(value) or NotImplemented
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: Any, protocol: int = pickle.HIGHEST_PROTOCOL) -> bytes:
     """For a process that has this one's main script, as the caller has a worker's."""
     try:
-        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        return pickle.dumps(value, protocol)
     except Exception as error:
         pass_on_interrupt(error)
         return ClassKeeper().dumps(value)
@@ -36,7 +36,7 @@ def pickle_for_workers(value: Any, forked: bool, reduce: Hook) -> bytes:
     """
     if forked:
         file = io.BytesIO()
-        pickler = _ByName(file, pickle.HIGHEST_PROTOCOL)
+        pickler = _ByName(file, COPYING_PROTOCOL)
         pickler.reduce = reduce
         try:
             pickler.dump(value)

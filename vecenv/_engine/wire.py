@@ -35,7 +35,7 @@ from vecenv._engine.messages import (
 from vecenv._engine.pickling import dumps, pickle_for_workers
 from vecenv._engine.shard.shard import Shard
 from vecenv._generators import reduce_global
-from vecenv._pickling import Hook, Pickler
+from vecenv._pickling import COPYING_PROTOCOL, Hook, Pickler
 from vecenv._script import adopt_script
 from vecenv._sharing import is_shared_on_purpose, is_tensor, reduce_shared
 
@@ -172,6 +172,7 @@ def _decode_short(message: bytes) -> Any:
 
 def answer(shard: Shard, message: bytes, attachment: bytes | None = None) -> bytes:
     """Run one request in a worker."""
+    request: Any
     try:
         if not message:
             request = PLAIN_STEP
@@ -183,7 +184,7 @@ def answer(shard: Shard, message: bytes, attachment: bytes | None = None) -> byt
         return _encode_failure(transfer_error("A worker cannot unpickle an argument", error))
     try:
         if attachment:
-            request.attachment = attachment  # type: ignore[attr-defined]
+            request.attachment = attachment
         reply = shard.handle(request)
     except Exception as error:
         return _encode_failure(error)
@@ -198,8 +199,9 @@ def answer(shard: Shard, message: bytes, attachment: bytes | None = None) -> byt
         for raised in reply.failures.values():
             raised.__traceback__ = None  # Its frames may hold a rollout's memory, in a cycle.
         reply = reply._replace(failures=failures)
+    protocol = COPYING_PROTOCOL if type(request) is Call else pickle.HIGHEST_PROTOCOL
     try:
-        return dumps(tuple(reply))  # Pickle spends far longer on a class than on builtins.
+        return dumps(tuple(reply), protocol)  # Pickle takes far longer over a class than a tuple.
     except Exception as error:
         culprit = next(_unpicklable_parts(shard, request, reply), "An observation")
         problem = f"{culprit} cannot be pickled, as it must be to leave its worker"

@@ -102,7 +102,8 @@ class _PoolVecEnv(VecEnv):  # type: ignore[misc]
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Set an attribute of these envs, or of all, on the outermost wrapper.
 
-        A name with a dot raises ValueError: to change a nested setting, use `env_method`.
+        A name with a dot raises ValueError: to change a nested setting, give the env a property
+        that does so.
         """
         members = None if indices is None else self._members(indices)
         self._pool.calls.set_attr(attr_name, value, members)

@@ -257,6 +257,6 @@ def _setting(name: str) -> _MakeRequest:
         raise ValueError(
             f"Cannot set {name!r}: a name with a dot would only become a new attribute, which the "
             "env never reads. To reach a nested setting, give the env a property whose setter "
-            f"assigns to `self.{name}`, and set that property; or call a method that does so."
+            f"assigns to `self.{name}`, and set that property."
         )
     return lambda own: SetAttribute(attribute=name, values=own)
