@@ -1,5 +1,6 @@
 """Workers get all that the policy reads as the caller has it now, and nothing else."""
 
+import enum
 import functools
 import os
 import textwrap
@@ -221,6 +222,37 @@ def test_a_cached_result_that_cannot_be_sent_is_refused_with_a_way_on(workers):
         envs.step([0, 0])
 
 
+def test_a_cached_number_is_the_callers_and_is_not_computed_anew(workers):
+    levels = {"a": 1}
+    level = functools.cache(lambda name: levels[name])
+    level("a")
+    levels["a"] = 2
+    steps = rollout(workers(counters(2, length=99)), lambda rows: [level("a")] * len(rows), 2)
+    assert (steps.actions == 1).all()
+
+
+def test_cached_numbers_for_ever_new_arguments_are_computed_in_the_workers(workers):
+    envs, successor = workers(counters(1, length=99)), functools.cache(lambda step: step + 1)
+    successor(0)
+
+    def policy(rows):
+        return [sum(successor(int(rows[0, 2]) + k) - k for k in range(20)) // 20]
+
+    assert rollout(envs, policy, 3).actions[:, 0].tolist() == [1, 2, 3]
+
+
+def test_a_policys_own_except_does_not_hide_that_a_cached_result_is_needed(workers):
+    def policy(rows):
+        try:
+            return config("a") * len(rows)
+        except Exception:
+            return [0] * len(rows)
+
+    config = functools.cache(lambda name: [0])
+    config("a")[0] = 2
+    assert (rollout(workers(counters(2, length=99)), policy, 2).actions == 2).all()
+
+
 def test_a_policy_that_changes_a_cached_object_is_refused(workers):
     def policy(rows):
         counts("calls")[0] += 1
@@ -395,3 +427,69 @@ def test_sparse_and_lazy_tensors_reach_the_envs_and_the_policy(workers):
     assert envs.get_attr("table")[0].to_dense() == 2
     assert envs.get_attr("layers")[0]["head"].out_features == 3
     assert rollout(envs, lambda rows: table.to_dense()[0].long(), 1).actions.item() == 2
+
+
+class Scheduled:
+    @staticmethod
+    def level():
+        return 0
+
+    def __call__(self, rows):
+        return [self.level()] * len(rows)
+
+
+def _two():
+    return 2
+
+
+class Mode(enum.Enum):
+    GREEDY = 1
+
+    def act(self, rows):
+        return [_LEVELS["a"]] * len(rows)
+
+
+def test_a_function_that_is_assigned_to_a_class_is_current(workers, monkeypatch):
+    envs = workers(counters(2, length=99))
+    for level, function in [(1, lambda: 1), (2, _two)]:
+        monkeypatch.setattr(Scheduled, "level", staticmethod(function))
+        assert (rollout(envs, Scheduled(), 2).actions == level).all()
+
+
+def test_what_the_method_of_an_enum_reads_is_current(workers, monkeypatch):
+    envs = workers(counters(2, length=99))
+    monkeypatch.setitem(_LEVELS, "a", 1)
+    assert (rollout(envs, Mode.GREEDY.act, 2).actions == 1).all()
+
+
+@pytest.mark.parametrize("policy", ["lambda rows: act(rows)", "agent"])
+def test_a_worker_frees_the_policies_of_earlier_rollouts(tmp_path, policy):
+    body = f"""
+        import functools, gc, numpy as np
+
+        class Agent:
+            def __init__(self):
+                self.weights = np.zeros(1 << 20)
+
+            @functools.cache
+            def level(self):
+                return 0
+
+            def __call__(self, rows):
+                return [self.level()]
+
+        def act(rows):
+            return [0 * len(agent.weights)] if len(rows) else act(rows)
+
+        def count_agents():
+            return sum(type(each).__name__ == "Agent" for each in gc.get_objects())
+
+        agent = Agent()
+        with vecenv.AsyncVectorEnv(counters(1, length=99), context="fork") as envs:
+            envs.call("run", gc.disable)  # In a long run, a full collection is rare.
+            for _ in range(20):
+                vecenv.rollout(envs, {policy}, 1)
+            print(*envs.call("run", count_agents))
+    """
+    result = run_script(tmp_path, body)
+    assert result.stdout and int(result.stdout) < 10, result.stderr

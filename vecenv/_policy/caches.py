@@ -4,9 +4,9 @@ While the caller's cache is empty, a worker makes its own results, and keeps the
 calls `cache_clear`. So a cached model is loaded once.
 
 Otherwise the policy gets a new cache in every rollout. That is not enough if the caller's cache
-holds an object that can be edited, such as a config. Python offers no way to list a cache, but we
-can look up a call if we know its arguments. So the worker raises `ResultNeeded` with the arguments,
-and from then on the caller sends the result of that call.
+holds a config that was edited, or a number that was drawn. Python offers no way to list a cache,
+but we can look up a call if we know its arguments. So the worker raises `ResultNeeded` with the
+arguments, and from then on the caller sends the result of that call.
 """
 
 from __future__ import annotations
@@ -38,6 +38,8 @@ _generations: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 """In the caller, a text for each empty cache that changes when the user clears that cache."""
 _kept: dict[tuple[str, str], _KeptCache] = {}
 """In a worker, by the function's module and name, so that a new one takes an old one's place."""
+_missed: list[ResultNeeded] = []
+"""In a worker. They are raised after the policy's call, whose own `except` might swallow them."""
 
 
 class ResultNeeded(ValueError):
@@ -46,6 +48,17 @@ class ResultNeeded(ValueError):
     function_id: int
     call: Call | None
     """None if an argument is an object, because the caller's cache would not know its copy."""
+    is_optional: bool
+    """Whether the result is a plain value, for which the worker's own will do if need be."""
+
+
+def raise_if_missed(can_start_again: bool) -> None:
+    """After each call of a policy. The rollout `can_start_again` until an env has stepped."""
+    if _missed:
+        errors = [error for error in _missed if can_start_again or not error.is_optional]
+        _missed.clear()
+        if errors:
+            raise errors[0]
 
 
 def send_from_now_on(error: ResultNeeded) -> bool:
@@ -93,8 +106,14 @@ class _KeptCache:
     def __init__(self, cache_parameters: dict[str, Any], generation: str) -> None:
         self.generation = generation
         self.cached: Any = functools.lru_cache(**cache_parameters)(self._call)
+        self.holds_copies = False
+        """Whether a key is an object of one rollout's policy, such as the `self` of a method."""
 
     def _call(self, /, *arguments: Any, **keywords: Any) -> Any:
+        for argument in (*arguments, *keywords.values()):
+            kind: Any = type(argument)
+            if kind.__hash__ is object.__hash__ and not _is_immutable(argument):
+                self.holds_copies = True
         return self.cached.__wrapped__(*arguments, **keywords)
 
 
@@ -104,7 +123,8 @@ def _with_kept_cache(
     name: tuple[str, str],
     generation: str,
 ) -> Any:
-    if name not in _kept or _kept[name].generation != generation:
+    # No later call could match the copy of an object, which the cache would keep alive for ever.
+    if name not in _kept or _kept[name].generation != generation or _kept[name].holds_copies:
         _kept[name] = _KeptCache(cache_parameters, generation)
     cached = _kept[name].cached
     cached.__wrapped__, cached.__name__ = function, name[1].rpartition(".")[2]
@@ -138,7 +158,14 @@ def _with_new_cache(
             return results[call]
         result = function(*arguments, **keywords)
         can_be_looked_up = _is_immutable(call)
-        if _is_immutable(result) or not (can_be_looked_up or may_refuse):
+        is_optional = _is_immutable(result)
+        if is_optional:
+            # A read-only array may be a whole data set that is mapped from a file.
+            can_be_sent = len(results) < _MOST_CALLS and not isinstance(result, np.ndarray)
+            is_wanted = can_be_sent and can_be_looked_up and may_refuse
+        else:
+            is_wanted = can_be_looked_up or may_refuse
+        if not is_wanted:
             return result
         error = ResultNeeded(
             f"The policy calls the cached function `{function.__name__}`, and cannot be sent the "
@@ -146,9 +173,10 @@ def _with_new_cache(
             f"and let the policy read that. If you never edit it, call `{function.__name__}"
             ".cache_clear()` before `rollout`, so that each worker makes its own."
         )
-        error.function_id = function_id
+        error.function_id, error.is_optional = function_id, is_optional
         error.call = call if can_be_looked_up else None
-        raise error
+        _missed.append(error)
+        return result
 
     cached: Any = functools.lru_cache(**cache_parameters)(look_up)
     cached.__wrapped__, cached.__name__ = function, function.__name__

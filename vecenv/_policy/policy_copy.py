@@ -7,6 +7,7 @@ policy and the envs share their classes and modules, and yet the envs notice not
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import os
 import pickle
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from vecenv import _generators as generators
 from vecenv._engine.exceptions import transfer_error
-from vecenv._policy import torch_networks
+from vecenv._policy import caches, torch_networks
 from vecenv._policy.variables import Place, cells_of, name_of
 from vecenv._policy.wrapped import users_policy
 from vecenv._reach import objects
@@ -27,6 +28,9 @@ from vecenv._reach.users_code import UsersCode
 from vecenv._script import SCRIPT
 
 _UNSET = object()
+_MOST_UNCOLLECTED_BYTES = 1 << 25
+
+_uncollected_bytes = 0
 
 
 class Trailer(NamedTuple):
@@ -101,7 +105,12 @@ class _Attribute(_Entry):
 class PolicyCopy:
     """Each generator that it holds starts a stream of its own, or all workers would draw alike."""
 
-    def __init__(self, pickled: bytes, stream_key: tuple[int, ...], seed: int | None) -> None:
+    def __init__(
+        self, pickled: bytes, stream_key: tuple[int, ...], seed: int | None, is_at_start: bool
+    ) -> None:
+        """`is_at_start` says that no env has stepped yet in this rollout."""
+        self._is_at_start = is_at_start
+        _free_earlier_copies(len(pickled))
         unpickler = pickle.Unpickler(io.BytesIO(pickled))
         self._variables: dict[Place, _Entry] = {}
         try:
@@ -138,6 +147,8 @@ class PolicyCopy:
             return self._policy(*arguments, **keywords)
         finally:
             self._swap()
+            can_start_again, self._is_at_start = self._is_at_start, False
+            caches.raise_if_missed(can_start_again)
 
     def _swap(self) -> None:
         for entry in self._entries:
@@ -160,6 +171,15 @@ class PolicyCopy:
             yield roots
         finally:
             self._swap()
+
+
+def _free_earlier_copies(num_bytes: int) -> None:
+    """A copied function and its globals form a cycle, and the collector counts no array's size."""
+    global _uncollected_bytes
+    if _uncollected_bytes > _MOST_UNCOLLECTED_BYTES:
+        gc.collect()
+        _uncollected_bytes = 0
+    _uncollected_bytes += num_bytes
 
 
 def parts_of(value: Any) -> Contents | None:

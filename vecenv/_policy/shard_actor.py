@@ -41,9 +41,10 @@ class ShardActor:
         self._policy: Any = request.policy
         if request.attachment:
             self.memory = pickle.loads(request.memory)
+            is_at_start = not request.replaces_worker
             if request.runs_trial:
-                self._run_trial(PolicyCopy(request.attachment, stream_key, 0))
-            self._policy = PolicyCopy(request.attachment, stream_key, request.seed)
+                self._run_trial(PolicyCopy(request.attachment, stream_key, 0, is_at_start))
+            self._policy = PolicyCopy(request.attachment, stream_key, request.seed, is_at_start)
         else:  # A tensor that was made under the caller's `inference_mode` is read-only here.
             self.memory = memory_rows(request.memory, slice(None))
 

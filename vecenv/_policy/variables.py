@@ -20,7 +20,7 @@ from vecenv._reach.names import Variable, variables_in, variables_named_by
 from vecenv._reach.objects import Contents
 from vecenv._reach.users_code import UsersCode, module_of
 from vecenv._reach.walker import walk
-from vecenv._script import with_nested_code
+from vecenv._script import SCRIPT, with_nested_code
 from vecenv._sharing import is_tensor
 
 Place = tuple[Any, str]
@@ -61,7 +61,12 @@ class PolicyVariables:
             self._add_variables(each for each in named if each.namespace is not code.__globals__)
 
     def _meet_class(self, cls: type) -> None:
-        if not self.users_code.defines(cls) or issubclass(cls, enum.Enum):
+        if not self.users_code.defines(cls):
+            return
+        if issubclass(cls, enum.Enum):  # Its members cannot change, but its methods read variables.
+            for value in vars(cls).values():
+                if type(value) in (types.FunctionType, property, staticmethod, classmethod):
+                    self.look_inside(value)
             return
         for base in cls.__bases__:
             self.meet(base)
@@ -69,13 +74,23 @@ class PolicyVariables:
         for name, value in vars(cls).items():
             if name == "_abc_impl" or (name.startswith("__") and not callable(value)):
                 continue
-            if goes_by_name and _is_method(value):
+            if goes_by_name and _is_method(value) and not self._was_assigned(name, value):
                 if self.look_inside(value):
                     self._add((cls, name), value)
             else:
                 # A worker may have its own copy of a class of the script. We replace even its
                 # methods, because they would read the worker's copy of the script's variables.
                 self._add((cls, name), value)
+
+    def _was_assigned(self, name: str, method: Any) -> bool:
+        """Whether it is a function of the user's that no `def` has put into its class."""
+        function = method.__func__ if type(method) in (staticmethod, classmethod) else method
+        if type(function) is not types.FunctionType or not self.users_code.defines(function):
+            return False
+        if module_of(function) in SCRIPT or function.__name__ == "<lambda>":
+            return True
+        # Any other function with no importable name may be a decorator's.
+        return is_importable(function) and function.__qualname__.rpartition(".")[1:] != (".", name)
 
     def look_inside(self, code: Any) -> bool:
         """For a function or a method that goes by name, so that pickle never sees its parts.
