@@ -12,6 +12,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.wrappers import RecordEpisodeStatistics
 
 import vecenv
@@ -218,7 +219,10 @@ def test_building_and_stepping_give_no_env_a_dict_which_would_slow_it(backend):
         parts = (part for layer in layers for part in gc.get_referents(layer))
         return any(type(part) is dict and {"env", "gravity"} & set(part) for part in parts)
 
-    envs = backend([lambda: gymnasium.make("CartPole-v1")] * 2)
+    # Once other tests have given a class's objects many attributes, all of them get a dict.
+    kinds = CartPoleEnv, gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.TimeLimit
+    cart_pole, enforcing, limit = (type(kind.__name__, (kind,), {}) for kind in kinds)
+    envs = backend([lambda: limit(enforcing(cart_pole()), 500)] * 2)
     envs.reset(seed=0)
     envs.step([0, 0])
     assert not any(envs._pool.calls.call_all(has_dict))

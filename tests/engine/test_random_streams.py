@@ -327,6 +327,8 @@ def test_workers_start_their_gpus_from_different_seeds(monkeypatch, has_neighbou
 
     seeds = []
     monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds.append)
+    # With a CUDA build, an earlier test's optimizer may have made torch skip that call in a fork.
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: False)
     torch.manual_seed(5)
     env_fns = [lambda: Drawer(lambda: seeds[-1] % 2**40 / 2**40)] * (2 + 2 * has_neighbours)
     with vecenv.AsyncVectorEnv(env_fns, num_workers=2, context="fork") as envs:

@@ -1,6 +1,7 @@
 """Waits that expire, and envs that never answer."""
 
 import functools
+import gc
 import multiprocessing
 import os
 import signal
@@ -128,6 +129,7 @@ def test_terminate_does_not_wait():
 
 def test_close_releases_every_descriptor_and_keeps_arrays_valid(processes):
     processes(counters(2)).close()  # The first use may start multiprocessing's own helper.
+    gc.collect()  # Or an earlier test's garbage might close its descriptors meanwhile.
     before = psutil.Process().num_fds()
     envs = processes(counters(3), copy=False)
     observations, _ = envs.reset()

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import multiprocessing
 import socket
 import time
@@ -142,6 +143,7 @@ def test_a_leak_lives_no_longer_than_its_process():
         [lambda: Leaky(0, 1)], autoreset_mode=SAME_STEP, recycle_after=3
     ) as envs:
         envs.reset(seed=0)
+        gc.collect()  # Or an earlier test's garbage might close its descriptors meanwhile.
         descriptors, counts = psutil.Process().num_fds(), []
         for _ in range(12):
             envs.step([0])
