@@ -8,6 +8,7 @@ Stored states hold these digests, and places among an inventory's objects. Neith
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import enum
 import functools
@@ -205,6 +206,10 @@ class Inventory:
         if objects.has_only_a_dict(kind):
             self.record_classes[kind] = name
             return name, *contents.attributes
+        if issubclass(kind, collections.defaultdict) and objects.is_code(value.default_factory):
+            self.code[id(value.default_factory)] = value.default_factory
+        if issubclass(kind, collections.deque):
+            name = f"{name} of at most {value.maxlen}"
         return name, tuple(contents.attributes), tuple(contents.fixed), len(items)
 
     def _checksum(self, array: Array) -> Any:

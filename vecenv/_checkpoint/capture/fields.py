@@ -16,9 +16,11 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._data.values import owner_of
 from vecenv._generators import is_generator
 from vecenv._reach import objects
 from vecenv._script import Namespace
+from vecenv._sharing import is_tensor
 
 Step = Any
 
@@ -185,8 +187,22 @@ def _set_in_partial(partial: Any, name: str, value: Any) -> None:
     partial.__setstate__((partial.func, tuple(arguments.values()), keywords, vars(partial)))
 
 
+def _key_in_omegaconf(config: Any, step: Step) -> Any:
+    return step[0] if type(step) is tuple else {str(key): key for key in config}.get(step, step)
+
+
+def is_interpolation(holder: Any, step: Step) -> bool:
+    """Whether it is a field of a Hydra config that refers to another, as `${level}` does."""
+    if not objects.is_omegaconf(type(holder)) or step not in fields_of(holder):
+        return False
+    library = sys.modules["omegaconf"]
+    return bool(library.OmegaConf.is_interpolation(holder, _key_in_omegaconf(holder, step)))
+
+
 def _set_in_omegaconf(config: Any, step: Step, value: Any) -> None:
-    key = step[0] if type(step) is tuple else {str(key): key for key in config}.get(step, step)
+    if is_interpolation(config, step) and fields_of(config)[step] == value:
+        return
+    key = _key_in_omegaconf(config, step)
     with sys.modules["omegaconf"].flag_override(config, ["readonly", "struct"], False):
         if value is ABSENT:
             del config[key]
@@ -237,6 +253,16 @@ def layout_of(value: Any) -> Any:
     if is_generator(value):
         return data["bit_generator"] if type(data) is dict else type(value).__name__
     return data.shape, str(value.dtype)
+
+
+def place_of_view(value: Any) -> Any:
+    """For a view of part of an array or a tensor, its offset and strides. Otherwise None."""
+    if isinstance(value, np.ndarray) and value.nbytes < (owner := owner_of(value)).nbytes:
+        return value.ctypes.data - owner.ctypes.data, value.strides
+    is_readable_tensor = is_tensor(value) and objects.contents_of(value) is not None
+    if is_readable_tensor and value.nbytes < value.untyped_storage().nbytes():
+        return value.storage_offset(), value.stride()
+    return None
 
 
 def copy_numbers(target: Any, source: Any) -> None:

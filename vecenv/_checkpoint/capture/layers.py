@@ -197,7 +197,11 @@ def _declared_settings(cls: type) -> frozenset[str]:
 def is_for_display(layer: Any, value: Any) -> bool:
     """A window, a renderer or a log: no result depends on it, so the target keeps its own."""
     if type(value) in (list, tuple) and value:
-        return all(is_for_display(layer, item) for item in value)
+        return all(_is_device(layer, item) for item in value)
+    return _is_device(layer, value)
+
+
+def _is_device(layer: Any, value: Any) -> bool:
     kind = type(value)
     if kind.__name__ in _OUTPUT_DEVICES:
         return True

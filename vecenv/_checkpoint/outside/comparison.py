@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -68,12 +69,15 @@ class Comparison:
         for pair in self.pairs:  # It grows meanwhile.
             if "fields" in self.nodes[pair.number]:
                 self._open(pair)
+        is_branch = any(saved != own for saved, own in members.items())
+        self._has_same_envs = not is_branch and list(process.envs) == source["members"]
+        self._mislinked = self._find_mislinked() if source["is_whole"] and not is_branch else set()
         self._judge()
 
     def _root_pair(self, kind: str, number: int, value: Any, name: str) -> Pair | None:
         saved_type, live_type = self.nodes[number]["type"], live.type_of(value)
         are_functions = all(
-            each.startswith(("function", "partial")) for each in (saved_type, live_type)
+            each.startswith(("function", "partial", "method")) for each in (saved_type, live_type)
         )
         if saved_type == live_type or (kind == "factory" and are_functions):
             return self._pair(number, value, name)
@@ -130,7 +134,7 @@ class Comparison:
         saved, is_alike = node["positions"], len(node["positions"]) == len(own)
         if set(saved) == set(own):
             own = saved
-        elif type(pair.value) is functools.partial and node["type"] == "partial":
+        elif type(pair.value) is functools.partial and node["type"].startswith("partial"):
             # Two keywords of different names mean different things.
             if self._is_same_function(pair):
                 return [(step, step) for step in dict.fromkeys([*node["fields"], *own])]
@@ -147,7 +151,8 @@ class Comparison:
         self._exclusions.note(pair.value, live_step, value)
         if number is not None and value is not ABSENT and not objects.is_value(value):
             node = self.nodes[number]
-            if node["type"] == live.type_of(value) and not node.get("stays"):
+            is_other_lambda = "lambda" in node and node["lambda"] != live.code_of_lambda(value)
+            if node["type"] == live.type_of(value) and not (node.get("stays") or is_other_lambda):
                 is_open = "fields" not in node or not self._process.stays(value)
                 field.pair = self._pair(number, value, label) if is_open else None
         if field.pair:
@@ -193,6 +198,8 @@ class Comparison:
     def _is_equal(self, field: Field) -> bool:
         """Two records of one type pass here. A difference inside them spreads to their holders."""
         node, value = {} if field.number is None else self.nodes[field.number], field.value
+        if field.pair in self._mislinked or self._is_other_env(node, value):
+            return False
         if node.get("stays") or (field.pair and "fields" in node):
             return True
         if value is ABSENT:
@@ -204,6 +211,37 @@ class Comparison:
         if "digest" in node and self._process.inventory(value).digest == node["digest"]:
             return True
         return self._process.cannot_be_pickled(value) and not live.is_running_iterator(value)
+
+    def _find_mislinked(self) -> set[Pair]:
+        """After `current = stats["b"]`, the target's `current` may equal that, and be `stats["a"]`.
+
+        Such a pair's object stands for something else too, while its node has an object to itself.
+        """
+        mutable = [pair for pair in self.pairs if not isinstance(pair.value, tuple | frozenset)]
+        uses = collections.Counter(id(pair.value) for pair in mutable)
+        settled = {pair.number for pair in mutable if uses[id(pair.value)] == 1}
+        found = {pair for pair in mutable if uses[id(pair.value)] > 1 and pair.number in settled}
+        # The same, where `stats` is a list, which is compared as a whole.
+        for leaf in self.pairs:
+            node = self.nodes[leaf.number]
+            inventory = self._process.inventory(leaf.value) if node.get("members") else None
+            if inventory and inventory.digest == node.get("digest"):
+                places = {member: place for place, member in node["members"].items()}
+                for pair in mutable:
+                    place = inventory.numbers.get(id(pair.value))
+                    if place is not None and place != places.get(pair.number, place):
+                        found.add(pair)
+        return found
+
+    def _is_other_env(self, node: Node, value: Any) -> bool:
+        """For a variable that refers to one of the envs on either side, as `Game.leader` might."""
+        place = self._process.places.get(id(value))
+        if "layer" not in node:
+            return bool(place and "value" in node)
+        if place is None:
+            return objects.is_value(value)
+        # With another split, a variable that each constructor sets refers to another env.
+        return self._has_same_envs and place != node["layer"]
 
     def _pickles_alike(self, value: Any, node: Node) -> bool:
         """A quick proof that a data set is equal. Equal ones may still differ in their pickles."""

@@ -94,6 +94,9 @@ class Held:
                 used.append(value)
         return used
 
+    def has(self, value: Any) -> bool:
+        return self._holders.get(id(value), _NOBODY) != _NOBODY
+
     def uses_of(self, value: Any) -> list[Steps]:
         """The parts of this object that the envs can get at."""
         return [()] if id(value) in self._holders else self._partial_uses.get(id(value), [])

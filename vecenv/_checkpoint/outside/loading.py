@@ -7,13 +7,15 @@ differences that refuse the load. Then `prepare` unpickles, and `commit` writes.
 
 from __future__ import annotations
 
+import enum
 import functools
+import inspect
 import threading
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gymnasium import Space
+from gymnasium import Space, registry
 
 from vecenv import _generators as generators
 from vecenv._checkpoint.capture import Exclusions, fields, layers
@@ -26,6 +28,7 @@ from vecenv._checkpoint.outside.literals import edited_literals
 from vecenv._checkpoint.outside.process import Process
 from vecenv._checkpoint.refusals import Difference, Lacking, Reason
 from vecenv._reach import objects
+from vecenv._reach.inventory import held_by
 from vecenv._reach.objects import Contents
 
 
@@ -61,7 +64,8 @@ class OutsideLoader:
         self._changes: list[Callable[[], Any]] = []
         self._lock = threading.RLock()
         self._match_equal_pairs()
-        if loading.is_whole:
+        if loading.is_whole and not all(root.is_equal for root in self._comparison.roots):
+            self._claim_constants()
             self._match_the_rest()
         self._link_what_is_left_alone()
         if loading.is_whole:
@@ -93,6 +97,17 @@ class OutsideLoader:
         for pair in pairs:
             self._match(pair.number, pair.value)
 
+    def _claim_constants(self) -> None:
+        """A variable may refer to one of these, which no node stands for. They are never filled."""
+        self._claims.update(map(id, registry.values()))
+        for pair in self._comparison.pairs:
+            # A cached function with no parameters gives one shared object, which may be filled.
+            if type(pair.value) is objects.CACHED and inspect.signature(pair.value).parameters:
+                self._claims.update(map(id, live.held_by_cache(pair.value)))
+            elif isinstance(pair.value, enum.EnumMeta):
+                members: list[Any] = list(pair.value)
+                self._claims.update(map(id, held_by([member.value for member in members])))
+
     def _is_free_for(self, pair: Pair) -> bool:
         if pair.number in self._matches:
             return self._matches[pair.number] is pair.value
@@ -111,6 +126,8 @@ class OutsideLoader:
                     continue
                 inner = field.pair
                 is_free = inner is not None and (field.is_code or self._is_free_for(inner))
+                if inner and is_free and self._would_change_hash(inner):
+                    is_free = False
                 if inner and is_free and "fields" in self._nodes[inner.number]:
                     self._match(inner.number, inner.value)
                     pending.append((inner, (pair, field)))
@@ -123,10 +140,21 @@ class OutsideLoader:
                     self._matches.pop(pair.number, None)
                     self._writes.append((origin[0], origin[1], False))
 
+    def _would_change_hash(self, pair: Pair) -> bool:
+        """A frozen dataclass may be in a set or a key, so it is replaced and not filled."""
+        node = self._nodes[pair.number]
+        can_be_made = "blank" in node and node.get("is_whole")
+        differing = [field.value for field in pair.fields if field.differs and not field.is_code]
+        is_key = _hashes_by_value(pair.value) and any(map(_hashes_by_value, differing))
+        return bool(can_be_made and is_key)
+
     def _can_fill(self, pair: Pair) -> bool:
         node, value = self._nodes[pair.number], pair.value
         if "copy" not in node:
             return True
+        # A window may have moved along a data set, and filling it would overwrite that data.
+        if node.get("is_view") or fields.place_of_view(value) not in (None, node.get("place")):
+            return False
         if "blank" in node:
             return fields.form_of_blank(value) is not None
         return node.get("layout") is not None and node["layout"] == fields.layout_of(value)
@@ -236,13 +264,14 @@ class OutsideLoader:
         for number in self._kept_leaves_with_renewed_parts():
             self._kept_leaves.discard(number)
             filled[number] = self._matches[number]
+        # A reference within a Hydra config may be right again once the other values are.
+        assigned.sort(key=lambda each: fields.is_interpolation(each[0], each[1].live_step))
         for holder, field in assigned:
             value = ABSENT if field.number is None else self._object_for(field.number)
             self._changes.append(
                 functools.partial(fields.set_field, holder, field.live_step, value)
             )
-        # The copy of a view is a view of the target's own array, and so is read last.
-        for number in sorted(filled, key=lambda n: bool(self._nodes[n].get("is_view"))):
+        for number in filled:
             self._changes.append(functools.partial(self._fill, number, filled[number]))
             self._copy_of(number)
         if self._loading.is_whole and (self._loading.force or self._loading.is_in_worker):
@@ -313,6 +342,8 @@ class OutsideLoader:
             return self._matches[number]
         if "value" in node:
             return node["value"]
+        if "layer" in node:
+            return self._resolve(("layer of", *node["layer"]))
         if "blank" in node and ("fields" in node or "copy" in node):
             # It is filled later, because what it holds may lead back to it.
             self._matches[number] = fields.blank(*self._unpack(node["blank"]))
@@ -355,8 +386,14 @@ class OutsideLoader:
         return Unpacker(root, packed, self._loading, outside=self._resolve).load_or_refuse()
 
 
+def _hashes_by_value(value: Any) -> bool:
+    kind: Any = type(value)
+    return kind.__hash__ not in (None, object.__hash__)
+
+
 def _lacks_copy(node: dict[str, Any]) -> bool:
-    can_be_made = "value" in node or "copy" in node or ("blank" in node and "fields" in node)
+    is_stored = "value" in node or "layer" in node or "copy" in node
+    can_be_made = is_stored or ("blank" in node and "fields" in node)
     return bool(node) and not can_be_made
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import gc
 import importlib
@@ -20,15 +21,14 @@ from gymnasium.vector import VectorEnv
 from vecenv._checkpoint.capture import definitions, fields, layers, mujoco
 from vecenv._checkpoint.capture.fields import ABSENT, Step, Variables
 from vecenv._engine import Pool
-from vecenv._generators import is_generator
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._reach import objects
-from vecenv._reach.inventory import Inventory, is_connection
+from vecenv._reach.inventory import Inventory, digest, is_connection
 from vecenv._reach.modules import namespace_of
 from vecenv._reach.sharing import shared_parts
 from vecenv._reach.users_code import UsersCode
 from vecenv._reach.walker import walk
-from vecenv._script import Namespace
+from vecenv._script import Namespace, with_nested_code
 from vecenv._sharing import is_tensor, package_of
 
 Node = dict[str, Any]
@@ -49,6 +49,12 @@ class Process:
     ) -> None:
         self.envs, self.factories, self.is_worker = envs, factories, is_worker
         self.layers = {member: layers.find_layers(env) for member, env in envs.items()}
+        self.places = {
+            id(layer): (member, path)
+            for member, own in self.layers.items()
+            for path, layer in own.items()
+        }
+        """By its `id`, each layer's env and path."""
         self.own_objects: dict[int, Any] = {}
         """By `id`, the layers and their MuJoCo structs, which are never outside."""
         self.inner_envs: list[Any] = []
@@ -188,14 +194,14 @@ def is_running_iterator(value: Any) -> bool:
     return hasattr(type(value), "__next__")
 
 
-def has_generator_in_cache(function: Any) -> bool:
-    """Only the results count. An argument may lead to a generator, as a method's `self` does."""
+def held_by_cache(function: Any) -> list[Any]:
+    """Its results, and what they hold. Not its arguments, such as the `self` of a method."""
     parts = [part for part in gc.get_referents(function) if part is not vars(function)]
     tables = [part for part in parts if type(part) is dict]
     skipped = {id(key) for table in tables for key in table}.union(map(id, tables))
     results = [part for part in parts if id(part) not in skipped]
     results += [result for table in tables for result in table.values()]
-    return any(is_generator(part) for _, part, _ in walk({"": results}, _contents_of_result))
+    return [part for _, part, _ in walk({"": results}, _contents_of_result)]
 
 
 def _contents_of_result(value: Any) -> objects.Contents | None:
@@ -206,11 +212,25 @@ def _contents_of_result(value: Any) -> objects.Contents | None:
 
 
 def type_of(value: Any) -> str:
-    """What two records must have in common to be compared by their fields."""
-    name = type(value).__name__
-    if issubclass(type(value), (type, types.FunctionType)):
-        return f"{'class' if isinstance(value, type) else name} {value.__name__}"
-    return name
+    """What two objects must have in common to be compared by their fields, or filled in place."""
+    kind = type(value)
+    if issubclass(kind, (type, types.FunctionType)):
+        return f"{'class' if isinstance(value, type) else kind.__name__} {value.__name__}"
+    if kind in (functools.partial, types.MethodType):
+        return f"{kind.__name__} {objects.name_of_code(callee_of(value))}"
+    if issubclass(kind, collections.deque):
+        return f"{kind.__name__} of at most {value.maxlen}"
+    if issubclass(kind, collections.defaultdict):
+        return f"{kind.__name__} of {objects.name_of_code(value.default_factory)}"
+    return kind.__name__
+
+
+def code_of_lambda(value: Any) -> str | None:
+    """A digest that tells one lambda from another, wherever in its file it stands."""
+    if type(value) is not types.FunctionType or value.__name__ != "<lambda>":
+        return None
+    codes = with_nested_code(value.__code__)
+    return digest([(code.co_code, code.co_names, code.co_consts) for code in codes])
 
 
 def shown(value: Any) -> str:

@@ -71,11 +71,6 @@ class OutsideSaver:
         self._survey = survey = Survey(process, saving.exclusions)
         self._nodes, self._objects = survey.nodes, survey.objects
         self._lock = threading.RLock()
-        self._layers = {
-            id(layer): ("layer of", member, path)
-            for member, own in process.layers.items()
-            for path, layer in own.items()
-        }
         self._inventories: dict[int, Inventory] = {}
         self._owners: dict[int, int] = {}
         """For the `id` of each object inside a leaf, the first leaf that has it."""
@@ -95,6 +90,7 @@ class OutsideSaver:
         for inventory in self._inventories.values():
             kinds.update(code for code in inventory.code.values() if isinstance(code, type))
         self.holds_mujoco_spec = any(map(mujoco.is_class_of_spec, kinds))
+        self._add_owners_of_views()
         self._arrays = self._arrays_by_owner()
         self._data_sets: set[int] = set()
         self._add_data_sets()
@@ -110,6 +106,20 @@ class OutsideSaver:
         node["borrows"] = {owner for key, owner in borrowed.items() if key not in named}
         self._owners.update(dict.fromkeys(places, number))
         self._owners.update(borrowed)
+
+    def _add_owners_of_views(self) -> None:
+        """After `LOG.append(self.state[:2])`, the env's `state` and that view must stay linked."""
+        for number, inventory in list(self._inventories.items()):
+            if id(np.ndarray) not in inventory.code:
+                continue
+            owners = [owner_of(part) for part in inventory.objects if type(part) is np.ndarray]
+            for owner in owners:
+                is_outside = id(owner) in self._survey.numbers or id(owner) in self._owners
+                if not is_outside and self._survey.held.has(owner):
+                    self._add_rootless(owner, self._process.inventory(owner))
+                if "digest" not in self._nodes[self._owners.get(id(owner), number)]:
+                    # A load makes the owner anew, so even an equal view in the target will not do.
+                    self._nodes[number]["digest"] = ""
 
     def _add_data_sets(self) -> None:
         """An env's own long list of records is stored as a leaf too, only because that is quick."""
@@ -171,8 +181,8 @@ class OutsideSaver:
     def key_for(self, value: Any) -> Key | None:
         """What a pickle is to hold in place of this object, if that is from outside."""
         key = id(value)
-        if key in self._layers:
-            return self._layers[key]
+        if key in self._process.places:
+            return "layer of", *self._process.places[key]
         number, place = self._survey.numbers.get(key), None
         if number is None:
             if key in self._cells:
@@ -320,7 +330,7 @@ class OutsideSaver:
         node["types"] = {at: type(part).__name__ for at, part in inside.items()}
         if inventory and not inventory.is_plain and any(map(_is_shared_memory, inventory.objects)):
             raise TypeError("a copy of the shared memory in there would no longer be shared")
-        node["layout"] = fields.layout_of(value)
+        node["layout"], node["place"] = fields.layout_of(value), fields.place_of_view(value)
         payload = fields.payload_of(value, "blank" in node), inside
         if inventory and can_pack_plainly(inventory) and not (node["members"] or node["borrows"]):
             node["copy"] = pack_plainly(payload, list(inventory.record_classes), self._saving)

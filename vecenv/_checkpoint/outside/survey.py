@@ -26,6 +26,7 @@ from vecenv._checkpoint.capture.fields import ABSENT, Step, Variables, fields_of
 from vecenv._checkpoint.outside import process as live
 from vecenv._checkpoint.outside.held import Held, step_named
 from vecenv._checkpoint.outside.process import Node, Process, Root
+from vecenv._generators import is_generator
 from vecenv._reach import objects
 from vecenv._reach.modules import namespace_of
 from vecenv._reach.names import Steps, Variable, uses_of_local, variables_in, variables_named_by
@@ -124,8 +125,13 @@ class Survey:
         uses = self.held.uses_of(value)
         if uses or not self._is_in_factories:
             self.used_by_envs.add(number)
+        is_used = number in self.used_by_envs or id(value) in self.held.code
+        if is_used and (code := live.code_of_lambda(value)):
+            node["lambda"] = code
         if self._process.stays(value):
             node["stays"] = True
+            if id(value) in self._process.places:
+                node["layer"] = self._process.places[id(value)]
         elif self._is_record(value, depth):
             node |= {"fields": {}, "code": {}, "ignored": set(), "is_whole": False}
             self._fields[number] = fields_of(value)
@@ -200,7 +206,7 @@ class Survey:
             self._add_field(number, steps[0], [steps[1:]])
         elif self._is_librarys_decorator(value):
             self._add_field(number, "__wrapped__")
-            if type(value) is objects.CACHED and live.has_generator_in_cache(value):
+            if type(value) is objects.CACHED and any(map(is_generator, live.held_by_cache(value))):
                 node["problem"] = "its cache holds a random generator"
         elif not (steps and self._use_part(number, steps)):
             self._use_all(number)
@@ -257,6 +263,8 @@ class Survey:
             self._add_field(number, "__class__")
         if isinstance(value, dict):
             node["order"] = objects.keys_of(value)
+        if isinstance(value, collections.defaultdict) and objects.is_code(value.default_factory):
+            self._meet_code(value.default_factory)
 
     def _add_field(self, number: int, step: Step, uses: list[Steps] | None = None) -> None:
         node, holder = self.nodes[number], self.objects[number]
@@ -289,7 +297,7 @@ class Survey:
         if not self._is_in_factories:
             return False
         if issubclass(type(value), (gymnasium.Env, EzPickle)):  # The factory returns or copies it.
-            return True
+            return not (id(value) in self._process.places and self.held.has(holder))
         is_text = issubclass(type(value), (str, bytes, os.PathLike))
         return is_text and not isinstance(value, enum.Enum) and not self.held.contains_text(value)
 
