@@ -240,3 +240,30 @@ def test_an_env_may_hold_a_list_that_contains_itself():
     envs.envs[0].ring.append(envs.envs[0].ring)
     load_state(envs, save_state(envs))
     assert envs.envs[0].ring[0] is envs.envs[0].ring
+
+
+@functools.cache
+def _prices():
+    return np.arange(12.0)
+
+
+class Trades(Reports):
+    def __init__(self, own_prices):
+        self.all_prices, self.own_prices = _prices(), own_prices
+
+    def advance(self):
+        return list(self.own_prices)
+
+
+def test_a_slice_of_a_cached_data_set_is_an_ordinary_setting(backend):
+    env_fns = [functools.partial(Trades, _prices()[:4])]
+    _require_exact(backend(env_fns), backend(env_fns))
+
+
+@pytest.mark.parametrize("kind", [np.asarray, list])
+def test_each_env_of_a_selection_takes_its_own_data_along(backend, kind):
+    parts = np.arange(3.0).reshape(3, 1)
+    envs = backend([functools.partial(Trades, kind(part)) for part in parts])
+    envs.reset(seed=0)
+    load_state(envs.select([1, 0]), save_state(envs.select([0, 1])))
+    assert [prices[0] for prices in envs.get_attr("own_prices")] == [1, 0, 2]

@@ -241,6 +241,17 @@ def test_cached_numbers_for_ever_new_arguments_are_computed_in_the_workers(worke
     assert rollout(envs, policy, 3).actions[:, 0].tolist() == [1, 2, 3]
 
 
+def test_a_cached_function_that_holds_a_resource_is_made_in_each_worker(workers):
+    @functools.cache
+    def predictor(name):
+        session = (level for level in [2] * 9)  # A generator cannot be pickled.
+        return lambda rows: [next(session)] * len(rows)
+
+    predictor("a")
+    steps = rollout(workers(counters(2, length=99)), lambda rows: predictor("a")(rows), 2)
+    assert (steps.actions == 2).all()
+
+
 def test_a_policys_own_except_does_not_hide_that_a_cached_result_is_needed(workers):
     def policy(rows):
         try:

@@ -130,8 +130,8 @@ class Checkpoints(Part, InPlace):
             for member in source["members"]:
                 results[member].env["process"] = number
             if not is_whole and source["nodes"]:
-                neighbour = (source["members"][0] + 1) % self.core.num_members
-                source["personal"] = caller.find_personal_nodes(source, self._caller(), neighbour)
+                num_envs = self.core.num_members
+                source["personal"] = caller.find_personal_nodes(source, self._caller(), num_envs)
         memos = [results[member].memo for member in chosen.members]
         if (recovery := self.core.recovery).restarts:
             memos = [storable_memo(recovery.memos[m], saving.exclusions) for m in chosen.members]

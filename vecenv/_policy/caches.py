@@ -160,8 +160,7 @@ def _with_new_cache(
         can_be_looked_up = _is_immutable(call)
         is_optional = _is_immutable(result)
         if is_optional:
-            # A read-only array may be a whole data set that is mapped from a file.
-            can_be_sent = len(results) < _MOST_CALLS and not isinstance(result, np.ndarray)
+            can_be_sent = len(results) < _MOST_CALLS and _is_plain_value(result)
             is_wanted = can_be_sent and can_be_looked_up and may_refuse
         else:
             is_wanted = can_be_looked_up or may_refuse
@@ -182,6 +181,13 @@ def _with_new_cache(
     cached.__wrapped__, cached.__name__ = function, function.__name__
     cached.results = list(results.values())  # The trial checks that these do not change.
     return cached
+
+
+def _is_plain_value(value: Any) -> bool:
+    """Not a read-only array, which may be a whole data set, nor a function, which may hold one."""
+    if isinstance(value, tuple | frozenset):
+        return all(map(_is_plain_value, value))
+    return objects.is_value(value)
 
 
 def _is_immutable(value: Any) -> bool:

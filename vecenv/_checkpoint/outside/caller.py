@@ -36,16 +36,22 @@ def find_own_nodes(source: Source, caller: Process, exclusions: Exclusions) -> s
     return own
 
 
-def find_personal_nodes(source: Source, caller: Process, neighbour: int) -> set[int]:
+def find_personal_nodes(source: Source, caller: Process, num_envs: int) -> set[int]:
     """For a selection: the nodes that its factories do not have in common with another env's.
 
     A branch must get the saved one of those, such as one env's own prices, and not keep its own.
     """
     members = source["members"]
     own = Comparison(source, caller, {m: m for m in members}, Exclusions())
-    others = Comparison(source, caller, dict.fromkeys(members, neighbour), Exclusions())
-    theirs = {pair.number: pair.value for pair in others.pairs}
-    return {p.number for p in own.pairs if not _is_same(theirs.get(p.number, p.value), p.value)}
+    neighbours = Comparison(source, caller, {m: (m + 1) % num_envs for m in members}, Exclusions())
+    values = {pair.number: pair.value for pair in own.pairs}
+    compared, shared = set(), set()
+    for pair in neighbours.pairs:
+        if pair.number in values:
+            compared.add(pair.number)
+            if _is_same(pair.value, values[pair.number]):
+                shared.add(pair.number)
+    return compared - shared
 
 
 def _is_same(one: Any, other: Any) -> bool:

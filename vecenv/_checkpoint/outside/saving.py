@@ -28,7 +28,7 @@ from vecenv._checkpoint.capture.pickling import (
 )
 from vecenv._checkpoint.capture.views import lies_in
 from vecenv._checkpoint.outside.literals import stored_literals
-from vecenv._checkpoint.outside.process import Process, is_running_iterator
+from vecenv._checkpoint.outside.process import Process, held_by_cache, is_running_iterator
 from vecenv._checkpoint.outside.survey import Survey
 from vecenv._data.values import owner_of
 from vecenv._interrupts import pass_on_interrupt
@@ -109,13 +109,16 @@ class OutsideSaver:
 
     def _add_owners_of_views(self) -> None:
         """After `LOG.append(self.state[:2])`, the env's `state` and that view must stay linked."""
+        # An array that a cache has handed to the envs is a data set, and no state of theirs.
+        caches = [value for value in self._objects if type(value) is objects.CACHED]
+        cached = {id(part) for cache in caches for part in held_by_cache(cache)}
         for number, inventory in list(self._inventories.items()):
             if id(np.ndarray) not in inventory.code:
                 continue
             owners = [owner_of(part) for part in inventory.objects if type(part) is np.ndarray]
             for owner in owners:
                 is_outside = id(owner) in self._survey.numbers or id(owner) in self._owners
-                if not is_outside and self._survey.held.has(owner):
+                if self._survey.held.has(owner) and not (is_outside or id(owner) in cached):
                     self._add_rootless(owner, self._process.inventory(owner))
                 if "digest" not in self._nodes[self._owners.get(id(owner), number)]:
                     # A load makes the owner anew, so even an equal view in the target will not do.
