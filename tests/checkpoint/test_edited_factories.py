@@ -175,3 +175,16 @@ def test_an_excluded_keyword_keeps_its_new_value_in_mujoco():
     target = hoppers(0.5)
     load_state(target, save_state(hoppers(0.1)), exclude=["weight", "ctrl_cost_weight"])
     assert target.get_attr("_ctrl_cost_weight") == (0.5,)
+
+
+def test_the_refusal_of_an_edited_lambda_names_the_attribute_that_holds_it():
+    def scaled(scale):
+        transform = gymnasium.wrappers.TransformReward
+        return SyncVectorEnv([lambda: transform(gymnasium.make("CartPole-v1"), scale)])
+
+    source, target = scaled(lambda reward: 2 * reward), scaled(lambda reward: 3 * reward)
+    source.reset(seed=0)
+    with pytest.raises(ValueError, match=r"`scale` is in `TransformReward\.func`"):
+        load_state(target, save_state(source))
+    load_state(target, save_state(source), exclude=["scale", "TransformReward.func"])
+    assert target.step([0])[1].tolist() == [3]

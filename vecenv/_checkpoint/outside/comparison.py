@@ -222,15 +222,17 @@ class Comparison:
         settled = {pair.number for pair in mutable if uses[id(pair.value)] == 1}
         found = {pair for pair in mutable if uses[id(pair.value)] > 1 and pair.number in settled}
         # The same, where `stats` is a list, which is compared as a whole.
+        by_node = collections.defaultdict[int, list[Pair]](list)
+        for pair in mutable:
+            by_node[pair.number].append(pair)
         for leaf in self.pairs:
             node = self.nodes[leaf.number]
             inventory = self._process.inventory(leaf.value) if node.get("members") else None
             if inventory and inventory.digest == node.get("digest"):
-                places = {member: place for place, member in node["members"].items()}
-                for pair in mutable:
-                    place = inventory.numbers.get(id(pair.value))
-                    if place is not None and place != places.get(pair.number, place):
-                        found.add(pair)
+                for place, member in node["members"].items():
+                    for pair in by_node[member]:
+                        if inventory.numbers.get(id(pair.value), place) != place:
+                            found.add(pair)
         return found
 
     def _is_other_env(self, node: Node, value: Any) -> bool:

@@ -215,12 +215,13 @@ class OutsideLoader:
         names = []
         for path, layer in self._process.layers[member].items():
             places = {match.path: match.value for match in matches.get(path, ())}
-            if type(value) in (int, float, str):  # Flags and None would match too many.
+            # Flags and None would match too many.
+            if type(value) in (int, float, str, types.FunctionType):
                 places |= {(n,): own for n, own in layers.state_attributes(layer).items()}
             for steps, own in places.items():
                 own_label = ".".join([type(layer).__name__, *map(fields.name_of_step, steps)])
                 is_equal = type(own) is type(value) and objects.is_value(own) and own == value
-                if is_equal and own_label != label:
+                if (is_equal or own is value) and own_label != label:
                     names.append(f"`{own_label}`")
         if not names:
             return ""
