@@ -96,6 +96,8 @@ def test_a_removed_nodes_envs_restart_on_the_other(ray, ray_cluster):
         assert doomed.node_id not in _nodes(envs, ray)
         envs.set_attr("delay", 0)
         assert not envs.step([1, 1, 1, 1])[3].any()
+    # Ray lists the node as alive for some seconds more, and the next test would put actors on it.
+    assert wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 1, 120)
     ray_cluster.second = ray_cluster.add_node()
 
 
