@@ -167,6 +167,10 @@ def owner_of(array: Array) -> Array:
     return array
 
 
+def address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
 def is_count(value: Any, least: int = 1) -> bool:
     return isinstance(value, int | np.integer) and bool(value >= least)
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._data.values import owner_of
+from vecenv._data.values import address, owner_of
 from vecenv._generators import is_generator
 from vecenv._reach import objects
 from vecenv._script import Namespace
@@ -258,7 +258,7 @@ def layout_of(value: Any) -> Any:
 def place_of_view(value: Any) -> Any:
     """For a view of part of an array or a tensor, its offset and strides. Otherwise None."""
     if isinstance(value, np.ndarray) and value.nbytes < (owner := owner_of(value)).nbytes:
-        return value.ctypes.data - owner.ctypes.data, value.strides
+        return address(value) - address(owner), value.strides
     is_readable_tensor = is_tensor(value) and objects.contents_of(value) is not None
     if is_readable_tensor and value.nbytes < value.untyped_storage().nbytes():
         return value.storage_offset(), value.stride()

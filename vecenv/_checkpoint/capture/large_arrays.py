@@ -14,7 +14,7 @@ import numpy as np
 
 from vecenv._checkpoint.capture.definitions import reachable
 from vecenv._checkpoint.capture.in_place import Loading, Saving
-from vecenv._data.values import Array, owner_of
+from vecenv._data.values import Array, address, owner_of
 
 Entry = dict[str, Any]
 Geometry = tuple[tuple[int, ...], Any, int, tuple[int, ...], bool]
@@ -22,10 +22,6 @@ Geometry = tuple[tuple[int, ...], Any, int, tuple[int, ...], bool]
 
 LARGE_BYTES = 1 << 20
 _NEIGHBOURS_TO_ASK = 2
-
-
-def address(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
 
 
 def geometry_of(view: Array, start: int) -> Geometry:

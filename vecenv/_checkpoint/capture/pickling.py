@@ -28,7 +28,6 @@ from vecenv._checkpoint.capture.fields import ABSENT, Variables
 from vecenv._checkpoint.capture.in_place import OURS_IN_PLACE, Loading, Saving
 from vecenv._checkpoint.capture.large_arrays import (
     ArrayLoader,
-    address,
     bytes_of,
     geometry_of,
     view_of,
@@ -36,6 +35,7 @@ from vecenv._checkpoint.capture.large_arrays import (
 from vecenv._checkpoint.capture.layers import Path, follow, state_attributes
 from vecenv._checkpoint.capture.views import Later, Views
 from vecenv._checkpoint.refusals import Lacking
+from vecenv._data.values import address
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._pickling import Pickler, Unpickler, load_code, reduce_code, reduce_count
 from vecenv._reach import objects

@@ -18,8 +18,8 @@ import numpy as np
 
 from vecenv._checkpoint.capture import large_arrays, mujoco
 from vecenv._checkpoint.capture.in_place import Saving
-from vecenv._checkpoint.capture.large_arrays import address, bytes_of, geometry_of, view_of
-from vecenv._data.values import Array, owner_of
+from vecenv._checkpoint.capture.large_arrays import bytes_of, geometry_of, view_of
+from vecenv._data.values import Array, address, owner_of
 from vecenv._sharing import is_tensor
 
 BUFFERS = (bytearray, array.array, ctypes.Array)

@@ -17,7 +17,7 @@ import numpy as np
 from vecenv import _generators as generators
 from vecenv._checkpoint.capture import fields, layers, mujoco
 from vecenv._checkpoint.capture.in_place import Saving
-from vecenv._checkpoint.capture.large_arrays import LARGE_BYTES, address
+from vecenv._checkpoint.capture.large_arrays import LARGE_BYTES
 from vecenv._checkpoint.capture.pickling import (
     Packed,
     can_pack,
@@ -30,7 +30,7 @@ from vecenv._checkpoint.capture.views import lies_in
 from vecenv._checkpoint.outside.literals import stored_literals
 from vecenv._checkpoint.outside.process import Process, held_by_cache, is_running_iterator
 from vecenv._checkpoint.outside.survey import Survey
-from vecenv._data.values import owner_of
+from vecenv._data.values import address, owner_of
 from vecenv._interrupts import pass_on_interrupt
 from vecenv._reach import objects
 from vecenv._reach.inventory import Inventory, is_connection
